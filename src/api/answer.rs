@@ -1,0 +1,78 @@
+//! Tells the apiserver's own rejections from answers that it only passes on.
+//!
+//! A webhook, an aggregated server or a pod can send any status and body, but cannot remove a header
+//! that the apiserver has already set.
+
+use http::{HeaderMap, HeaderName, StatusCode, header};
+
+use super::status::Status;
+
+const FLOW_SCHEMA: HeaderName = HeaderName::from_static("x-kubernetes-pf-flowschema-uid");
+const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
+
+/// Whether the request got as far as Priority and Fairness, which comes after authentication and the
+/// shutdown filters and before any handler. Long-running requests other than watches bypass it.
+pub fn passed_flow_control(headers: &HeaderMap) -> bool {
+    headers.contains_key(FLOW_SCHEMA)
+}
+
+/// Whether a second apiserver wrote the answer: each one that it passes through adds an `Audit-Id`.
+pub fn is_aggregated(headers: &HeaderMap) -> bool {
+    headers.get_all(AUDIT_ID).iter().nth(1).is_some()
+}
+
+/// Whether this is how a stopping apiserver turns a request away.
+pub fn says_shutting_down(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> bool {
+    matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
+        && headers.contains_key(header::RETRY_AFTER)
+        && !passed_flow_control(headers)
+        && memchr::memmem::find(body, b"apiserver is shutting down").is_some()
+}
+
+/// Whether a 404 is about the path. One about an object names the object.
+pub fn says_no_such_api(body: &[u8]) -> bool {
+    body.trim_ascii_end() == b"404 page not found"
+        || Status::parse(body)
+            .is_some_and(|s| s.message == "the server could not find the requested resource")
+}
+
+/// Whether a group version's discovery document shows that another server stands behind `plural`.
+/// What the apiserver stores itself, custom resources included, has a storage version.
+pub fn is_served_elsewhere(discovery: &[u8], plural: &str) -> bool {
+    let Ok(list) = serde_json::from_slice::<serde_json::Value>(discovery) else { return true };
+    let Some(resources) = list["resources"].as_array() else { return true };
+    let stored = |resource: &serde_json::Value| resource["storageVersionHash"].is_string();
+    match resources.iter().find(|resource| resource["name"] == plural) {
+        Some(resource) => !stored(resource),
+        None => !resources.is_empty() && !resources.iter().any(stored),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_404_about_the_path_is_a_missing_api() {
+        let status = |message| Status::new(StatusCode::NOT_FOUND, message);
+        let missing = status("the server could not find the requested resource");
+        assert!(says_no_such_api(b"404 page not found\n"));
+        assert!(says_no_such_api(missing.to_json(None).as_bytes()));
+        assert!(says_no_such_api(&missing.to_protobuf()));
+        for message in [
+            r#"pods "a" not found"#,
+            r#"admission webhook "w" denied the request: the server could not find the requested resource"#,
+        ] {
+            assert!(!says_no_such_api(status(message).to_json(None).as_bytes()));
+        }
+    }
+
+    #[test]
+    fn a_shutdown_message_from_behind_flow_control_is_not_the_apiservers() {
+        let body = b"The apiserver is shutting down, please try again later.";
+        let mut headers = HeaderMap::from_iter([(header::RETRY_AFTER, 5.into())]);
+        assert!(says_shutting_down(StatusCode::TOO_MANY_REQUESTS, &headers, body));
+        headers.insert(FLOW_SCHEMA, 1.into());
+        assert!(!says_shutting_down(StatusCode::TOO_MANY_REQUESTS, &headers, body));
+    }
+}

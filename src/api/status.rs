@@ -1,0 +1,98 @@
+//! The `Status` object, in which a Kubernetes server reports a failure.
+
+use http::StatusCode;
+use serde_json::{Value, json};
+
+use super::protobuf;
+use super::version::Version;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Status {
+    pub code: StatusCode,
+    pub message: String,
+}
+
+impl Status {
+    pub fn new(code: StatusCode, message: impl Into<String>) -> Self {
+        Self { code, message: message.into() }
+    }
+
+    /// Reads a `Status` in JSON or protobuf.
+    pub fn parse(body: &[u8]) -> Option<Self> {
+        let (code, message) = match protobuf::unwrap(body) {
+            Some(status) => {
+                let message = protobuf::bytes_at(status, &[3]).unwrap_or_default();
+                (protobuf::number_at(status, 6)?, String::from_utf8_lossy(message).into_owned())
+            }
+            None => {
+                // In a watch event, the event's own closing brace follows.
+                let status: Value = serde_json::Deserializer::from_slice(body).into_iter().next()?.ok()?;
+                (status["code"].as_u64()?, status["message"].as_str().unwrap_or_default().to_owned())
+            }
+        };
+        Some(Self { code: StatusCode::from_u16(code.try_into().ok()?).ok()?, message })
+    }
+
+    /// The oldest version that the server could have served, from `too old resource version: 1 (198)`.
+    pub fn floor(&self) -> Option<Version> {
+        let (_, floor) = self.message.strip_prefix("too old resource version:")?.rsplit_once('(')?;
+        Version::parse(floor.strip_suffix(')')?.as_bytes())
+    }
+
+    /// Members come in the apiserver's order, so that a 401 reads the same from either.
+    pub fn to_json(&self, retry_after_seconds: Option<u32>) -> String {
+        let details = retry_after_seconds.map(|s| format!(r#""details":{{"retryAfterSeconds":{s}}},"#));
+        format!(
+            r#"{{"kind":"Status","apiVersion":"v1","metadata":{{}},"status":"Failure","message":{},"reason":"{}",{}"code":{}}}"#,
+            json!(self.message),
+            self.reason(),
+            details.unwrap_or_default(),
+            self.code.as_u16(),
+        )
+    }
+
+    pub fn to_protobuf(&self) -> Vec<u8> {
+        let fields = [
+            protobuf::bytes(1, b""),
+            protobuf::bytes(2, b"Failure"),
+            protobuf::bytes(3, self.message.as_bytes()),
+            protobuf::bytes(4, self.reason().as_bytes()),
+            protobuf::number(6, self.code.as_u16().into()),
+        ];
+        protobuf::wrap(b"v1", b"Status", &fields.concat())
+    }
+
+    fn reason(&self) -> &'static str {
+        match self.code.as_u16() {
+            400 | 414 | 431 => "BadRequest",
+            401 => "Unauthorized",
+            403 => "Forbidden",
+            405 => "MethodNotAllowed",
+            410 => "Expired",
+            413 => "RequestEntityTooLarge",
+            429 => "TooManyRequests",
+            503 => "ServiceUnavailable",
+            504 => "Timeout",
+            _ => "InternalError",
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_stays_text_in_both_encodings() {
+        let status = Status::new(StatusCode::GONE, "a \"quoted\"\n\\ é");
+        assert_eq!(Status::parse(status.to_json(Some(1)).as_bytes()).as_ref(), Some(&status));
+        assert_eq!(Status::parse(&status.to_protobuf()), Some(status));
+    }
+
+    #[test]
+    fn a_410_names_the_floor_of_its_cache() {
+        let floor = |message| Status::new(StatusCode::GONE, message).floor();
+        assert_eq!(floor("too old resource version: 1 (198)"), Some(Version(198)));
+        assert_eq!(floor("The resourceVersion for the provided watch is too old."), None);
+    }
+}

@@ -1,0 +1,107 @@
+//! How a backend is named.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr};
+
+use rustls::pki_types::{DnsName, ServerName};
+
+use super::value::Parsed;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BackendConfig {
+    pub endpoint: Endpoint,
+    /// The name that its certificate must carry.
+    pub server_name: ServerName<'static>,
+}
+
+/// A host and a port, in one spelling, so that every replica hashes a backend alike.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    pub host: String,
+    pub port: u16,
+}
+
+impl Endpoint {
+    pub fn parse(text: &str) -> Parsed<Self> {
+        let (rest, default_port) = match text.split_once("://") {
+            // A URL means what it means in a kubeconfig; a bare host is taken for a stock apiserver.
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("https") => (rest, 443),
+            Some(_) => return Err("an apiserver speaks TLS, so write https:// or no scheme".into()),
+            None => (text, 6443),
+        };
+        let authority = rest.trim_end_matches('/');
+        if authority.contains(['/', '?', '#', '@']) {
+            return Err("give only the host and the port, such as https://10.0.0.1:6443".into());
+        }
+        let (host, port) = match authority.rsplit_once(':') {
+            _ if authority.ends_with(']') || authority.parse::<Ipv6Addr>().is_ok() => {
+                (authority, default_port)
+            }
+            Some((host, port)) => {
+                (host, port.parse().ok().filter(|p| *p != 0).ok_or("write a port from 1 to 65535")?)
+            }
+            None => (authority, default_port),
+        };
+        let host = match host
+            .strip_prefix('[')
+            .and_then(|host| host.strip_suffix(']'))
+            .unwrap_or(host)
+            .parse::<IpAddr>()
+        {
+            Ok(ip) => ip.to_string(),
+            Err(_) if DnsName::try_from(host).is_ok() => host.to_ascii_lowercase(),
+            Err(_) => {
+                return Err(
+                    "write a DNS name or an IP address, such as 10.0.0.1:6443 or [fd00::1]:6443".into()
+                );
+            }
+        };
+        Ok(Self { host, port })
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.host.contains(':') {
+            true => write!(f, "[{}]:{}", self.host, self.port),
+            false => write!(f, "{}:{}", self.host, self.port),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_usual_spellings_name_one_endpoint() {
+        for (text, expected) in [
+            ("https://10.0.0.1:6443/", "10.0.0.1:6443"),
+            ("10.0.0.1", "10.0.0.1:6443"),
+            ("HTTPS://Master-1.example", "master-1.example:443"),
+            ("https://[FD00:0::1]:7443", "[fd00::1]:7443"),
+            ("[::1]", "[::1]:6443"),
+            ("fd00::1", "[fd00::1]:6443"),
+        ] {
+            assert_eq!(Endpoint::parse(text).unwrap().to_string(), expected);
+        }
+    }
+
+    #[test]
+    fn what_is_not_an_endpoint_is_refused() {
+        for text in [
+            "",
+            "http://a:1",
+            "a:0",
+            "a:65536",
+            "a:",
+            "https://a/api",
+            "u:p@a:1",
+            "a b",
+            "[a]:1",
+            "10.0.0.256",
+        ] {
+            assert!(Endpoint::parse(text).is_err(), "{text:?}");
+        }
+    }
+}

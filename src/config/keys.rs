@@ -1,0 +1,68 @@
+//! The names of all settings.
+
+/// Every key of the config file, with a dot for each level of nesting.
+pub const KEYS: &[&str] = &[
+    "apiVersion",
+    "listen",
+    "admin.listen",
+    "workers",
+    "pki.dir",
+    "pki.wait",
+    "pki.servingCert",
+    "pki.servingKey",
+    "pki.clientCA",
+    "pki.backendCA",
+    "pki.frontProxyCert",
+    "pki.frontProxyKey",
+    "backends",
+    "serverName",
+    "balance.mode",
+    "balance.slowStart",
+    "balance.goawayChance",
+    "health.interval",
+    "health.timeout",
+    "identity.userHeader",
+    "identity.groupHeader",
+    "identity.uidHeader",
+    "identity.extraPrefix",
+    "identity.stripHeaders",
+    "identity.stripPrefixes",
+    "watches.rebalance",
+    "watches.refresh",
+    "watches.refreshRate",
+    "watches.resumeWindow",
+    "timeouts.handshake",
+    "timeouts.idle",
+    "timeouts.dial",
+    "timeouts.drainDelay",
+    "timeouts.drain",
+    "limits.streamsPerConnection",
+    "limits.replayBuffer",
+    "limits.eventBuffer",
+    "log.format",
+    "log.level",
+    "log.access",
+];
+
+/// The keys that `section` holds.
+pub fn keys_in(section: &str) -> impl Iterator<Item = &'static str> {
+    KEYS.iter().filter_map(move |key| key.strip_prefix(section)?.strip_prefix('.'))
+}
+
+/// The key or section that `unknown` was most likely meant to be, in its own section or another.
+pub fn nearest_key(unknown: &str) -> &'static str {
+    let sections = KEYS.iter().filter_map(|key| Some(key.split_once('.')?.0));
+    nearest(unknown, KEYS.iter().copied().chain(sections)).unwrap_or(KEYS[0])
+}
+
+pub fn nearest<'a>(unknown: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    // Case and separators are the usual slips: `goaway-chance`, `pkiDir`.
+    let plain = |key: &str| key.replace(['.', '-', '_'], "").to_lowercase();
+    let leaf = |key: &str| plain(key.rsplit('.').next().unwrap_or(key));
+    let likeness = |key: &str| {
+        let whole = strsim::normalized_damerau_levenshtein(&plain(unknown), &plain(key));
+        let misplaced = strsim::normalized_damerau_levenshtein(&leaf(unknown), &leaf(key));
+        whole.max(misplaced * 0.9)
+    };
+    known.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}

@@ -1,0 +1,142 @@
+//! The config file and the flags, parsed into types that cannot be invalid.
+
+mod backend;
+mod keys;
+mod problem;
+mod read;
+mod sources;
+mod value;
+mod yaml;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use http::HeaderName;
+
+pub use backend::{BackendConfig, Endpoint};
+pub use keys::KEYS;
+pub use problem::{Origin, Problem, Problems};
+pub use sources::{Flag, Invalid, Sources};
+
+/// Each setting is explained in `docs/configuration.md`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub listen: SocketAddr,
+    /// `None` leaves the choice of a loopback port to the gateway.
+    pub admin_listen: Option<SocketAddr>,
+    pub workers: usize,
+    pub pki: PkiFiles,
+    pub backends: Vec<BackendConfig>,
+    pub balance: Balance,
+    pub health: Health,
+    pub identity: Identity,
+    pub watches: Watches,
+    pub timeouts: Timeouts,
+    pub limits: Limits,
+    pub log: Log,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PkiFiles {
+    pub wait: bool,
+    pub serving_cert: PkiFile,
+    pub serving_key: PkiFile,
+    pub client_ca: PkiFile,
+    pub backend_ca: PkiFile,
+    pub front_proxy_cert: PkiFile,
+    pub front_proxy_key: PkiFile,
+}
+
+/// A path, with the setting that named it so that a fault in the file can point there.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PkiFile {
+    pub path: PathBuf,
+    pub key: &'static str,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Balance {
+    pub mode: Mode,
+    pub slow_start: Duration,
+    pub goaway_chance: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Request,
+    Connection,
+    Source,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Health {
+    pub interval: Duration,
+    pub timeout: Duration,
+}
+
+/// The headers in which the gateway names a certificate's holder.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Identity {
+    pub user_header: HeaderName,
+    pub group_header: HeaderName,
+    pub uid_header: HeaderName,
+    pub extra_prefix: HeaderName,
+    pub strip_headers: Vec<HeaderName>,
+    pub strip_prefixes: Vec<HeaderName>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Watches {
+    pub rebalance: bool,
+    pub refresh: bool,
+    /// Refreshes a second on each backend.
+    pub refresh_rate: u32,
+    pub resume_window: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Timeouts {
+    pub handshake: Duration,
+    pub idle: Duration,
+    pub dial: Duration,
+    pub drain_delay: Duration,
+    pub drain: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Limits {
+    pub streams_per_connection: u32,
+    pub replay_buffer: usize,
+    pub event_buffer: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Log {
+    pub format: LogFormat,
+    pub level: tracing::Level,
+    pub access: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+impl PkiFiles {
+    pub fn all(&self) -> [&PkiFile; 6] {
+        [
+            &self.serving_cert,
+            &self.serving_key,
+            &self.client_ca,
+            &self.backend_ca,
+            &self.front_proxy_cert,
+            &self.front_proxy_key,
+        ]
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,85 @@
+//! What is wrong with a configuration, where, and what to do about it.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+/// Where a setting came from.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Origin {
+    File {
+        path: Arc<Path>,
+        line: usize,
+    },
+    Flag(&'static str),
+    /// The command line as a whole, for a setting that it lacks.
+    CommandLine,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Problem {
+    pub origin: Origin,
+    /// Empty where the fault is not with one key.
+    pub key: String,
+    pub fault: String,
+    pub remedy: String,
+}
+
+/// Everything that is wrong, so that it can be fixed in one go.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Problems(Vec<Problem>);
+
+impl Problems {
+    pub fn add(&mut self, origin: &Origin, key: &str, fault: impl Into<String>, remedy: impl Into<String>) {
+        self.push(Problem {
+            origin: origin.clone(),
+            key: key.into(),
+            fault: fault.into(),
+            remedy: remedy.into(),
+        });
+    }
+
+    pub fn extend(&mut self, other: Self) {
+        other.0.into_iter().for_each(|problem| self.push(problem));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Problem> {
+        self.0.iter()
+    }
+
+    fn push(&mut self, problem: Problem) {
+        let place = self.0.partition_point(|earlier| earlier.origin <= problem.origin);
+        self.0.insert(place, problem);
+    }
+}
+
+impl fmt::Display for Problems {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let lines: Vec<_> = self.0.iter().map(Problem::to_string).collect();
+        f.write_str(&lines.join("\n"))
+    }
+}
+
+impl std::error::Error for Problems {}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let place = match &self.origin {
+            Origin::File { path, line } => format!("{}:{line}", path.display()),
+            Origin::Flag(flag) => (*flag).to_owned(),
+            Origin::CommandLine => "command line".to_owned(),
+        };
+        let key = if self.key.is_empty() { String::new() } else { format!("{}: ", self.key) };
+        // Keys, values and paths are the user's text, and must not drive the terminal.
+        format!("{place}: {key}{}; {}", self.fault, self.remedy).chars().try_for_each(|c| {
+            match c.is_control() {
+                true => write!(f, "{}", c.escape_default()),
+                false => write!(f, "{c}"),
+            }
+        })
+    }
+}

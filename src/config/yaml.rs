@@ -1,0 +1,167 @@
+//! A YAML document as a tree that remembers its lines and its repeated keys.
+//!
+//! Deserialising with serde would stop at the first problem.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
+
+use super::{Origin, Problems};
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub origin: Origin,
+    pub value: Value,
+}
+
+#[derive(Clone, Debug)]
+pub enum Value {
+    Null,
+    Text(String),
+    List(Vec<Node>),
+    /// Each value has the origin of its key.
+    Map(Vec<(String, Node)>),
+}
+
+/// `None` for a file that is not YAML at all.
+pub fn parse(path: &Arc<Path>, bytes: &[u8], problems: &mut Problems) -> Option<Node> {
+    let at = |line| Origin::File { path: path.clone(), line };
+    let text = match decode(bytes) {
+        Ok(text) => quote_ipv6_literals(&text),
+        Err(line) => {
+            problems.add(&at(line), "", "this is not UTF-8 text", "save the file as UTF-8");
+            return None;
+        }
+    };
+    let mut builder =
+        Builder { parser: Parser::new_from_str(&text), path, anchors: HashMap::new(), nodes: 0 };
+    let documents = match builder.documents() {
+        Ok(documents) => documents,
+        Err((line, fault)) => {
+            let tabbed = text
+                .lines()
+                .nth(line.saturating_sub(1))
+                .is_some_and(|text| text.trim_start_matches(' ').starts_with('\t'));
+            let remedy = match tabbed {
+                true => "indent with spaces, not tabs",
+                false => "check the indentation and the quotes on this line and the one before",
+            };
+            problems.add(&at(line), "", format!("not valid YAML: {fault}"), remedy);
+            return None;
+        }
+    };
+    let mut documents = documents.into_iter().filter(|document| !matches!(document.value, Value::Null));
+    let first = documents.next().unwrap_or(Node { origin: at(1), value: Value::Map(Vec::new()) });
+    if let Some(second) = documents.next() {
+        problems.add(&second.origin, "", "a second YAML document starts here", "keep all settings in one");
+    }
+    Some(first)
+}
+
+/// Accepts the byte-order marks that editors on Windows write. The error is the line at fault.
+fn decode(bytes: &[u8]) -> Result<String, usize> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16(&units).map_err(|_| 1)
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest)
+            .map(str::to_owned)
+            .map_err(|error| 1 + memchr::memchr_iter(b'\n', &rest[..error.valid_up_to()]).count()),
+    }
+}
+
+/// YAML takes `[::1]:6443` for a list with something stuck to it. Nobody means that.
+fn quote_ipv6_literals(text: &str) -> String {
+    let quote = |word: &str| {
+        let bare = word.trim_end();
+        match bare.parse::<std::net::SocketAddrV6>() {
+            Ok(_) => format!("'{bare}'{}", &word[bare.len()..]),
+            Err(_) => word.to_owned(),
+        }
+    };
+    text.split_inclusive([' ', '\t', '\n']).map(quote).collect()
+}
+
+struct Builder<'a> {
+    parser: Parser<'a, StrInput<'a>>,
+    path: &'a Arc<Path>,
+    /// Each anchored node, with how many nodes it stands for.
+    anchors: HashMap<usize, (Node, usize)>,
+    nodes: usize,
+}
+
+type Syntax<T> = Result<T, (usize, String)>;
+
+impl Builder<'_> {
+    fn documents(&mut self) -> Syntax<Vec<Node>> {
+        std::iter::from_fn(|| self.node(0).transpose()).collect()
+    }
+
+    /// The next node, or `None` at the end of the list, map or file.
+    fn node(&mut self, depth: usize) -> Syntax<Option<Node>> {
+        let (event, span) = loop {
+            match self
+                .parser
+                .next_event()
+                .transpose()
+                .map_err(|e| (e.marker().line(), e.info().to_owned()))?
+            {
+                Some((
+                    Event::StreamStart | Event::DocumentStart(_) | Event::DocumentEnd | Event::Nothing,
+                    _,
+                )) => {}
+                Some(found) => break found,
+                None => return Ok(None),
+            }
+        };
+        let (line, before) = (span.start.line(), self.nodes);
+        self.nodes += 1;
+        if depth > MAX_DEPTH || self.nodes > MAX_NODES {
+            return Err((line, "it is nested too deeply or expands too far".into()));
+        }
+        let (value, anchor) = match event {
+            Event::Scalar(text, ScalarStyle::Plain, anchor, _) if matches!(&*text, "" | "~" | "null") => {
+                (Value::Null, anchor)
+            }
+            Event::Scalar(text, _, anchor, _) => (Value::Text(text.into_owned()), anchor),
+            Event::SequenceStart(anchor, _) => (
+                Value::List(std::iter::from_fn(|| self.node(depth + 1).transpose()).collect::<Syntax<_>>()?),
+                anchor,
+            ),
+            Event::MappingStart(anchor, _) => (Value::Map(self.entries(depth + 1, line)?), anchor),
+            Event::Alias(anchor) => {
+                let (node, size) =
+                    self.anchors.get(&anchor).ok_or((line, "an alias refers to itself".to_owned()))?;
+                self.nodes += size;
+                (node.value.clone(), 0)
+            }
+            _ => return Ok(None),
+        };
+        let node = Node { origin: Origin::File { path: self.path.clone(), line }, value };
+        if anchor != 0 {
+            self.anchors.insert(anchor, (node.clone(), self.nodes - before));
+        }
+        Ok(Some(node))
+    }
+
+    fn entries(&mut self, depth: usize, line: usize) -> Syntax<Vec<(String, Node)>> {
+        let mut entries = Vec::new();
+        while let Some(key) = self.node(depth)? {
+            let Value::Text(name) = key.value else {
+                return Err((line, "a key of this map is not a word".into()));
+            };
+            let value = self.node(depth)?.map_or(Value::Null, |node| node.value);
+            entries.push((name, Node { origin: key.origin, value }));
+        }
+        Ok(entries)
+    }
+}
+
+/// Both are far beyond any real config, and keep a bad one from taking a running gateway down.
+const MAX_DEPTH: usize = 16;
+const MAX_NODES: usize = 100_000;
