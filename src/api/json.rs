@@ -2,9 +2,13 @@
 //!
 //! Searching for the text would be wrong: `resourceVersion` also occurs in specs and annotations.
 
+/// A step of a path that leads to an array's first element.
+pub const FIRST: &str = "[";
+
 /// The text from the value at `path` onwards.
 pub fn find<'a>(json: &'a [u8], path: &[&str]) -> Option<&'a [u8]> {
-    path.iter().try_fold(json, |object, key| member(object, key))
+    path.iter()
+        .try_fold(json, |value, key| if *key == FIRST { after(value, b'[') } else { member(value, key) })
 }
 
 /// The string at `path`, with its escapes left in.

@@ -19,6 +19,9 @@ pub use keys::KEYS;
 pub use problem::{Origin, Problem, Problems};
 pub use sources::{Flag, Invalid, Sources};
 
+/// The request path keeps sets of backends in one machine word.
+pub const MOST_BACKENDS: usize = 64;
+
 /// Each setting is explained in `docs/configuration.md`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {

@@ -13,8 +13,8 @@ use super::sources::{Invalid, Settings};
 use super::value::{self, Parsed};
 use super::yaml::{Node, Value};
 use super::{
-    BackendConfig, Balance, Config, Endpoint, Health, Identity, KEYS, Limits, Log, LogFormat, Mode, Origin,
-    PkiFile, PkiFiles, Problems, Timeouts, Watches, keys,
+    BackendConfig, Balance, Config, Endpoint, Health, Identity, KEYS, Limits, Log, LogFormat, MOST_BACKENDS,
+    Mode, Origin, PkiFile, PkiFiles, Problems, Timeouts, Watches, keys,
 };
 
 pub struct Reader {
@@ -117,6 +117,10 @@ impl Reader {
         let items = self.items("backends");
         if items.is_empty() {
             self.missing("backends", "list the apiservers under backends, or give --backend for each");
+        }
+        if let Some(surplus) = items.get(MOST_BACKENDS) {
+            let remedy = format!("list at most {MOST_BACKENDS}");
+            self.problems.add(&surplus.origin, "backends", "there are too many", remedy);
         }
         let mut backends: Vec<BackendConfig> = Vec::new();
         for (index, item) in items.iter().enumerate() {

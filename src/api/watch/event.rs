@@ -113,7 +113,8 @@ impl<'a> Event<'a> {
     }
 
     pub fn uid(&self) -> Option<&'a [u8]> {
-        self.metadata("uid", 5).filter(|uid| !uid.is_empty())
+        let of_row = || json::string_at(self.object, &["rows", json::FIRST, "object", "metadata", "uid"]);
+        self.metadata("uid", 5).or_else(of_row).filter(|uid| !uid.is_empty())
     }
 
     /// Whether this bookmark closes a watch-list's snapshot. A bookmark holds nothing that a user

@@ -1,0 +1,123 @@
+//! Which backend gets a request.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Candidate {
+    pub index: usize,
+    pub load: u64,
+    /// When it last had its turn. Under light load every pick is a tie, and this makes it a rotation.
+    pub last_turn: u64,
+    /// From `slow_start`.
+    pub weight: f32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Choice {
+    pub chosen: usize,
+    /// A backend in slow start that has lost this turn.
+    pub passed_over: Option<usize>,
+}
+
+/// `draw` is uniform in `0..1`.
+pub fn least_loaded(candidates: impl Iterator<Item = Candidate> + Clone, draw: f32) -> Option<Choice> {
+    let order = |candidate: &Candidate| (candidate.load, candidate.last_turn);
+    let first = candidates.clone().min_by_key(order)?;
+    if first.weight >= 1.0 {
+        return Some(Choice { chosen: first.index, passed_over: None });
+    }
+    // Weights are relative, so that backends that all start together share evenly.
+    let bar = draw * candidates.clone().map(|candidate| candidate.weight).fold(0.0, f32::max);
+    let chosen =
+        candidates.filter(|candidate| candidate.weight > bar).min_by_key(order).unwrap_or(first).index;
+    Some(Choice { chosen, passed_over: Some(first.index).filter(|first| *first != chosen) })
+}
+
+/// The share of its turns that a backend takes `age` after it became ready.
+pub fn slow_start(age: Duration, period: Duration) -> f32 {
+    if age >= period { 1.0 } else { age.div_duration_f32(period).max(0.1) }
+}
+
+/// Rendezvous hashing over `(index, hash_name(backend))`: every replica chooses alike, whatever the
+/// order of its list, and the loss of a backend moves only that backend's clients.
+pub fn by_source(client: IpAddr, backends: impl Iterator<Item = (usize, u64)>) -> Option<usize> {
+    let client = match client.to_canonical() {
+        IpAddr::V4(ip) => hash(&ip.octets()),
+        IpAddr::V6(ip) => hash(&ip.octets()),
+    };
+    backends.max_by_key(|(_, name)| mix(client ^ name)).map(|(index, _)| index)
+}
+
+pub fn hash_name(backend: &str) -> u64 {
+    hash(backend.as_bytes())
+}
+
+/// FNV-1a. Replicas of different releases have to agree, which the standard hasher does not promise.
+fn hash(bytes: &[u8]) -> u64 {
+    mix(bytes
+        .iter()
+        .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3)))
+}
+
+/// The finaliser of SplitMix64.
+fn mix(mut x: u64) -> u64 {
+    x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ (x >> 31)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How 3,000 requests fall on backends with these standing loads and weights.
+    fn shares(loads: [u64; 3], weights: [f32; 3]) -> [u32; 3] {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut turns, mut shares) = ([0; 3], [0; 3]);
+        for turn in 1..=3000 {
+            let candidate = |index| Candidate {
+                index,
+                load: loads[index],
+                last_turn: turns[index],
+                weight: weights[index],
+            };
+            let choice = least_loaded((0..3).map(candidate), random.f32()).unwrap();
+            choice.passed_over.into_iter().chain([choice.chosen]).for_each(|index| turns[index] = turn);
+            shares[choice.chosen] += 1;
+        }
+        shares
+    }
+
+    #[test]
+    fn ties_rotate_and_a_busy_backend_is_spared() {
+        assert_eq!(shares([0, 0, 0], [1.0; 3]), [1000; 3]);
+        assert_eq!(shares([0, 5, 0], [1.0; 3]), [1500, 0, 1500]);
+    }
+
+    #[test]
+    fn slow_start_holds_back_a_newcomer_even_when_it_is_idle() {
+        assert!((100..200).contains(&shares([0, 0, 0], [1.0, 1.0, 0.1])[2]));
+        assert!((240..360).contains(&shares([9, 9, 0], [1.0, 1.0, 0.1])[2]));
+        assert_eq!(shares([0, 0, 0], [0.1; 3]), [1000; 3]);
+    }
+
+    #[test]
+    fn sources_spread_evenly_and_move_only_when_their_backend_goes() {
+        let backends = ["10.0.0.1:6443", "10.0.0.2:6443", "10.0.0.3:6443"].map(hash_name);
+        let mut shares = [0; 3];
+        for host in 0..3000u32 {
+            let client = IpAddr::from((0x0a01_0000 + host).to_be_bytes());
+            let home = by_source(client, backends.into_iter().enumerate()).unwrap();
+            let without_last = by_source(client, backends.into_iter().enumerate().take(2).rev()).unwrap();
+            assert!(home == 2 || home == without_last);
+            shares[home] += 1;
+        }
+        assert!(shares.iter().all(|share| (900..1100).contains(share)), "{shares:?}");
+    }
+
+    #[test]
+    fn the_hash_is_the_same_in_every_release() {
+        assert_eq!(hash_name("10.0.0.1:6443"), 13_376_030_912_287_434_957);
+    }
+}

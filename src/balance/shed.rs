@@ -1,0 +1,189 @@
+//! Which client connections get a GOAWAY because the place that they sit on has more than its share.
+//!
+//! It runs once a tick. A client that reconnects is expected to land on the emptiest place.
+
+use std::collections::VecDeque;
+
+/// One client connection.
+#[derive(Clone, Copy, Debug)]
+pub struct Tenant {
+    pub place: usize,
+    /// Its part of the place's load. Above zero, so that quiet clients move too.
+    pub weight: f64,
+}
+
+#[derive(Debug, Default)]
+pub struct Shedder {
+    /// The weight and remaining ticks of each client that was sent away and has not come back. A quiet
+    /// one returns only with its next request, and must not be made up for by sending others.
+    in_transit: VecDeque<(f64, u32)>,
+    round: Option<Round>,
+    resting: u32,
+    fruitless_rounds: u32,
+}
+
+#[derive(Debug)]
+struct Round {
+    ticks: u32,
+    starting_skew: f64,
+}
+
+impl Shedder {
+    /// Returns indexes into `tenants`. `arrivals` counts the connections that are new since the last tick.
+    pub fn tick(
+        &mut self,
+        loads: &[f64],
+        tenants: &[Tenant],
+        arrivals: usize,
+        random: &mut fastrand::Rng,
+    ) -> Vec<usize> {
+        let mut loads = self.with_those_in_transit(loads, arrivals);
+        if !self.should_shed(skew(&loads)) {
+            return Vec::new();
+        }
+        let mut order: Vec<usize> = (0..tenants.len()).collect();
+        random.shuffle(&mut order);
+        let mean = loads.iter().sum::<f64>() / loads.len() as f64;
+        let worth_moving = |index: &usize| {
+            let (Tenant { place, weight }, emptiest) = (tenants[*index], emptiest(&loads));
+            // A client heavier than the gap would only carry the hot spot elsewhere.
+            let helps =
+                loads[place] - weight / 2.0 > mean && weight < (loads[place] - loads[emptiest]) * 0.75;
+            if helps {
+                loads[place] -= weight;
+                loads[emptiest] += weight;
+                self.in_transit.push_back((weight, TRANSIT_TICKS));
+            }
+            helps
+        };
+        order.into_iter().filter(worth_moving).take(tenants.len().div_ceil(TICKS_TO_MOVE_ALL)).collect()
+    }
+
+    /// Forgets past failures, which say nothing about a different set of places.
+    pub fn places_changed(&mut self) {
+        (self.round, self.resting, self.fruitless_rounds) = (None, 0, 0);
+    }
+
+    fn with_those_in_transit(&mut self, loads: &[f64], arrivals: usize) -> Vec<f64> {
+        self.in_transit.drain(..arrivals.min(self.in_transit.len()));
+        self.in_transit.retain_mut(|(_, ticks)| {
+            *ticks -= 1;
+            *ticks > 0
+        });
+        let mut loads = loads.to_vec();
+        for (weight, _) in &self.in_transit {
+            let emptiest = emptiest(&loads);
+            loads.get_mut(emptiest).into_iter().for_each(|load| *load += weight);
+        }
+        loads
+    }
+
+    fn should_shed(&mut self, skew: f64) -> bool {
+        if self.resting > 0 {
+            self.resting -= 1;
+            return false;
+        }
+        match &mut self.round {
+            None if skew <= START_SKEW => {}
+            None => self.round = Some(Round { ticks: 0, starting_skew: skew }),
+            Some(_) if skew <= STOP_SKEW => (self.round, self.fruitless_rounds) = (None, 0),
+            Some(round) if round.ticks < ROUND_TICKS => round.ticks += 1,
+            Some(round) if skew < round.starting_skew * 0.9 => {
+                *round = Round { ticks: 0, starting_skew: skew }
+            }
+            // The GOAWAYs moved nobody, as behind a VIP that always leads back here.
+            Some(_) => {
+                self.resting = FIRST_REST_TICKS << self.fruitless_rounds.min(5);
+                (self.round, self.fruitless_rounds) = (None, self.fruitless_rounds + 1);
+            }
+        }
+        self.round.is_some()
+    }
+}
+
+/// The furthest that any place is from the mean, as a fraction of it.
+fn skew(loads: &[f64]) -> f64 {
+    let mean = loads.iter().sum::<f64>() / loads.len().max(1) as f64;
+    loads.iter().map(|load| (load - mean).abs() / mean.max(f64::MIN_POSITIVE)).fold(0.0, f64::max)
+}
+
+fn emptiest(loads: &[f64]) -> usize {
+    (0..loads.len()).min_by(|a, b| loads[*a].total_cmp(&loads[*b])).unwrap_or(0)
+}
+
+/// The gap between these two keeps noise from starting and stopping the shedding.
+const START_SKEW: f64 = 0.10;
+const STOP_SKEW: f64 = 0.04;
+/// The pace: a twentieth of the clients a tick, so that handshakes never come as a storm.
+const TICKS_TO_MOVE_ALL: usize = 20;
+const ROUND_TICKS: u32 = 8;
+const FIRST_REST_TICKS: u32 = 20;
+/// A reflector renews its watch within ten minutes.
+const TRANSIT_TICKS: u32 = 600;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    enum Return {
+        ToTheEmptiest,
+        ToTheSamePlace,
+        Never,
+    }
+
+    /// Runs 300 ticks over three places. Gives the final loads and the GOAWAYs of each tick.
+    fn simulate(mut tenants: Vec<Tenant>, comes_back: Return) -> ([f64; 3], Vec<usize>) {
+        let loads_of = |tenants: &[Tenant]| {
+            [0, 1, 2].map(|p| tenants.iter().filter(|t| t.place == p).map(|t| t.weight).sum())
+        };
+        let (mut shedder, mut random, mut sent) =
+            (Shedder::default(), fastrand::Rng::with_seed(7), Vec::new());
+        let mut arrivals = 0;
+        for _ in 0..300 {
+            let mut leaving = shedder.tick(&loads_of(&tenants), &tenants, arrivals, &mut random);
+            leaving.sort_unstable();
+            sent.push(leaving.len());
+            arrivals = if matches!(comes_back, Return::Never) { 0 } else { leaving.len() };
+            for index in leaving.into_iter().rev() {
+                let tenant = tenants.remove(index);
+                match comes_back {
+                    Return::ToTheEmptiest => {
+                        tenants.push(Tenant { place: emptiest(&loads_of(&tenants)), ..tenant })
+                    }
+                    Return::ToTheSamePlace => tenants.push(tenant),
+                    Return::Never => {}
+                }
+            }
+        }
+        (loads_of(&tenants), sent)
+    }
+
+    fn sixty_on_two_places() -> Vec<Tenant> {
+        (0..60).map(|index| Tenant { place: index % 2, weight: 1.0 }).collect()
+    }
+
+    #[test]
+    fn an_empty_place_is_filled_at_a_pace_and_then_goaways_stop() {
+        let (loads, sent) = simulate(sixty_on_two_places(), Return::ToTheEmptiest);
+        assert_eq!(loads, [20.0; 3]);
+        assert_eq!((sent.iter().sum::<usize>(), sent.iter().max()), (20, Some(&3)));
+    }
+
+    #[test]
+    fn quiet_clients_that_stay_away_are_not_made_up_for() {
+        assert_eq!(simulate(sixty_on_two_places(), Return::Never).1.iter().sum::<usize>(), 20);
+    }
+
+    #[test]
+    fn goaways_that_move_nobody_die_down() {
+        let (_, sent) = simulate(sixty_on_two_places(), Return::ToTheSamePlace);
+        let busy_ticks = |ticks: &[usize]| ticks.iter().filter(|count| **count > 0).count();
+        assert!(busy_ticks(&sent) <= 40 && busy_ticks(&sent[200..]) == 0, "{sent:?}");
+    }
+
+    #[test]
+    fn one_heavy_client_is_not_chased_about() {
+        let tenants = vec![Tenant { place: 0, weight: 100.0 }, Tenant { place: 1, weight: 1.0 }];
+        assert_eq!(simulate(tenants, Return::ToTheEmptiest).1.iter().sum::<usize>(), 0);
+    }
+}

@@ -1,0 +1,83 @@
+//! A request's body. It is passed on as it arrives, and a copy is kept so that it can be sent again.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+
+use super::{Broken, Piece, Quota, Reservation, Sink, Source};
+
+#[derive(Debug)]
+pub struct Upload {
+    source: Source,
+    pieces: VecDeque<Piece>,
+    /// How many of `pieces` the current attempt has sent.
+    sent: usize,
+    /// Present for as long as `pieces` starts at the body's beginning.
+    copy: Option<Reservation>,
+    received: u64,
+    empty: bool,
+}
+
+impl Upload {
+    pub fn new(source: Source, quota: &Rc<Quota>) -> Self {
+        if source.is_finished() {
+            return Self::none();
+        }
+        Self { source, copy: Some(Reservation::new(quota)), empty: false, ..Self::none() }
+    }
+
+    pub fn none() -> Self {
+        Self { source: Source::Empty, pieces: VecDeque::new(), sent: 0, copy: None, received: 0, empty: true }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.empty
+    }
+
+    pub fn bytes_received(&self) -> u64 {
+        self.received
+    }
+
+    /// Goes back to the beginning for another attempt. False if the body was too large to keep.
+    pub fn rewind(&mut self) -> bool {
+        if self.copy.is_some() {
+            self.sent = 0;
+        }
+        self.empty || self.copy.is_some()
+    }
+
+    /// Gives up the copy once the answer has begun.
+    pub fn commit(&mut self) {
+        self.copy = None;
+        self.pieces.drain(..std::mem::take(&mut self.sent));
+    }
+
+    /// Ready when all is sent or the backend wants no more. The error means that the client broke off.
+    pub fn poll_send(&mut self, cx: &mut Context<'_>, sink: &mut Sink) -> Poll<Result<(), Broken>> {
+        while ready!(sink.poll_ready(cx)).is_ok() {
+            let piece = ready!(self.poll_piece(cx))?;
+            let is_end = piece.is_end();
+            if sink.send(piece).is_err() || is_end {
+                break;
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece, Broken>> {
+        if self.sent == self.pieces.len() {
+            let (piece, cost) = ready!(self.source.poll_piece(cx))?.for_keeping();
+            self.received += piece.data().len() as u64;
+            if !self.copy.as_mut().is_some_and(|copy| copy.grow(cost, MOST_KEPT)) {
+                self.commit();
+                return Poll::Ready(Ok(piece));
+            }
+            self.pieces.push_back(piece);
+        }
+        self.sent += 1;
+        Poll::Ready(Ok(self.pieces[self.sent - 1].clone()))
+    }
+}
+
+/// The apiserver takes objects of up to 3 MiB. The rest is room for the bookkeeping.
+const MOST_KEPT: usize = (3 << 20) + (256 << 10);

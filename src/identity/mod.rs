@@ -1,0 +1,25 @@
+//! Who the client is, and how a backend is told.
+
+mod assertion;
+mod certificate;
+mod strip;
+mod token;
+mod user;
+
+use std::rc::Rc;
+
+pub use assertion::{Asserted, Dialect};
+pub use certificate::{ClientCertificate, Rejection};
+pub use strip::StripList;
+pub use token::TokenHash;
+pub use user::User;
+
+/// Who is behind one request.
+#[derive(Clone, Debug)]
+pub enum Caller {
+    /// The gateway verified a certificate, and vouches for its holder.
+    Certificate(Rc<User>),
+    /// The apiserver has to verify the token. The gateway vouches for nothing.
+    Token(TokenHash),
+    Anonymous,
+}

@@ -1,0 +1,74 @@
+//! Finds a bearer token exactly where the apiserver would.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
+
+use http::{HeaderMap, header};
+
+use crate::api::call::asks_to_upgrade;
+
+/// Stands for a token without holding it. It only ever chooses a lane or a backend, so a collision
+/// cannot change who the caller is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TokenHash(u64);
+
+impl TokenHash {
+    /// `None` where the apiserver would see no token, as in `Basic ...` or two blanks after `Bearer`.
+    pub fn find(headers: &HeaderMap) -> Option<Self> {
+        bearer(headers).or_else(|| subprotocol(headers))
+    }
+
+    pub fn of(token: &str) -> Self {
+        static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        Self(KEY.hash_one(token))
+    }
+}
+
+fn bearer(headers: &HeaderMap) -> Option<TokenHash> {
+    let line = String::from_utf8_lossy(headers.get(header::AUTHORIZATION)?.as_bytes());
+    let mut words = line.trim().split(' ');
+    let (scheme, token) = (words.next()?, words.next()?);
+    (scheme.eq_ignore_ascii_case("bearer") && !token.is_empty()).then(|| TokenHash::of(token))
+}
+
+fn subprotocol(headers: &HeaderMap) -> Option<TokenHash> {
+    if !headers.get(header::UPGRADE)?.as_bytes().eq_ignore_ascii_case(b"websocket")
+        || !asks_to_upgrade(headers)
+    {
+        return None;
+    }
+    let lines = headers.get_all(header::SEC_WEBSOCKET_PROTOCOL).iter().filter_map(|line| line.to_str().ok());
+    let mut protocols = lines.flat_map(|line| line.split(',')).map(str::trim);
+    let token =
+        protocols.find_map(|protocol| protocol.strip_prefix("base64url.bearer.authorization.k8s.io."))?;
+    (!token.is_empty()).then(|| TokenHash::of(token))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn find(headers: &[(&'static str, &str)]) -> Option<TokenHash> {
+        let header =
+            |(name, value): &(&str, &str)| (name.parse().unwrap(), value.as_bytes().try_into().unwrap());
+        TokenHash::find(&headers.iter().map(header).collect())
+    }
+
+    #[test]
+    fn only_what_the_apiserver_parses_is_a_token() {
+        assert_eq!(find(&[("authorization", " bEaReR abc def")]), Some(TokenHash::of("abc")));
+        for line in ["Basic abc", "Bearer", "Bearer ", "Bearer  abc", "Bearer\tabc", "Bearer \u{a0}"] {
+            assert_eq!(find(&[("authorization", line)]), None, "{line:?}");
+        }
+        assert_eq!(find(&[("authorization", "Basic a"), ("authorization", "Bearer b")]), None);
+    }
+
+    #[test]
+    fn a_subprotocol_token_counts_only_on_a_websocket_upgrade() {
+        let protocol =
+            ("sec-websocket-protocol", "v5.channel.k8s.io, base64url.bearer.authorization.k8s.io.YWJj");
+        assert!(find(&[protocol, ("connection", "Upgrade"), ("upgrade", "WebSocket")]).is_some());
+        assert!(find(&[protocol, ("connection", "Upgrade"), ("upgrade", "SPDY/3.1")]).is_none());
+        assert!(find(&[protocol]).is_none());
+    }
+}

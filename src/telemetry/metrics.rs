@@ -1,0 +1,206 @@
+//! Every metric of the gateway. `docs/metrics.md` is the reference.
+//!
+//! The prometheus crate tells series apart by their label values joined with nothing between them, so
+//! neighbouring labels must not be able to run into one another, and none may be empty.
+
+use std::collections::HashSet;
+use std::sync::RwLock;
+
+use prometheus::core::Collector;
+use prometheus::{
+    Encoder, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
+    TextEncoder,
+};
+
+pub struct Metrics {
+    registry: Registry,
+    pub(super) requests: IntCounterVec,
+    pub(super) latency: HistogramVec,
+    pub(super) request_bytes: IntCounterVec,
+    pub(super) response_bytes: IntCounterVec,
+    /// The `resource` label values in use.
+    pub(super) resources: RwLock<HashSet<Box<str>>>,
+    pub client_connections: IntGauge,
+    pub tunnels: IntGauge,
+    pub goaways: IntCounterVec,
+    pub replays: IntCounterVec,
+    pub refusals: IntCounterVec,
+    pub watch_moves: IntCounterVec,
+    pub watch_ends: IntCounterVec,
+    pub watch_refreshes: IntCounterVec,
+    pub tls_failures: IntCounterVec,
+    pub rejected_certificates: IntCounterVec,
+    pub certificate_expiry: IntGaugeVec,
+    pub reloads: IntCounterVec,
+    pub buffer_bytes: IntGaugeVec,
+    pub tasks: IntGauge,
+    backend_ready: IntGaugeVec,
+    backend_front_proxy: IntGaugeVec,
+    backend_watches: IntGaugeVec,
+    backend_connections: IntGaugeVec,
+    backend_ejections: IntCounterVec,
+    backend_goaways: IntCounterVec,
+    backend_token_disagreements: IntCounterVec,
+}
+
+/// One backend's series, resolved ahead of the request path.
+#[derive(Debug)]
+pub struct BackendMetrics {
+    pub ready: IntGauge,
+    pub front_proxy: IntGauge,
+    pub watches: IntGauge,
+    pub connections: IntGauge,
+    pub ejections: IntCounter,
+    pub goaways: IntCounter,
+    pub token_disagreements: IntCounter,
+    pub tls_failures: IntCounter,
+}
+
+/// Adds one to a gauge for as long as it lives.
+#[derive(Debug)]
+pub struct Gauged(IntGauge);
+
+impl Metrics {
+    pub fn new() -> prometheus::Result<Self> {
+        let registry = Registry::new();
+        let opts = |name: &str, help: &str| Opts::new(name, help).namespace("evenkeel");
+        let counters =
+            |name, help, labels: &[&str]| register(&registry, IntCounterVec::new(opts(name, help), labels));
+        let gauges =
+            |name, help, labels: &[&str]| register(&registry, IntGaugeVec::new(opts(name, help), labels));
+        let gauge = |name, help| register(&registry, IntGauge::with_opts(opts(name, help)));
+
+        #[cfg(target_os = "linux")]
+        registry.register(Box::new(prometheus::process_collector::ProcessCollector::for_self()))?;
+        let build = gauges("build_info", "Always 1, labelled with the gateway's version.", &["version"])?;
+        build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
+
+        // The verb is in capitals and the code has three digits, which keeps these four apart.
+        let request = &["resource", "verb", "code", "backend"];
+        let latency =
+            HistogramOpts::from(opts("request_duration_seconds", "Time until the response begins."))
+                .buckets(vec![0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0]);
+        let (backend, reason) = (&["backend"], &["reason"]);
+        Ok(Self {
+            requests: counters(
+                "requests_total",
+                "Client requests, counted when the response begins.",
+                request,
+            )?,
+            latency: register(&registry, HistogramVec::new(latency, request))?,
+            request_bytes: counters("request_bytes_total", "Body bytes received from clients.", request)?,
+            response_bytes: counters("response_bytes_total", "Body bytes sent to clients.", request)?,
+            resources: RwLock::default(),
+            client_connections: gauge("client_connections", "Open client connections.")?,
+            tunnels: gauge("tunnels", "Open upgraded connections.")?,
+            goaways: counters("goaways_total", "Client connections told to reconnect.", reason)?,
+            replays: counters("replays_total", "Requests sent again.", reason)?,
+            refusals: counters(
+                "refusals_total",
+                "Requests that the gateway answered with an error itself.",
+                reason,
+            )?,
+            watch_moves: counters(
+                "watch_moves_total",
+                "Watches carried on over a new backend stream.",
+                reason,
+            )?,
+            watch_ends: counters("watch_ends_total", "Watches that ended.", reason)?,
+            watch_refreshes: counters(
+                "watch_refreshes_total",
+                "Attempts to advance a stale cursor.",
+                &["result"],
+            )?,
+            tls_failures: counters("tls_failures_total", "Failed TLS handshakes.", &["peer", "reason"])?,
+            rejected_certificates: counters(
+                "rejected_certificates_total",
+                "Requests with a bad certificate.",
+                reason,
+            )?,
+            certificate_expiry: gauges(
+                "certificate_expiry_timestamp_seconds",
+                "When a certificate in use expires.",
+                &["certificate"],
+            )?,
+            reloads: counters("reloads_total", "Reloads of the config and the key files.", &["result"])?,
+            buffer_bytes: gauges("buffer_bytes", "Bytes charged to a buffer budget.", &["buffer"])?,
+            tasks: gauge("tasks", "Live tasks on all workers.")?,
+            backend_ready: gauges("backend_ready", "1 if the backend passes its probes.", backend)?,
+            backend_front_proxy: gauges(
+                "backend_front_proxy_ready",
+                "1 if the backend accepts the identities that the gateway asserts.",
+                backend,
+            )?,
+            backend_watches: gauges("backend_watches", "Client watches on the backend.", backend)?,
+            backend_connections: gauges("backend_connections", "Open connections to the backend.", backend)?,
+            backend_ejections: counters(
+                "backend_ejections_total",
+                "Times that the backend stopped being ready.",
+                backend,
+            )?,
+            backend_goaways: counters(
+                "backend_goaways_total",
+                "Connections that the backend retired.",
+                backend,
+            )?,
+            backend_token_disagreements: counters(
+                "backend_token_disagreements_total",
+                "Tokens that this backend rejected and another accepted.",
+                backend,
+            )?,
+            registry,
+        })
+    }
+
+    pub fn backend(&self, name: &str) -> BackendMetrics {
+        BackendMetrics {
+            ready: self.backend_ready.with_label_values(&[name]),
+            front_proxy: self.backend_front_proxy.with_label_values(&[name]),
+            watches: self.backend_watches.with_label_values(&[name]),
+            connections: self.backend_connections.with_label_values(&[name]),
+            ejections: self.backend_ejections.with_label_values(&[name]),
+            goaways: self.backend_goaways.with_label_values(&[name]),
+            token_disagreements: self.backend_token_disagreements.with_label_values(&[name]),
+            tls_failures: self.tls_failures.with_label_values(&["backend", "handshake"]),
+        }
+    }
+
+    /// Drops the gauges of a backend that is no longer configured, so that no alert fires for it.
+    pub fn forget_backend(&self, name: &str) {
+        for gauges in
+            [&self.backend_ready, &self.backend_front_proxy, &self.backend_watches, &self.backend_connections]
+        {
+            // The only error is that the series is gone already.
+            let _ = gauges.remove_label_values(&[name]);
+        }
+    }
+
+    /// In Prometheus's text format.
+    pub fn render(&self) -> prometheus::Result<Vec<u8>> {
+        let mut text = Vec::new();
+        TextEncoder::new().encode(&self.registry.gather(), &mut text)?;
+        Ok(text)
+    }
+}
+
+impl Gauged {
+    pub fn new(gauge: &IntGauge) -> Self {
+        gauge.inc();
+        Self(gauge.clone())
+    }
+}
+
+impl Drop for Gauged {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}
+
+fn register<C: Collector + Clone + 'static>(
+    registry: &Registry,
+    made: prometheus::Result<C>,
+) -> prometheus::Result<C> {
+    let collector = made?;
+    registry.register(Box::new(collector.clone()))?;
+    Ok(collector)
+}

@@ -1,0 +1,36 @@
+//! Key material, and the checks on the certificates that clients present.
+
+mod chain;
+mod handshake;
+mod pem;
+mod pki;
+
+use std::sync::{Arc, LazyLock};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use rustls::CipherSuite;
+use rustls::crypto::CryptoProvider;
+
+pub use chain::{Authorities, ChainError, VerifiedChain};
+pub use pki::{BackendTls, Fingerprint, KeyFiles, Pki};
+
+/// Seconds since 1970, the unit of a certificate's validity.
+pub type UnixSeconds = i64;
+
+pub fn unix_now() -> UnixSeconds {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |elapsed| elapsed.as_secs() as i64)
+}
+
+/// aws-lc-rs, because ring cannot verify P-521. AES-128-GCM comes first, as it does in Go.
+static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+    let mut provider = rustls::crypto::aws_lc_rs::default_provider();
+    provider.cipher_suites.sort_by_key(|suite| {
+        !matches!(
+            suite.suite(),
+            CipherSuite::TLS13_AES_128_GCM_SHA256
+                | CipherSuite::TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256
+                | CipherSuite::TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256
+        )
+    });
+    Arc::new(provider)
+});

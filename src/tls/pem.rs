@@ -1,0 +1,62 @@
+//! Reads certificates and keys from PEM as people save it.
+
+use std::sync::Arc;
+
+use rustls::pki_types::pem::{self, PemObject};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::SigningKey;
+
+use super::PROVIDER;
+
+/// What is wrong with a file, and what to do. Neither quotes the file, which may hold a key.
+#[derive(Debug)]
+pub struct Unusable {
+    pub fault: &'static str,
+    pub remedy: &'static str,
+}
+
+const DAMAGED: Unusable =
+    Unusable { fault: "has a PEM block that is cut short or damaged", remedy: "copy the file again" };
+
+/// At least one certificate, each of which parses.
+pub fn certificates(file: &[u8]) -> Result<Vec<CertificateDer<'static>>, Unusable> {
+    let certificates: Vec<_> =
+        CertificateDer::pem_slice_iter(&tidy(file)).collect::<Result<_, _>>().map_err(|_| DAMAGED)?;
+    if certificates.is_empty() {
+        return Err(Unusable {
+            fault: "holds no certificate",
+            remedy: "give a PEM file with a BEGIN CERTIFICATE block",
+        });
+    }
+    match certificates.iter().all(|der| x509_parser::parse_x509_certificate(der).is_ok()) {
+        true => Ok(certificates),
+        false => Err(DAMAGED),
+    }
+}
+
+/// The first key, in PKCS#1, SEC1 or PKCS#8.
+pub fn private_key(file: &[u8]) -> Result<Arc<dyn SigningKey>, Unusable> {
+    let encrypted = ["BEGIN ENCRYPTED PRIVATE KEY", "Proc-Type: 4,ENCRYPTED"];
+    if encrypted.iter().any(|mark| memchr::memmem::find(file, mark.as_bytes()).is_some()) {
+        return Err(Unusable { fault: "is encrypted", remedy: "remove the passphrase with `openssl pkey`" });
+    }
+    let key = PrivateKeyDer::from_pem_slice(&tidy(file)).map_err(|error| match error {
+        pem::Error::NoItemsFound => Unusable {
+            fault: "holds no private key",
+            remedy: "give a PEM file with a PKCS#1, SEC1 or PKCS#8 key",
+        },
+        _ => DAMAGED,
+    })?;
+    PROVIDER.key_provider.load_private_key(key).map_err(|_| Unusable {
+        fault: "holds a key that cannot be used",
+        remedy: "use RSA of 2048 bits or more, ECDSA on P-256, P-384 or P-521, or Ed25519",
+    })
+}
+
+/// Drops byte-order marks and the blanks around lines. Left in, they make a block look like a comment,
+/// and a CA would go missing from its bundle without a word.
+fn tidy(file: &[u8]) -> Vec<u8> {
+    let text =
+        String::from_utf8_lossy(file).replace('\u{feff}', "").replace("----------BEGIN", "-----\n-----BEGIN");
+    text.split(['\r', '\n']).flat_map(|line| [line.trim(), "\n"]).collect::<String>().into_bytes()
+}

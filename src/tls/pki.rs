@@ -1,0 +1,210 @@
+//! The six key files, checked and made into TLS configurations.
+
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use aws_lc_rs::digest;
+use rustls::pki_types::CertificateDer;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+
+use super::handshake::ProofOfKey;
+use super::pem::{self, Unusable};
+use super::{Authorities, PROVIDER, UnixSeconds};
+use crate::config::{Origin, PkiFile, PkiFiles, Problems};
+
+/// The files' contents at one moment.
+pub struct KeyFiles<'a> {
+    names: &'a PkiFiles,
+    /// In the order of `PkiFiles::all`.
+    contents: [std::io::Result<Vec<u8>>; 6],
+}
+
+/// One consistent set of key material. A reload makes a new one.
+pub struct Pki {
+    pub server: Arc<ServerConfig>,
+    pub client_authorities: Arc<Authorities>,
+    /// For connections on which the backend takes the gateway's word for who is calling.
+    pub front_proxy: BackendTls,
+    /// For connections with no client certificate.
+    pub plain: BackendTls,
+    /// Changes when backend connections have to be replaced.
+    pub backend_fingerprint: Fingerprint,
+    pub expiries: [Expiry; 4],
+}
+
+pub struct BackendTls {
+    pub http1: Arc<ClientConfig>,
+    pub http2: Arc<ClientConfig>,
+}
+
+pub struct Expiry {
+    /// The metric label.
+    pub role: &'static str,
+    pub not_after: UnixSeconds,
+    file: PkiFile,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fingerprint(Vec<u8>);
+
+impl<'a> KeyFiles<'a> {
+    pub fn read(names: &'a PkiFiles) -> Self {
+        Self { names, contents: names.all().map(|file| std::fs::read(&file.path)) }
+    }
+
+    /// Changes when any of the files does.
+    pub fn fingerprint(&self) -> Fingerprint {
+        fingerprint(&self.contents)
+    }
+
+    pub fn load(&self) -> Result<Pki, Problems> {
+        let mut problems = Problems::default();
+        let serving = self.pair(0, &mut problems);
+        let clients = self.authorities(2, &mut problems);
+        let backends = self.authorities(3, &mut problems);
+        let front_proxy = self.pair(4, &mut problems);
+        let (Some(serving), Some(clients), Some(backends), Some(front_proxy)) =
+            (serving, clients, backends, front_proxy)
+        else {
+            return Err(problems);
+        };
+        let expiry = |role, file: &PkiFile, not_after| Expiry { role, not_after, file: file.clone() };
+        let expiries = [
+            expiry("serving", &self.names.serving_cert, last_expiry(&serving.cert[..1])),
+            expiry("client_ca", &self.names.client_ca, clients.1),
+            expiry("backend_ca", &self.names.backend_ca, backends.1),
+            expiry("front_proxy", &self.names.front_proxy_cert, last_expiry(&front_proxy.cert[..1])),
+        ];
+        let build = || {
+            Ok(Pki {
+                server: server_config(serving, &clients.0)?,
+                client_authorities: Arc::new(clients.0),
+                front_proxy: BackendTls::new(&backends.0, Some(front_proxy))?,
+                plain: BackendTls::new(&backends.0, None)?,
+                backend_fingerprint: fingerprint(&self.contents[3..]),
+                expiries,
+            })
+        };
+        build().map_err(|error: rustls::Error| {
+            problems.add(
+                &Origin::CommandLine,
+                "pki",
+                format!("TLS cannot be set up: {error}"),
+                "report this as a bug",
+            );
+            problems
+        })
+    }
+
+    /// The certificate at `index` with the key after it.
+    fn pair(&self, index: usize, problems: &mut Problems) -> Option<CertifiedKey> {
+        let chain = self.parse(index, pem::certificates, problems);
+        let key = self.parse(index + 1, pem::private_key, problems);
+        let (chain, key) = (chain?, key?);
+        // `CertifiedKey::keys_match` would refuse an X.509 v1 certificate.
+        let (_, leaf) = x509_parser::parse_x509_certificate(&chain[0]).ok()?;
+        if key.public_key().is_some_and(|public| *public != *leaf.public_key().raw) {
+            let [certificate, key] = [index, index + 1].map(|index| self.names.all()[index]);
+            let fault = format!("{} is not the key of {}", key.path.display(), certificate.path.display());
+            problems.add(
+                &key.origin,
+                key.key,
+                fault,
+                "give the two files that were issued together, leaf first",
+            );
+            return None;
+        }
+        Some(CertifiedKey::new(chain, key))
+    }
+
+    fn authorities(&self, index: usize, problems: &mut Problems) -> Option<(Authorities, UnixSeconds)> {
+        let read = |file: &[u8]| {
+            let certificates = pem::certificates(file)?;
+            let not_after = last_expiry(&certificates);
+            let unusable =
+                Unusable { fault: "holds a certificate that cannot serve as a CA", remedy: "remove it" };
+            Ok((Authorities::new(certificates).map_err(|_| unusable)?, not_after))
+        };
+        self.parse(index, read, problems)
+    }
+
+    fn parse<T>(
+        &self,
+        index: usize,
+        read: impl Fn(&[u8]) -> Result<T, Unusable>,
+        problems: &mut Problems,
+    ) -> Option<T> {
+        let file = self.names.all()[index];
+        let path = file.path.display();
+        let (fault, remedy) = match self.contents[index].as_deref().map(read) {
+            Ok(Ok(value)) => return Some(value),
+            Ok(Err(Unusable { fault, remedy })) => (format!("{path} {fault}"), remedy),
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => (
+                format!("{path} does not exist"),
+                "check the path, or run with --wait-for-pki if kubeadm has yet to make it",
+            ),
+            Err(error) => (format!("cannot read {path}: {error}"), "name a file that this user may read"),
+        };
+        problems.add(&file.origin, file.key, fault, remedy);
+        None
+    }
+}
+
+impl Pki {
+    /// The certificates that have run out. The gateway still starts with them, and serves whom it can.
+    pub fn expired(&self, now: UnixSeconds) -> Problems {
+        let mut problems = Problems::default();
+        for Expiry { not_after, file, .. } in self.expiries.iter().filter(|expiry| expiry.not_after < now) {
+            let date = humantime::format_rfc3339_seconds(
+                UNIX_EPOCH + Duration::from_secs((*not_after).max(0) as u64),
+            );
+            let fault = format!("{} expired at {date}", file.path.display());
+            problems.add(&file.origin, file.key, fault, "renew it, for instance with `kubeadm certs renew`");
+        }
+        problems
+    }
+}
+
+impl BackendTls {
+    fn new(authorities: &Authorities, identity: Option<CertifiedKey>) -> Result<Self, rustls::Error> {
+        let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(RootCertStore { roots: authorities.anchors().to_vec() });
+        let mut config = match identity {
+            Some(identity) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity))),
+            None => builder.with_no_client_auth(),
+        };
+        // Sessions are stored by server name, which all backends share.
+        config.resumption = rustls::client::Resumption::disabled();
+        let speaking = |protocols: &[&[u8]]| {
+            let mut config = config.clone();
+            config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
+            Arc::new(config)
+        };
+        Ok(Self { http1: speaking(&[b"http/1.1"]), http2: speaking(&[b"h2", b"http/1.1"]) })
+    }
+}
+
+fn server_config(serving: CertifiedKey, clients: &Authorities) -> Result<Arc<ServerConfig>, rustls::Error> {
+    let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
+        .with_safe_default_protocol_versions()?
+        .with_client_cert_verifier(Arc::new(ProofOfKey { issuers: clients.subjects() }))
+        .with_cert_resolver(Arc::new(SingleCertAndKey::from(serving)));
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    config.ignore_client_order = true;
+    config.send_tls13_tickets = 1;
+    Ok(Arc::new(config))
+}
+
+/// A bundle is of use until its last certificate expires.
+fn last_expiry(certificates: &[CertificateDer<'_>]) -> UnixSeconds {
+    let parsed = certificates.iter().filter_map(|der| x509_parser::parse_x509_certificate(der).ok());
+    parsed.map(|(_, certificate)| certificate.validity().not_after.timestamp()).max().unwrap_or(0)
+}
+
+fn fingerprint(contents: &[std::io::Result<Vec<u8>>]) -> Fingerprint {
+    let digests =
+        contents.iter().map(|file| digest::digest(&digest::SHA256, file.as_deref().unwrap_or_default()));
+    Fingerprint(digests.flat_map(|digest| digest.as_ref().to_vec()).collect())
+}
