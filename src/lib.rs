@@ -1,7 +1,20 @@
+//! evenkeel is an HTTP/2-aware gateway that stands in front of a cluster's kube-apiservers.
+//!
+//! This library exists for the `evenkeel` binary, its tests and its benchmarks. It is not a public API,
+//! and any release may change it. `docs/architecture.md` is the map.
+
+// A panic would end a request, or a connection that many clients share, on someone's bad input.
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+
+mod admin;
 pub mod api;
+mod backend;
 pub mod balance;
-pub mod body;
+mod body;
+pub mod cli;
 pub mod config;
 pub mod identity;
-pub mod telemetry;
+mod proxy;
+mod server;
+mod telemetry;
 pub mod tls;

@@ -58,10 +58,6 @@ impl Reservation {
         Self { quota: quota.clone(), size: 0 }
     }
 
-    pub fn size(&self) -> usize {
-        self.size
-    }
-
     /// Grows by `amount`, unless that would pass `most` or overdraw the budget.
     pub fn grow(&mut self, amount: usize, most: usize) -> bool {
         let size = self.size + amount;

@@ -58,15 +58,6 @@ impl PipeWriter {
     }
 }
 
-impl PipeBody {
-    pub fn full(data: Bytes) -> Self {
-        let (mut writer, body) = pipe();
-        // The reading end is right here, so this cannot fail.
-        let _ = writer.send(Piece::Last(data));
-        body
-    }
-}
-
 impl Body for PipeBody {
     type Data = Bytes;
     type Error = Broken;

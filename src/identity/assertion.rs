@@ -38,6 +38,10 @@ impl Dialect {
         }
     }
 
+    pub fn strip_list(&self) -> &StripList {
+        &self.strip
+    }
+
     /// Hop-by-hop headers must be gone by now, or `Connection` could name what is added here.
     pub fn assert(&self, user: &User, mut request: Request<()>) -> Asserted {
         let headers = request.headers_mut();

@@ -23,3 +23,14 @@ pub enum Caller {
     Token(TokenHash),
     Anonymous,
 }
+
+impl Caller {
+    /// For the access log. Only the apiserver knows whose a token is.
+    pub fn describe(&self) -> std::borrow::Cow<'_, str> {
+        match self {
+            Self::Certificate(user) => user.name(),
+            Self::Token(_) => "(token)".into(),
+            Self::Anonymous => "(anonymous)".into(),
+        }
+    }
+}

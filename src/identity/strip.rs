@@ -11,16 +11,15 @@ pub struct StripList {
 }
 
 impl StripList {
-    /// The standard names, those that the gateway sends, and those that the operator added.
-    pub fn configured(identity: &config::Identity) -> Self {
+    /// Adds the standard names, those that the gateway sends, and those that the operator listed.
+    pub fn with_configured(mut self, identity: &config::Identity) -> Self {
         let sent = [&identity.user_header, &identity.group_header, &identity.uid_header];
         let names = sent.into_iter().chain(&identity.strip_headers).map(HeaderName::as_str);
         let prefixes =
             [&identity.extra_prefix].into_iter().chain(&identity.strip_prefixes).map(HeaderName::as_str);
-        let mut list = Self::default();
-        list.add(["x-remote-user", "x-remote-group", "x-remote-uid"], ["x-remote-extra-"]);
-        list.add(names, prefixes);
-        list
+        self.add(["x-remote-user", "x-remote-group", "x-remote-uid"], ["x-remote-extra-"]);
+        self.add(names, prefixes);
+        self
     }
 
     pub fn add<'a>(

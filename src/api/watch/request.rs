@@ -69,8 +69,13 @@ impl WatchRequest {
     /// The target of the first attempt, where it is not the client's own. Bookmarks keep a quiet
     /// watch's cursor fresh, but asking for them changes the answer unless a version is given.
     pub fn first_target(&self, uri: &Uri) -> Option<String> {
-        (matches!(self.start, Start::After(_)) && self.filterable && !self.bookmarks)
+        (matches!(self.start, Start::After(_)) && self.adds_bookmarks())
             .then(|| rewrite(uri.path(), uri, &["allowWatchBookmarks"], "allowWatchBookmarks=true"))
+    }
+
+    /// Whether a watch from a version asks for bookmarks that the client must not see.
+    pub fn adds_bookmarks(&self) -> bool {
+        self.filterable && !self.bookmarks
     }
 
     /// The same watch from where it began, for a client that has been sent nothing.

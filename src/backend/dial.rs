@@ -1,0 +1,91 @@
+//! Opens a TLS connection to a backend. It is always direct: `HTTP_PROXY` and the like play no part.
+
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustls::{CertificateError, ClientConfig};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+
+use super::Backend;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum DialError {
+    #[error("it refuses connections")]
+    Refused,
+    #[error("it does not answer")]
+    TimedOut,
+    #[error("it cannot be reached: {0}")]
+    Network(String),
+    #[error("its connection broke: {0}")]
+    Broken(String),
+    #[error("{0}")]
+    Tls(String),
+    /// The fault is with this host, and says nothing about the backend.
+    #[error("the gateway cannot open a socket: {0}")]
+    Local(String),
+}
+
+pub async fn dial(backend: &Backend, tls: Arc<ClientConfig>) -> Result<TlsStream<TcpStream>, DialError> {
+    let endpoint = &backend.config.endpoint;
+    let socket = TcpStream::connect((endpoint.host.as_str(), endpoint.port)).await?;
+    socket.set_nodelay(true)?;
+    // A silent tunnel has no other way to learn that its backend's host is gone.
+    let keepalive =
+        TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10));
+    SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
+    TlsConnector::from(tls).connect(backend.config.server_name.clone(), socket).await.map_err(|error| {
+        match error.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>()) {
+            Some(error) => {
+                backend.metrics.tls_failures.inc();
+                DialError::Tls(explain(error))
+            }
+            None => error.into(),
+        }
+    })
+}
+
+impl From<io::Error> for DialError {
+    fn from(error: io::Error) -> Self {
+        use rustix::io::Errno;
+        let exhausted = [Errno::MFILE, Errno::NFILE, Errno::NOBUFS, Errno::NOMEM, Errno::ADDRNOTAVAIL];
+        match error.kind() {
+            // A listener that closes resets the connections that it has not accepted yet.
+            ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset | ErrorKind::UnexpectedEof => {
+                Self::Refused
+            }
+            ErrorKind::TimedOut => Self::TimedOut,
+            _ if Errno::from_io_error(&error).is_some_and(|e| exhausted.contains(&e)) => {
+                Self::Local(error.to_string())
+            }
+            _ => Self::Network(error.to_string()),
+        }
+    }
+}
+
+fn explain(error: &rustls::Error) -> String {
+    match error {
+        rustls::Error::InvalidCertificate(CertificateError::NotValidForNameContext {
+            expected,
+            presented,
+        }) => {
+            // Each comes as `DnsName("a")` or `IpAddress(10.0.0.1)`.
+            let bare = |name: &'_ String| {
+                name.split_once('(').map_or(&**name, |(_, n)| n.trim_matches(['"', ')'])).to_owned()
+            };
+            let presented = presented.iter().map(bare).collect::<Vec<_>>().join(", ");
+            format!(
+                "its certificate is for [{presented}], not {}; set serverName for this backend",
+                expected.to_str()
+            )
+        }
+        rustls::Error::InvalidCertificate(
+            CertificateError::UnknownIssuer | CertificateError::BadSignature,
+        ) => "its certificate does not come from the backend CA; check pki.backendCA".into(),
+        rustls::Error::InvalidMessage(_) => "it does not speak TLS; check the port".into(),
+        other => format!("the TLS handshake failed: {other}"),
+    }
+}

@@ -1,0 +1,98 @@
+//! What a probe's result says about a backend.
+
+use std::fmt;
+
+use http::StatusCode;
+
+use crate::backend::DialError;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Condition {
+    /// Not probed yet.
+    Unknown,
+    Ready,
+    /// It listens, but has not finished starting.
+    Starting,
+    /// It has been told to stop, and serves on for its `--shutdown-delay-duration`.
+    Stopping,
+    /// It answers, and these checks fail.
+    NotReady(String),
+    /// It is frozen, or the network drops its packets.
+    Unresponsive,
+    /// No new connection can be made. Those that are open may still work.
+    Down(DialError),
+}
+
+impl Condition {
+    /// Reads an answer from `/readyz`, which lists a failed check as `[-]name failed: ...`.
+    pub fn from_readyz(status: StatusCode, body: &[u8]) -> Self {
+        if status.is_success() {
+            return Self::Ready;
+        }
+        let body = String::from_utf8_lossy(body);
+        let failed: Vec<_> =
+            body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).take(8).collect();
+        if failed.contains(&"shutdown") {
+            Self::Stopping
+        } else if failed.iter().any(|check| check.starts_with("poststarthook/")) {
+            Self::Starting
+        } else if failed.is_empty() {
+            Self::NotReady(format!("status {}", status.as_u16()))
+        } else {
+            Self::NotReady(failed.join(", "))
+        }
+    }
+
+    /// Whether requests that are waiting on the backend should give up. One that is stopping still
+    /// finishes what it has begun.
+    pub fn is_stuck(&self) -> bool {
+        matches!(self, Self::NotReady(_) | Self::Unresponsive | Self::Down(DialError::Network(_)))
+    }
+
+    pub(in crate::backend) fn may_hide_a_restart(&self) -> bool {
+        matches!(self, Self::Starting | Self::Unresponsive | Self::Down(_))
+    }
+
+    /// The good probes in a row that end this condition. A fresh process is let in at once; one that
+    /// has stumbled has to show that it was not luck.
+    pub(super) fn passes_needed(&self) -> u32 {
+        if matches!(self, Self::NotReady(_) | Self::Unresponsive) { 3 } else { 1 }
+    }
+}
+
+impl fmt::Display for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unknown => f.write_str("it has not been probed yet"),
+            Self::Ready => f.write_str("it is ready"),
+            Self::Starting => f.write_str("it is starting"),
+            Self::Stopping => f.write_str("it is shutting down"),
+            Self::NotReady(checks) => write!(f, "its /readyz fails: {checks}"),
+            Self::Unresponsive => f.write_str("it does not answer"),
+            Self::Down(error) => error.fmt(f),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_failed_checks_tell_starting_and_stopping_from_trouble() {
+        for (body, expected) in [
+            (
+                "[+]ping ok\n[-]etcd-readiness failed: reason withheld\n",
+                Condition::NotReady("etcd-readiness".into()),
+            ),
+            (
+                "[-]informer-sync failed: x\n[-]poststarthook/rbac/bootstrap-roles failed: x\n",
+                Condition::Starting,
+            ),
+            ("[+]poststarthook/a ok\n[-]shutdown failed: reason withheld\n", Condition::Stopping),
+            ("<html>", Condition::NotReady("status 500".into())),
+        ] {
+            assert_eq!(Condition::from_readyz(StatusCode::INTERNAL_SERVER_ERROR, body.as_bytes()), expected);
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! Whether a backend is ready, and whether it believes the gateway.
+//!
+//! Only probes and transport errors count. A 5xx may come from a webhook, an aggregated API or a pod.
+
+mod condition;
+mod line;
+mod probe;
+mod vet;
+
+pub use condition::Condition;
+pub(super) use probe::keep_probing;
+pub use vet::Pass;
+pub(super) use vet::keep_vetting;

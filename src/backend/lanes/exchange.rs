@@ -1,0 +1,96 @@
+//! One request and its answer on one link, and what a failure says about sending it again.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::{Context, Poll};
+
+use http::{Request, Response, response};
+
+use super::{http1, http2};
+use crate::backend::DialError;
+use crate::body::{Broken, Piece, Sink, Source, Upload};
+
+/// Room for one request. It stays taken until both bodies are done.
+#[derive(Debug)]
+pub enum Link {
+    Http2(http2::Slot),
+    Http1(Box<http1::Lease>),
+}
+
+#[derive(Debug)]
+pub struct Answer {
+    pub head: response::Parts,
+    pub body: Download,
+}
+
+#[derive(Debug)]
+pub struct Download {
+    source: Source,
+    /// The request's body, if the answer began before it was all sent.
+    unfinished: Option<Box<Sink>>,
+    _link: Link,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// It was never sent.
+    Unreachable(Box<DialError>),
+    /// It never ran: the backend refused the stream, or its GOAWAY came first.
+    Refused,
+    /// It may have run.
+    Lost,
+    /// The client broke off its own request.
+    Abandoned,
+}
+
+pub(super) type Answered = Result<Response<Source>, Failure>;
+
+impl Link {
+    pub async fn exchange(mut self, request: Request<()>, upload: &mut Upload) -> Result<Answer, Failure> {
+        let (response, unfinished) = match &mut self {
+            Self::Http2(slot) => {
+                let (response, sink) = slot.send(request, upload.is_empty())?;
+                while_uploading(response, sink, upload).await?
+            }
+            Self::Http1(lease) => {
+                let (response, sink) = lease.send(request, upload.is_empty());
+                while_uploading(Box::pin(response), sink, upload).await?
+            }
+        };
+        let (head, source) = response.into_parts();
+        Ok(Answer { head, body: Download { source, unfinished: unfinished.map(Box::new), _link: self } })
+    }
+}
+
+/// A backend may answer before it has read the request, as it does with a 413.
+async fn while_uploading(
+    response: impl Future<Output = Answered>,
+    mut sink: Option<Sink>,
+    upload: &mut Upload,
+) -> Result<(Response<Source>, Option<Sink>), Failure> {
+    let mut response = pin!(response);
+    let answered = poll_fn(|cx| {
+        if let Some(open) = &mut sink
+            && upload.poll_send(cx, open).map_err(|Broken| Failure::Abandoned)?.is_ready()
+        {
+            sink = None;
+        }
+        response.as_mut().poll(cx)
+    });
+    Ok((answered.await?, sink))
+}
+
+impl Download {
+    pub fn is_finished(&self) -> bool {
+        self.source.is_finished()
+    }
+
+    pub fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece, Broken>> {
+        self.source.poll_piece(cx)
+    }
+
+    /// Sends whatever the client has added to its request since the answer began.
+    pub fn keep_uploading(&mut self, cx: &mut Context<'_>, upload: &mut Upload) {
+        self.unfinished.take_if(|sink| upload.poll_send(cx, sink).is_ready());
+    }
+}

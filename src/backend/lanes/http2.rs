@@ -1,0 +1,284 @@
+//! A pool of HTTP/2 connections that grows before it is full.
+//!
+//! h2 would queue requests beyond the backend's stream limit without bound, and behind watches that
+//! can take minutes. So the pool counts streams itself.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::rc::{Rc, Weak};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use bytes::Bytes;
+use h2::client::SendRequest;
+use h2::{Ping, PingPong, Reason};
+use http::Request;
+use tokio::net::TcpStream;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::client::TlsStream;
+
+use super::dialer::{Credential, Dialer};
+use super::exchange::{Answered, Failure};
+use crate::backend::{Backend, DialError};
+use crate::body::{Sink, Source};
+use crate::telemetry::Gauged;
+
+pub struct Http2Pool {
+    dialer: Rc<Dialer>,
+    credential: Credential,
+    /// Streams go to the first with room, so that later ones fall idle and close.
+    connections: RefCell<Vec<Rc<Connection>>>,
+    dialing: Cell<bool>,
+    dialed: Notify,
+    last_dial: RefCell<Result<(), DialError>>,
+    /// Goes up with each `retire_all`, to catch a connection that was being dialled at the time.
+    generation: Cell<u64>,
+}
+
+#[derive(Debug)]
+struct Connection {
+    sender: RefCell<SendRequest<Bytes>>,
+    streams: Cell<usize>,
+    /// The backend's stream limit, as of the last frame read.
+    limit: Cell<usize>,
+    retired: Cell<bool>,
+    used_lately: Cell<bool>,
+    /// Rung when it is retired and its last stream has ended.
+    done: Notify,
+}
+
+/// One of a connection's streams.
+#[derive(Debug)]
+pub struct Slot(Rc<Connection>);
+
+type Driver = h2::client::Connection<TlsStream<TcpStream>, Bytes>;
+
+impl Http2Pool {
+    pub fn new(dialer: Rc<Dialer>, credential: Credential) -> Rc<Self> {
+        Rc::new(Self {
+            dialer,
+            credential,
+            connections: RefCell::default(),
+            dialing: Cell::new(false),
+            dialed: Notify::new(),
+            last_dial: RefCell::new(Ok(())),
+            generation: Cell::new(0),
+        })
+    }
+
+    /// Waits only for dials, which have a timeout.
+    pub async fn slot(self: &Rc<Self>) -> Result<Slot, DialError> {
+        loop {
+            if let Some(slot) = self.free_slot() {
+                return Ok(slot);
+            }
+            self.grow();
+            self.dialed.notified().await;
+            if let Err(error) = &*self.last_dial.borrow() {
+                return self.free_slot().ok_or_else(|| error.clone());
+            }
+        }
+    }
+
+    pub fn retire_all(&self) {
+        self.generation.update(|generation| generation + 1);
+        self.connections.take().iter().for_each(|connection| connection.retire());
+    }
+
+    fn free_slot(self: &Rc<Self>) -> Option<Slot> {
+        let connections = self.connections.borrow();
+        let mut with_room = connections.iter().filter(|connection| connection.room() > 0);
+        let slot = Slot::take(with_room.next()?);
+        if slot.0.room() <= slot.0.limit.get() / 20 && with_room.next().is_none() {
+            self.grow();
+        }
+        Some(slot)
+    }
+
+    /// The task ends with its connection, and that ends once the pool has let go of it.
+    fn grow(self: &Rc<Self>) {
+        if !self.dialing.replace(true) {
+            let generation = self.generation.get();
+            tokio::task::spawn_local(run(
+                Rc::downgrade(self),
+                self.dialer.clone(),
+                self.credential,
+                generation,
+            ));
+        }
+    }
+
+    fn finish_dial(&self, outcome: Result<(), DialError>) {
+        self.connections.borrow_mut().retain(|connection| !connection.retired.get());
+        self.dialing.set(false);
+        *self.last_dial.borrow_mut() = outcome;
+        self.dialed.notify_waiters();
+    }
+}
+
+impl Drop for Http2Pool {
+    fn drop(&mut self) {
+        self.retire_all();
+    }
+}
+
+async fn run(pool: Weak<Http2Pool>, dialer: Rc<Dialer>, credential: Credential, generation: u64) {
+    let dialed = Box::pin(dialer.connect(credential, |tls| &tls.http2, handshake)).await;
+    let Some(owner) = pool.upgrade() else { return };
+    let (connection, mut driver, pings) = match dialed {
+        Ok(_) if owner.generation.get() != generation => return owner.finish_dial(Ok(())),
+        Ok(dialed) => dialed,
+        Err(error) => return owner.finish_dial(Err(error)),
+    };
+    owner.connections.borrow_mut().push(connection.clone());
+    owner.finish_dial(Ok(()));
+    drop(owner);
+
+    let backend = &dialer.backend;
+    let _counted = Gauged::new(&backend.metrics.connections);
+    tokio::select! {
+        biased;
+        () = poll_fn(|cx| connection.poll_driver(&mut driver, backend, cx)) => {}
+        () = connection.done.notified() => {}
+        () = connection.keep_alive(pings) => {}
+    }
+    if !connection.retired.replace(true) {
+        backend.probe_now.notify_one();
+    }
+    if let Some(pool) = pool.upgrade() {
+        pool.connections.borrow_mut().retain(|connection| !connection.retired.get());
+    }
+}
+
+async fn handshake(stream: TlsStream<TcpStream>) -> Result<(Rc<Connection>, Driver, PingPong), DialError> {
+    if stream.get_ref().1.alpn_protocol() != Some(b"h2") {
+        return Err(DialError::Tls(
+            "it does not offer HTTP/2; start it without --disable-http2-serving".into(),
+        ));
+    }
+    let broken = |error: h2::Error| DialError::Broken(error.to_string());
+    let (sender, mut driver) = h2::client::Builder::new()
+        .initial_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_header_list_size(MOST_HEADER_BYTES)
+        .max_send_buffer_size(STREAM_WINDOW as usize)
+        .enable_push(false)
+        // These two guards would close a connection that many clients share over what one of them did:
+        // cancelling many watches, or not reading a log of short lines.
+        .max_local_error_reset_streams(None)
+        .data_frame_budget(usize::MAX)
+        .handshake(stream)
+        .await
+        .map_err(broken)?;
+    let mut pings = driver.ping_pong().ok_or(DialError::Refused)?;
+    // The answer to a ping comes after the backend's SETTINGS, which hold its stream limit.
+    tokio::select! {
+        pong = pings.ping(Ping::opaque()) => pong.map(|_| ()).map_err(broken)?,
+        closed = &mut driver => return Err(closed.map_or_else(broken, |()| DialError::Refused)),
+    }
+    let connection = Connection {
+        limit: Cell::new(sender.current_max_send_streams().min(MOST_STREAMS as usize)),
+        sender: RefCell::new(sender),
+        streams: Cell::new(0),
+        retired: Cell::new(false),
+        used_lately: Cell::new(true),
+        done: Notify::new(),
+    };
+    match connection.room() > 0 && !connection.is_going_away() {
+        true => Ok((Rc::new(connection), driver, pings)),
+        false => Err(DialError::Refused),
+    }
+}
+
+impl Connection {
+    fn room(&self) -> usize {
+        if self.retired.get() { 0 } else { self.limit.get().saturating_sub(self.streams.get()) }
+    }
+
+    fn retire(&self) {
+        self.retired.set(true);
+        if self.streams.get() == 0 {
+            self.done.notify_one();
+        }
+    }
+
+    fn is_going_away(&self) -> bool {
+        matches!(
+            self.sender.borrow_mut().poll_ready(&mut Context::from_waker(Waker::noop())),
+            Poll::Ready(Err(_))
+        )
+    }
+
+    fn poll_driver(&self, driver: &mut Driver, backend: &Backend, cx: &mut Context<'_>) -> Poll<()> {
+        let outcome = Pin::new(&mut *driver).poll(cx);
+        if !self.retired.get() && !matches!(outcome, Poll::Ready(Err(_))) && self.is_going_away() {
+            self.retire();
+            backend.metrics.goaways.inc();
+            // It may be stopping, which `/readyz` would never show.
+            backend.probe_now.notify_one();
+        }
+        self.limit.set(driver.max_concurrent_send_streams().min(MOST_STREAMS as usize));
+        outcome.map(drop)
+    }
+
+    /// Ends when this connection has gone silent, which the probes on theirs would not notice.
+    async fn keep_alive(&self, mut pings: PingPong) {
+        loop {
+            sleep(PING_INTERVAL).await;
+            if !self.used_lately.replace(false) && self.streams.get() == 0 {
+                self.retire();
+            }
+            if !matches!(timeout(PING_TIMEOUT, pings.ping(Ping::opaque())).await, Ok(Ok(_))) {
+                return;
+            }
+        }
+    }
+}
+
+impl Slot {
+    fn take(connection: &Rc<Connection>) -> Self {
+        connection.streams.update(|streams| streams + 1);
+        connection.used_lately.set(true);
+        Self(connection.clone())
+    }
+
+    pub(super) fn send(
+        &self,
+        request: Request<()>,
+        without_body: bool,
+    ) -> Result<(impl Future<Output = Answered> + use<>, Option<Sink>), Failure> {
+        // A handle that has filled the connection takes no more until it is polled; a clone always does.
+        let mut sender = self.0.sender.borrow().clone();
+        let (mut response, stream) =
+            sender.send_request(request, without_body).map_err(|_| Failure::Refused)?;
+        let response = poll_fn(move |cx| {
+            Pin::new(&mut response).poll(cx).map_ok(|response| response.map(Source::Http2)).map_err(|error| {
+                // h2 fails a stream with the peer's GOAWAY only if its id is above the last one served.
+                let unprocessed = error.is_go_away() || error.reason() == Some(Reason::REFUSED_STREAM);
+                if error.is_remote() && unprocessed { Failure::Refused } else { Failure::Lost }
+            })
+        });
+        Ok((response, (!without_body).then(|| Sink::http2(stream))))
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.0.streams.update(|streams| streams - 1);
+        if self.0.retired.get() {
+            self.0.retire();
+        }
+    }
+}
+
+const MOST_STREAMS: u32 = 1000;
+/// What a client that has stopped reading can leave waiting in the gateway, for each stream.
+const STREAM_WINDOW: u32 = 256 * 1024;
+/// Every stream can fill its window without starving the others on the connection.
+const CONNECTION_WINDOW: u32 = 2 * MOST_STREAMS * STREAM_WINDOW;
+const MOST_HEADER_BYTES: u32 = 1 << 20;
+/// Together they match the 45 s in which client-go gives up on a silent connection.
+const PING_INTERVAL: Duration = Duration::from_secs(30);
+const PING_TIMEOUT: Duration = Duration::from_secs(15);

@@ -1,0 +1,95 @@
+//! One worker's connections to one backend, kept apart so that one kind of traffic cannot hurt another.
+
+mod dialer;
+mod exchange;
+mod http1;
+mod http2;
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use http::Request;
+
+use self::dialer::{Credential, Dialer};
+use self::exchange::Link;
+pub use self::exchange::{Answer, Download, Failure};
+use self::http1::Http1Pool;
+use self::http2::Http2Pool;
+use super::{Backend, Member, Roster};
+use crate::identity::Asserted;
+
+/// A request, and the only kind of connection that it may travel on.
+pub enum Outbound {
+    FrontProxy(Asserted),
+    /// It carries a token that this backend has accepted lately.
+    Proven(Request<()>),
+    /// It is anonymous, or its token may be bad. The apiserver retires an HTTP/2 connection after either.
+    Unproven(Request<()>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Traffic {
+    /// Small and urgent, such as a Lease renewal.
+    Prompt,
+    /// Lists, watches and logs.
+    Bulk,
+    /// It may take over its connection.
+    Upgrade,
+}
+
+pub(super) struct Lanes {
+    dialer: Rc<Dialer>,
+    /// Each pair is prompt, then bulk.
+    front_proxy: [Rc<Http2Pool>; 2],
+    proven: [Rc<Http2Pool>; 2],
+    unproven: Rc<Http1Pool>,
+}
+
+impl Lanes {
+    pub fn new(backend: Arc<Backend>, roster: &Roster) -> Self {
+        let dialer = Rc::new(Dialer::new(backend, roster));
+        let pair = |credential| [(); 2].map(|()| Http2Pool::new(dialer.clone(), credential));
+        Self {
+            front_proxy: pair(Credential::FrontProxy),
+            proven: pair(Credential::None),
+            unproven: Http1Pool::new(dialer.clone()),
+            dialer,
+        }
+    }
+
+    /// Retires connections whose keys are out of date, and all of a backend that is not usable: its
+    /// process waits for them before it exits. Their open streams go on.
+    pub fn update(&self, roster: &Roster, member: Option<&Member>) {
+        let changed = self.dialer.update(roster, member.and_then(|member| member.pass.as_deref().ok()));
+        let unusable = !member.is_some_and(|member| member.usable);
+        if unusable || changed.front_proxy {
+            self.front_proxy.iter().for_each(|pool| pool.retire_all());
+        }
+        if unusable || changed.plain {
+            self.proven.iter().for_each(|pool| pool.retire_all());
+            self.unproven.close_idle();
+        }
+    }
+
+    /// Finds room for a request. Nothing has been sent when this returns, or if it is cancelled.
+    pub async fn link(&self, outbound: Outbound, traffic: Traffic) -> Result<(Link, Request<()>), Failure> {
+        let (pools, request) = match outbound {
+            Outbound::FrontProxy(asserted) => {
+                (Some((&self.front_proxy, Credential::FrontProxy)), asserted.into_request())
+            }
+            Outbound::Proven(request) => (Some((&self.proven, Credential::None)), request),
+            Outbound::Unproven(request) => (None, request),
+        };
+        // The HTTP/1.1 futures are boxed so that the usual request does not pay for their size.
+        let link = match (pools, traffic) {
+            (_, Traffic::Upgrade) => {
+                let credential = pools.map_or(Credential::None, |(_, credential)| credential);
+                Box::pin(http1::single_use(&self.dialer, credential)).await.map(Link::Http1)
+            }
+            (Some(([prompt, _], _)), Traffic::Prompt) => prompt.slot().await.map(Link::Http2),
+            (Some(([_, bulk], _)), Traffic::Bulk) => bulk.slot().await.map(Link::Http2),
+            (None, _) => Box::pin(self.unproven.lease()).await.map(Link::Http1),
+        };
+        Ok((link.map_err(|error| Failure::Unreachable(Box::new(error)))?, request))
+    }
+}

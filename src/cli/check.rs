@@ -1,0 +1,18 @@
+//! `evenkeel check`
+
+use std::io::Write;
+
+use super::Outcome;
+use super::run::Args;
+use crate::tls::{KeyFiles, unix_now};
+
+pub fn run(args: &Args) -> Outcome {
+    let config = args.settings.load()?;
+    let expired = KeyFiles::read(&config.pki).load()?.expired(unix_now());
+    if !expired.is_empty() {
+        return Err(expired.into());
+    }
+    let backends: Vec<_> = config.backends.iter().map(|backend| backend.endpoint.to_string()).collect();
+    let summary = format!("{} in front of {}", config.listen, backends.join(", "));
+    Ok(writeln!(std::io::stdout(), "The config and the key files are valid: {summary}")?)
+}

@@ -1,0 +1,24 @@
+//! `evenkeel run`
+
+use super::Outcome;
+use super::settings::Settings;
+use crate::server;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Take the port over from the evenkeel that is listening on it, which then drains and exits
+    #[arg(long)]
+    takeover: bool,
+    #[command(flatten)]
+    pub settings: Settings,
+}
+
+pub const EXAMPLES: &str = "\
+Examples:
+  evenkeel run --pki-dir /etc/kubernetes/pki --listen 0.0.0.0:8443 \\
+      --backend 10.0.0.1:6443 --backend 10.0.0.2:6443 --backend 10.0.0.3:6443
+  evenkeel run --config /etc/evenkeel/evenkeel.yaml";
+
+pub fn run(args: &Args) -> Outcome {
+    Ok(server::run(args.settings.sources(), args.settings.load()?, args.takeover)?)
+}

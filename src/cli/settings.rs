@@ -1,0 +1,122 @@
+//! The flags that override the config file.
+//!
+//! They are taken as text and parsed together with the file, so that one run reports every problem.
+
+use std::path::PathBuf;
+
+use crate::config::{Config, Flag, Problems, Sources};
+use crate::tls::KeyFiles;
+
+#[derive(clap::Args)]
+pub struct Settings {
+    /// A YAML config file; flags override it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The address that clients connect to, such as 0.0.0.0:8443
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
+    /// The address of /metrics, /livez and /readyz [default: 127.0.0.1:9643]
+    #[arg(long, value_name = "ADDR")]
+    admin_listen: Option<String>,
+    /// An apiserver, such as https://10.0.0.1:6443; repeat it for each
+    #[arg(long, value_name = "URL")]
+    backend: Vec<String>,
+    /// The name that a backend's certificate must carry [default: kubernetes.default.svc]
+    #[arg(long, value_name = "NAME")]
+    server_name: Option<String>,
+    /// How backends are chosen [default: request]
+    #[arg(long, value_name = "request|connection|source")]
+    balance: Option<String>,
+    /// The chance that a request makes its client reconnect; 0 turns such GOAWAYs off [default: 0.001]
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    goaway_chance: Option<String>,
+    /// Move watches to refill a backend that has come back
+    #[arg(long)]
+    rebalance_watches: bool,
+    /// Threads that serve clients [default: one for each core, at most 4]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    workers: Option<String>,
+
+    /// A folder in kubeadm's layout, such as /etc/kubernetes/pki
+    #[arg(long, value_name = "DIR", help_heading = KEYS)]
+    pki_dir: Option<String>,
+    /// Wait for the key files, so that the gateway can start before `kubeadm init`
+    #[arg(long, help_heading = KEYS)]
+    wait_for_pki: bool,
+    /// The certificate shown to clients [default: DIR/apiserver.crt]
+    #[arg(long, value_name = "FILE", help_heading = KEYS)]
+    serving_cert: Option<String>,
+    /// Its key [default: DIR/apiserver.key]
+    #[arg(long, value_name = "FILE", help_heading = KEYS)]
+    serving_key: Option<String>,
+    /// The CAs of clients' certificates [default: DIR/ca.crt]
+    #[arg(long, value_name = "FILE", help_heading = KEYS)]
+    client_ca: Option<String>,
+    /// The CAs of backends' certificates [default: DIR/ca.crt]
+    #[arg(long, value_name = "FILE", help_heading = KEYS)]
+    backend_ca: Option<String>,
+    /// The certificate with which the gateway vouches for users [default: DIR/front-proxy-client.crt]
+    #[arg(long, value_name = "FILE", help_heading = KEYS)]
+    front_proxy_cert: Option<String>,
+    /// Its key [default: DIR/front-proxy-client.key]
+    #[arg(long, value_name = "FILE", help_heading = KEYS)]
+    front_proxy_key: Option<String>,
+
+    /// [default: text]
+    #[arg(long, value_name = "text|json", help_heading = LOGS)]
+    log_format: Option<String>,
+    /// [default: info]
+    #[arg(long, value_name = "error|warn|info|debug", help_heading = LOGS)]
+    log_level: Option<String>,
+    /// Log a line for each request
+    #[arg(long, help_heading = LOGS)]
+    access_log: bool,
+}
+
+const KEYS: &str = "Key files";
+const LOGS: &str = "Logs";
+
+impl Settings {
+    pub fn sources(&self) -> Sources {
+        let text = |value: &Option<String>| Vec::from_iter(value.clone());
+        let switch = |on: bool| Vec::from_iter(on.then(|| "true".to_owned()));
+        let flags = [
+            ("--listen", "listen", text(&self.listen)),
+            ("--admin-listen", "admin.listen", text(&self.admin_listen)),
+            ("--backend", "backends", self.backend.clone()),
+            ("--server-name", "serverName", text(&self.server_name)),
+            ("--balance", "balance.mode", text(&self.balance)),
+            ("--goaway-chance", "balance.goawayChance", text(&self.goaway_chance)),
+            ("--rebalance-watches", "watches.rebalance", switch(self.rebalance_watches)),
+            ("--workers", "workers", text(&self.workers)),
+            ("--pki-dir", "pki.dir", text(&self.pki_dir)),
+            ("--wait-for-pki", "pki.wait", switch(self.wait_for_pki)),
+            ("--serving-cert", "pki.servingCert", text(&self.serving_cert)),
+            ("--serving-key", "pki.servingKey", text(&self.serving_key)),
+            ("--client-ca", "pki.clientCA", text(&self.client_ca)),
+            ("--backend-ca", "pki.backendCA", text(&self.backend_ca)),
+            ("--front-proxy-cert", "pki.frontProxyCert", text(&self.front_proxy_cert)),
+            ("--front-proxy-key", "pki.frontProxyKey", text(&self.front_proxy_key)),
+            ("--log-format", "log.format", text(&self.log_format)),
+            ("--log-level", "log.level", text(&self.log_level)),
+            ("--access-log", "log.access", switch(self.access_log)),
+        ];
+        let given = flags.into_iter().filter(|(_, _, values)| !values.is_empty());
+        Sources {
+            file: self.config.clone(),
+            flags: given.map(|(name, key, values)| Flag { name, key, values }).collect(),
+        }
+    }
+
+    /// If the config is bad, the report covers its key files too.
+    pub fn load(&self) -> Result<Config, Problems> {
+        self.sources().load().map_err(|mut invalid| {
+            if let Some(Err(problems)) =
+                invalid.pki.filter(|pki| !pki.wait).map(|pki| KeyFiles::read(&pki).load())
+            {
+                invalid.problems.extend(problems);
+            }
+            invalid.problems
+        })
+    }
+}

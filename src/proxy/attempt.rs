@@ -1,0 +1,142 @@
+//! Sends one request to one backend, in the lane that its caller belongs in.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use http::{Request, StatusCode};
+
+use super::head::remove_hop_by_hop;
+use super::held::Held;
+use super::tokens::Standing;
+use super::{Call, Proxy};
+use crate::api::call::Kind;
+use crate::backend::{Answer, DialError, Failure, Outbound, Target, Traffic};
+use crate::body::Upload;
+use crate::identity::{Caller, TokenHash};
+
+impl Proxy {
+    /// `request` is the call's own, or one derived from it.
+    pub(super) async fn attempt(
+        &self,
+        target: &Target,
+        call: &Call,
+        mut request: Request<()>,
+        upload: &mut Upload,
+    ) -> Result<Answer, Failure> {
+        let mut answer = match &call.caller {
+            Caller::Certificate(user) => {
+                let pass = target
+                    .member()
+                    .pass
+                    .clone()
+                    .map_err(|_| Failure::Unreachable(Box::new(DialError::Refused)))?;
+                target
+                    .send(Outbound::FrontProxy(pass.dialect.assert(user, request)), traffic(call), upload)
+                    .await?
+            }
+            Caller::Token(_) | Caller::Anonymous => {
+                self.view().strip.apply(request.headers_mut());
+                Box::pin(self.send_unvouched(target, call, request, upload)).await?
+            }
+        };
+        if answer.head.version != http::Version::HTTP_2
+            && answer.head.status != StatusCode::SWITCHING_PROTOCOLS
+        {
+            remove_hop_by_hop(&mut answer.head.headers);
+        }
+        Ok(answer)
+    }
+
+    /// A short call on the caller's behalf, whose answer is for the gateway.
+    pub(super) async fn errand(
+        &self,
+        target: &Target,
+        call: &Call,
+        request: Request<()>,
+    ) -> Option<(StatusCode, Bytes)> {
+        let fetch = async {
+            let mut answer = self.attempt(target, call, request, &mut Upload::none()).await.ok()?;
+            Some((answer.head.status, Held::beginning(&mut answer.body).await?))
+        };
+        tokio::time::timeout(ERRAND_TIMEOUT, Box::pin(fetch)).await.ok()?
+    }
+
+    /// Asks the backend whether it knows the call's token, with a call that does nothing else.
+    pub(super) async fn try_token(&self, target: &Target, call: &Call, token: TokenHash) -> Standing {
+        let Some(mut request) = call.head.errand("/version", "application/json") else {
+            return Standing::Unknown;
+        };
+        self.view().strip.apply(request.headers_mut());
+        let ask = async {
+            let mut answer =
+                target.send(Outbound::Unproven(request), traffic(call), &mut Upload::none()).await.ok()?;
+            // Reading it to the end keeps the connection usable.
+            Held::beginning(&mut answer.body).await;
+            Some(answer.head.status)
+        };
+        let standing = match tokio::time::timeout(ERRAND_TIMEOUT, Box::pin(ask)).await {
+            Ok(Some(StatusCode::UNAUTHORIZED)) => Standing::Rejected,
+            Ok(Some(status)) if shows_acceptance(status) => Standing::Accepted,
+            _ => return Standing::Unknown,
+        };
+        self.tokens.borrow_mut().note(token, target.backend.id, standing, Instant::now());
+        standing
+    }
+
+    async fn send_unvouched(
+        &self,
+        target: &Target,
+        call: &Call,
+        request: Request<()>,
+        upload: &mut Upload,
+    ) -> Result<Answer, Failure> {
+        let token = if let Caller::Token(token) = call.caller { Some(token) } else { None };
+        let known =
+            || token.map(|token| self.tokens.borrow().standing(token, target.backend.id, Instant::now()));
+        let (mut standing, mut turn) = (known(), None);
+        if standing != Some(Standing::Accepted) && call.api.kind != Kind::Upgrade {
+            // The wait is for this client's own earlier calls, one of which may prove the token.
+            turn = call.client.unproven_turns.acquire().await.ok();
+            standing = known();
+        }
+        // A stream would hold an HTTP/1.1 connection for its whole life.
+        if let (Some(token), Some(Standing::Unknown), Kind::Watch | Kind::LongRunning) =
+            (token, standing, call.api.kind)
+        {
+            standing = Some(self.try_token(target, call, token).await);
+        }
+        let outbound = if standing == Some(Standing::Accepted) {
+            turn.take();
+            Outbound::Proven(request)
+        } else {
+            Outbound::Unproven(request)
+        };
+        let answer = target.send(outbound, traffic(call), upload).await?;
+        let seen = match answer.head.status {
+            status if shows_acceptance(status) => Some(Standing::Accepted),
+            // Whose 401 it is gets decided later. Until then the token stays off shared connections.
+            StatusCode::UNAUTHORIZED if standing == Some(Standing::Accepted) => Some(Standing::Unknown),
+            _ => None,
+        };
+        if let (Some(token), Some(seen)) = (token, seen) {
+            self.tokens.borrow_mut().note(token, target.backend.id, seen, Instant::now());
+        }
+        Ok(answer)
+    }
+}
+
+fn traffic(call: &Call) -> Traffic {
+    match call.api.kind {
+        Kind::Upgrade => Traffic::Upgrade,
+        _ if call.api.is_bulky() => Traffic::Bulk,
+        _ => Traffic::Prompt,
+    }
+}
+
+/// A bad token gets no further than a 401. A 400, 429 or 5xx can come before authentication.
+pub(super) fn shows_acceptance(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 101 | 200..=299 | 304 | 403..=422)
+}
+
+/// Priority and Fairness can queue a call for 15 s.
+const ERRAND_TIMEOUT: Duration = Duration::from_secs(20);

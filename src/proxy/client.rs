@@ -1,0 +1,108 @@
+//! What the requests of one client connection have in common.
+
+use std::cell::{Cell, RefCell};
+use std::net::SocketAddr;
+use std::rc::Rc;
+
+use http::uri::Authority;
+use http::{HeaderMap, HeaderValue};
+use rustls::pki_types::CertificateDer;
+use tokio::sync::Semaphore;
+
+use super::{Presence, Refusal, Retirement, Shared};
+use crate::api::version::Release;
+use crate::body::Quota;
+use crate::identity::{Caller, ClientCertificate, Rejection, TokenHash};
+use crate::telemetry::Metrics;
+use crate::tls::{ChainError, Pki, unix_now};
+
+/// It lives until the connection's last stream or tunnel has ended.
+pub struct Client {
+    pub address: SocketAddr,
+    pub presence: Presence,
+    /// The address that the client dialled, for a request that names no host.
+    local: SocketAddr,
+    pub(super) forwarded_for: Option<HeaderValue>,
+    certificate: Option<RefCell<ClientCertificate>>,
+    had_a_user: Cell<bool>,
+    /// While apiservers of two releases are in use, a client keeps to those of one.
+    pub(super) release: Cell<Option<Release>>,
+    pub(super) replay_quota: Rc<Quota>,
+    pub(super) event_quota: Rc<Quota>,
+    /// Its share of the HTTP/1.1 pools, so that a loop of failed logins queues behind itself.
+    pub(super) unproven_turns: Semaphore,
+}
+
+impl Client {
+    pub fn new(
+        shared: &Shared,
+        presence: Presence,
+        [address, local]: [SocketAddr; 2],
+        chain: Option<&[CertificateDer<'static>]>,
+    ) -> Rc<Self> {
+        // On a dual-stack listener an IPv4 client has a mapped address.
+        let address = SocketAddr::new(address.ip().to_canonical(), address.port());
+        Rc::new(Self {
+            address,
+            presence,
+            local,
+            forwarded_for: address.ip().to_string().parse().ok(),
+            certificate: chain.map(|chain| RefCell::new(ClientCertificate::new(chain))),
+            had_a_user: Cell::new(false),
+            release: Cell::new(None),
+            replay_quota: Quota::new(shared.replay_budget.clone()),
+            event_quota: Quota::new(shared.event_budget.clone()),
+            unproven_turns: Semaphore::new(MOST_UNPROVEN),
+        })
+    }
+
+    /// The apiserver's order: a good certificate beats a token, a token stands in for a bad certificate,
+    /// and a bad certificate alone does not fall back to anonymous.
+    pub(super) fn identify(
+        &self,
+        headers: &HeaderMap,
+        pki: &Pki,
+        metrics: &Metrics,
+    ) -> Result<Caller, Refusal> {
+        let Some(certificate) = &self.certificate else {
+            return Ok(TokenHash::find(headers).map_or(Caller::Anonymous, Caller::Token));
+        };
+        let rejection = match certificate.borrow_mut().user(&pki.client_authorities, unix_now()) {
+            Ok(user) => {
+                self.had_a_user.set(true);
+                return Ok(Caller::Certificate(user));
+            }
+            Err(rejection) => rejection,
+        };
+        metrics.rejected_certificates.with_label_values(&[rejection.as_str()]).inc();
+        tracing::debug!(client = %self.address, reason = %rejection, "client certificate rejected");
+        let token = TokenHash::find(headers);
+        if self.had_a_user.get() || (token.is_none() && rejection == Rejection::Chain(ChainError::Expired)) {
+            // Only a new connection makes the client load its new certificate.
+            self.presence.retire(Retirement::Certificate);
+        }
+        token.map(Caller::Token).ok_or(Refusal::Unauthorized)
+    }
+
+    /// Whether the gateway may still vouch for a caller that it identified earlier. The apiserver sees
+    /// only the gateway's certificate, so it would not notice that the client's has expired.
+    pub(super) fn still_is(&self, caller: &Caller, pki: &Pki) -> bool {
+        let is_good = |certificate: &RefCell<ClientCertificate>| {
+            certificate.borrow_mut().user(&pki.client_authorities, unix_now()).is_ok()
+        };
+        !matches!(caller, Caller::Certificate(_)) || self.certificate.as_ref().is_some_and(is_good)
+    }
+
+    pub(super) fn count_request(&self, goaway_chance: f64) {
+        self.presence.count_request();
+        if goaway_chance > 0.0 && fastrand::f64() < goaway_chance {
+            self.presence.retire(Retirement::Chance);
+        }
+    }
+
+    pub(super) fn default_authority(&self) -> Option<Authority> {
+        self.local.to_string().parse().ok()
+    }
+}
+
+const MOST_UNPROVEN: usize = 8;

@@ -1,0 +1,199 @@
+//! Gets a request answered, sending it again wherever that is safe.
+//!
+//! A read can always be sent again. A write can only if it provably never ran.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use http::{Request, StatusCode, header, response};
+
+use super::attempt::shows_acceptance;
+use super::held::{Held, MOST_HELD};
+use super::route::Wish;
+use super::tokens::Standing;
+use super::verdict::{self, TurnedAway};
+use super::{Call, Proxy, Refusal};
+use crate::api::answer;
+use crate::api::call::Kind;
+use crate::api::version::Version;
+use crate::backend::{Answer, Backend, BackendId, Download, Failure, Load};
+use crate::balance::allowance::Allowance;
+use crate::body::Upload;
+
+/// An answer on its way to the client.
+pub struct Delivery {
+    pub head: response::Parts,
+    pub held: Held,
+    /// What is still to come after `held`.
+    pub rest: Option<Download>,
+    pub load: Load,
+}
+
+/// What the attempts so far have come to.
+#[derive(Default)]
+struct Setbacks {
+    tried: Vec<BackendId>,
+    refusals: u32,
+    rejected_token: Vec<Arc<Backend>>,
+    /// What the client gets if no other backend does better.
+    outcome: Option<Box<Result<Delivery, Refusal>>>,
+}
+
+/// A worker's budget for reads that may have run. It covers all that a dying backend has in hand, but
+/// a read that kills apiservers cannot be multiplied without end.
+pub fn read_replays(now: Instant) -> Allowance {
+    Allowance::new(5_000, 200, now)
+}
+
+impl Proxy {
+    /// `request` makes the request anew for each attempt. `cursor` is where a watch starts.
+    pub(super) async fn dispatch(
+        &self,
+        call: &Call,
+        request: impl Fn() -> Request<()>,
+        cursor: Option<Version>,
+        upload: &mut Upload,
+    ) -> Result<Delivery, Refusal> {
+        let mut setbacks = Setbacks::default();
+        let mut replaying = None;
+        while let Some(load) = self.route(call, Wish { not: &setbacks.tried, cursor, rebalancing: false }) {
+            if let Some(reason) = replaying {
+                self.shared.metrics.replays.with_label_values(&[reason]).inc();
+            }
+            let backend = load.target.backend.id;
+            replaying = match self.deliver(call, request(), load, upload).await {
+                Ok(delivery) => {
+                    let verdict = match verdict::needs_a_look(delivery.head.status) {
+                        true => Box::pin(self.judge(call, &delivery)).await,
+                        false => None,
+                    };
+                    let Some(verdict) = verdict else { return Ok(self.accept(delivery, &setbacks)) };
+                    self.after_verdict(call, verdict, delivery, &mut setbacks)
+                }
+                Err(failure) => self.after_failure(call, backend, failure, &mut setbacks),
+            };
+            if replaying.is_none() || !upload.rewind() {
+                break;
+            }
+        }
+        if setbacks.rejected_token.len() > 1 {
+            self.tokens.borrow_mut().all_agreed(Instant::now());
+        }
+        setbacks
+            .outcome
+            .map_or_else(|| Err(Refusal::Unavailable(self.roster().trouble())), |outcome| *outcome)
+    }
+
+    /// One attempt, up to the point where its answer can be judged.
+    async fn deliver(
+        &self,
+        call: &Call,
+        request: Request<()>,
+        load: Load,
+        upload: &mut Upload,
+    ) -> Result<Delivery, Failure> {
+        let Answer { head, mut body } = self.attempt(&load.target, call, request, upload).await?;
+        let mut held = Held::new(&call.client.replay_quota);
+        if verdict::needs_a_look(head.status) || is_worth_holding(call, &head) {
+            let filled = load
+                .target
+                .unless_severed(tokio::time::timeout(LONGEST_HOLD, held.fill(&mut body, upload)))
+                .await;
+            if matches!(filled, None | Some(Ok(Err(_)))) {
+                return Err(Failure::Lost);
+            }
+        }
+        Ok(Delivery { head, rest: (!held.is_whole()).then_some(body), held, load })
+    }
+
+    fn accept(&self, delivery: Delivery, setbacks: &Setbacks) -> Delivery {
+        for odd in setbacks.rejected_token.iter().filter(|_| shows_acceptance(delivery.head.status)) {
+            self.tokens.borrow_mut().disagreed(odd, &delivery.load.target.backend, Instant::now());
+        }
+        delivery
+    }
+
+    /// Returns the reason for a replay, if there is to be one.
+    fn after_verdict(
+        &self,
+        call: &Call,
+        verdict: TurnedAway,
+        mut delivery: Delivery,
+        setbacks: &mut Setbacks,
+    ) -> Option<&'static str> {
+        let (backend, now) = (delivery.load.target.backend.clone(), Instant::now());
+        delivery.load.lift();
+        setbacks.tried.push(backend.id);
+        let (mut outcome, mut again) = (Ok(delivery), true);
+        match verdict {
+            TurnedAway::ShuttingDown | TurnedAway::MissingApi => {}
+            TurnedAway::FrontProxy => {
+                outcome = Err(Refusal::Unavailable(format!(
+                    "{}: it rejects the front-proxy certificate",
+                    backend.name
+                )));
+            }
+            TurnedAway::Token(token) => {
+                let mut tokens = self.tokens.borrow_mut();
+                let others = self.able_targets(call).into_iter().map(|target| target.backend.id);
+                setbacks
+                    .tried
+                    .extend(others.filter(|other| tokens.standing(token, *other, now) == Standing::Rejected));
+                again = tokens.doubts(backend.id, now);
+                setbacks.rejected_token.push(backend);
+            }
+        }
+        // A "try again" from a backend that might have served the call beats a 404 or a 401 from another.
+        if verdict == TurnedAway::ShuttingDown || setbacks.outcome.is_none() {
+            setbacks.outcome = Some(Box::new(outcome));
+        }
+        again.then_some(verdict.as_str())
+    }
+
+    /// Returns the reason for a replay, if there is to be one.
+    fn after_failure(
+        &self,
+        call: &Call,
+        backend: BackendId,
+        failure: Failure,
+        setbacks: &mut Setbacks,
+    ) -> Option<&'static str> {
+        setbacks.refusals += u32::from(failure == Failure::Refused);
+        // After a GOAWAY the same backend may well take the request on a new connection.
+        if failure != Failure::Refused || setbacks.refusals >= MOST_REFUSALS {
+            setbacks.tried.push(backend);
+        }
+        let (refusal, reason) = match failure {
+            Failure::Unreachable(error) => (Refusal::Unavailable(error.to_string()), Some("unreachable")),
+            Failure::Refused => (Refusal::Unavailable("it refused the request".into()), Some("refused")),
+            Failure::Abandoned => (Refusal::BadRequest("the request's body broke off"), None),
+            Failure::Lost => {
+                let harmless = call.api.is_read() || call.api.is_log();
+                (
+                    Refusal::Lost,
+                    (harmless && self.read_replays.borrow_mut().take(Instant::now())).then_some("lost"),
+                )
+            }
+        };
+        if reason != Some("refused") || setbacks.refusals >= MOST_REFUSALS {
+            setbacks.outcome = Some(Box::new(Err(refusal)));
+        }
+        reason
+    }
+}
+
+/// A small answer is held until it is whole, so that a backend's death in the middle can be hidden.
+fn is_worth_holding(call: &Call, head: &response::Parts) -> bool {
+    let length = head
+        .headers
+        .get(header::CONTENT_LENGTH)
+        .and_then(|length| length.to_str().ok()?.parse::<usize>().ok());
+    // An aggregated server may stream from a path that looks like any other.
+    let may_stream =
+        || answer::is_aggregated(&head.headers) || head.status == StatusCode::SWITCHING_PROTOCOLS;
+    call.api.kind == Kind::Plain && length.map_or_else(|| !may_stream(), |length| length <= MOST_HELD)
+}
+
+const MOST_REFUSALS: u32 = 10;
+/// Longer than it takes to find a backend frozen. An answer that is slower than this is a stream.
+const LONGEST_HOLD: Duration = Duration::from_secs(5);

@@ -1,0 +1,124 @@
+//! A request's method, target and headers, made fit to send on.
+
+use http::uri::{Authority, PathAndQuery, Scheme};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, header, request};
+
+use super::{Client, Refusal};
+use crate::api::call::{ApiCall, Kind};
+
+/// The path and query are the client's, byte for byte. Identity headers are dealt with for each backend.
+#[derive(Debug)]
+pub struct Head {
+    method: Method,
+    pub uri: Uri,
+    pub headers: HeaderMap,
+}
+
+impl Head {
+    pub fn new(request: request::Parts, api: &ApiCall, client: &Client) -> Result<Self, Refusal> {
+        let request::Parts { method, uri, mut headers, .. } = request;
+        if method == Method::CONNECT {
+            return Err(Refusal::Connect);
+        }
+        let uri = absolute(uri, headers.remove(header::HOST), client)?;
+
+        let upgrades: Vec<_> =
+            headers.get_all(header::UPGRADE).iter().filter(|_| api.kind == Kind::Upgrade).cloned().collect();
+        let wants_trailers =
+            headers.get(header::TE).is_some_and(|te| te.as_bytes().eq_ignore_ascii_case(b"trailers"));
+        remove_hop_by_hop(&mut headers);
+        // The client's side of the gateway has answered this already.
+        headers.remove(header::EXPECT);
+        if wants_trailers {
+            headers.insert(header::TE, HeaderValue::from_static("trailers"));
+        }
+        match api.kind {
+            Kind::Upgrade => {
+                headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
+                headers.extend(upgrades.into_iter().map(|protocol| (header::UPGRADE, protocol)));
+            }
+            Kind::Watch => {
+                // Events cannot be told apart in a compressed stream, and a watch has no use for a body.
+                headers.remove(header::ACCEPT_ENCODING);
+                headers.remove(header::CONTENT_LENGTH);
+            }
+            Kind::Plain | Kind::LongRunning => {}
+        }
+
+        // The audit log believes these two from anyone, so what a client says in them is dropped.
+        headers.remove(REAL_IP);
+        headers.remove(FORWARDED_FOR);
+        headers.extend(client.forwarded_for.clone().map(|address| (FORWARDED_FOR, address)));
+        Ok(Self { method, uri, headers })
+    }
+
+    pub fn request(&self) -> Request<()> {
+        let mut request = Request::new(());
+        *request.method_mut() = self.method.clone();
+        *request.uri_mut() = self.uri.clone();
+        *request.headers_mut() = self.headers.clone();
+        request
+    }
+
+    /// The same caller's GET of another path and query. `None` if that has grown too long for a URI.
+    pub fn get(&self, target: &str) -> Option<Request<()>> {
+        let mut uri = self.uri.clone().into_parts();
+        uri.path_and_query = Some(target.parse().ok()?);
+        let mut request = self.request();
+        (*request.method_mut(), *request.uri_mut()) = (Method::GET, Uri::from_parts(uri).ok()?);
+        request.headers_mut().remove(header::CONTENT_LENGTH);
+        Some(request)
+    }
+
+    /// As `get`, for a call whose answer is for the gateway.
+    pub fn errand(&self, target: &str, accept: &'static str) -> Option<Request<()>> {
+        let mut request = self.get(target)?;
+        let headers = request.headers_mut();
+        for name in [header::ACCEPT_ENCODING, header::IF_NONE_MATCH, HeaderName::from_static("audit-id")] {
+            headers.remove(name);
+        }
+        headers.insert(header::ACCEPT, HeaderValue::from_static(accept));
+        Some(request)
+    }
+}
+
+/// Removes what concerns only one HTTP/1.1 connection, and whatever `Connection` names.
+pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    let lines = headers.get_all(header::CONNECTION).iter();
+    let named = lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b','));
+    let named: Vec<_> = named.filter_map(|name| HeaderName::from_bytes(name.trim_ascii()).ok()).collect();
+    // An apiserver pays no heed to such a list, so it must not be able to change who is calling.
+    let is_identity =
+        |name: &HeaderName| name == header::AUTHORIZATION || name.as_str().starts_with("impersonate-");
+    if headers.contains_key(header::TRANSFER_ENCODING) {
+        headers.remove(header::CONTENT_LENGTH);
+    }
+    for name in named.iter().filter(|name| !is_identity(name)).chain(&HOP_BY_HOP) {
+        headers.remove(name);
+    }
+}
+
+/// The client's authority is kept, because the apiserver writes it into redirects and proxied pages.
+fn absolute(uri: Uri, host: Option<HeaderValue>, client: &Client) -> Result<Uri, Refusal> {
+    let mut parts = uri.into_parts();
+    parts.scheme = Some(Scheme::HTTPS);
+    parts.path_and_query.get_or_insert(PathAndQuery::from_static("/"));
+    parts.authority = match (parts.authority, host.filter(|host| !host.is_empty())) {
+        (Some(authority), _) => Some(authority),
+        (None, Some(host)) => Authority::try_from(host.as_bytes()).ok(),
+        (None, None) => client.default_authority(),
+    };
+    Uri::from_parts(parts).map_err(|_| Refusal::BadRequest("the Host header is not a host and port"))
+}
+
+const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+const REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
+
+static HOP_BY_HOP: [HeaderName; 6] = [
+    header::CONNECTION,
+    HeaderName::from_static("keep-alive"),
+    HeaderName::from_static("proxy-connection"),
+    header::TE,
+    header::TRANSFER_ENCODING,
+    header::UPGRADE,
+];

@@ -1,0 +1,100 @@
+//! The client's side of a request, up to the head of the response.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http::{Response, StatusCode, Version, response};
+use hyper::upgrade::OnUpgrade;
+use tokio::sync::oneshot;
+
+use super::{Proxy, Refusal};
+use crate::api::call::ApiCall;
+use crate::body::{Piece, PipeBody, Sink};
+use crate::telemetry::Record;
+
+/// Where a response goes.
+pub enum Reply {
+    Http2(h2::server::SendResponse<Bytes>),
+    Http1(oneshot::Sender<Response<PipeBody>>, Option<OnUpgrade>),
+}
+
+/// A reply, with the record that has to be kept of it.
+pub(super) struct Responder {
+    reply: Reply,
+    record: Record,
+    /// The response to a HEAD has no body, whatever its headers say.
+    head_only: bool,
+}
+
+impl Responder {
+    pub fn new(reply: Reply, record: Record, head_only: bool) -> Self {
+        Self { reply, record, head_only }
+    }
+
+    /// Gives `work` up if the client leaves first.
+    pub async fn unless_gone<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
+        let mut work = pin!(work);
+        poll_fn(|cx| match self.poll_gone(cx) {
+            Poll::Ready(()) => Poll::Ready(None),
+            Poll::Pending => work.as_mut().poll(cx).map(Some),
+        })
+        .await
+    }
+
+    /// Records a request that its client gave up on, with the code that nginx made usual for that.
+    pub fn abandoned(mut self, proxy: &Proxy, call: &ApiCall) {
+        let code = StatusCode::from_u16(499).unwrap_or(StatusCode::BAD_REQUEST);
+        self.record.answered(&proxy.series, call, code, None);
+    }
+
+    pub fn refuse(self, proxy: &Proxy, call: &ApiCall, refusal: &Refusal) {
+        proxy.shared.metrics.refusals.with_label_values(&[refusal.as_str()]).inc();
+        let (head, body) = refusal.response(call).into_parts();
+        if let (Some(mut sink), mut record) = self.begin(proxy, call, None, head, false) {
+            record.sent(body.len() as u64);
+            // A client that has gone needs no answer.
+            let _ = sink.send(Piece::Last(body));
+        }
+    }
+
+    pub fn take_upgrade(&mut self) -> Option<OnUpgrade> {
+        match &mut self.reply {
+            Reply::Http1(_, upgrade) => upgrade.take(),
+            Reply::Http2(_) => None,
+        }
+    }
+
+    /// Sends the head. There is no sink if the response has no body or the client has gone.
+    pub fn begin(
+        mut self,
+        proxy: &Proxy,
+        call: &ApiCall,
+        backend: Option<&str>,
+        mut head: response::Parts,
+        without_body: bool,
+    ) -> (Option<Sink>, Record) {
+        self.record.answered(&proxy.series, call, head.status, backend);
+        let without_body = without_body || self.head_only;
+        head.version = Version::HTTP_11;
+        let sink = match self.reply {
+            Reply::Http2(mut stream) => {
+                let stream = stream.send_response(Response::from_parts(head, ()), without_body);
+                stream.ok().filter(|_| !without_body).map(Sink::http2)
+            }
+            Reply::Http1(sender, _) => {
+                let (sink, body) = (!without_body).then(Sink::http1).unzip();
+                sender.send(Response::from_parts(head, body.unwrap_or_default())).ok().and(sink)
+            }
+        };
+        (sink, self.record)
+    }
+
+    fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        match &mut self.reply {
+            Reply::Http2(stream) => stream.poll_reset(cx).map(drop),
+            Reply::Http1(sender, _) => sender.poll_closed(cx),
+        }
+    }
+}

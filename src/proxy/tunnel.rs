@@ -1,0 +1,76 @@
+//! Relays exec, attach, port-forward and any other upgrade, WebSocket and SPDY alike.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use http::StatusCode;
+use hyper::upgrade::{OnUpgrade, Upgraded};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use super::dispatch::Delivery;
+use super::reply::Responder;
+use super::{Call, Proxy, Refusal, plain};
+use crate::body::Upload;
+use crate::telemetry::{Gauged, Record};
+
+pub async fn open(proxy: Rc<Proxy>, call: Call, mut upload: Upload, mut responder: Responder) {
+    let delivery =
+        match responder.unless_gone(proxy.dispatch(&call, || call.head.request(), None, &mut upload)).await {
+            None => return responder.abandoned(&proxy, &call.api),
+            Some(Err(refusal)) => return responder.refuse(&proxy, &call.api, &refusal),
+            Some(Ok(delivery)) => delivery,
+        };
+    // Before a 101 the backend still reads requests, on a connection that may carry the front-proxy
+    // certificate. Handing that to the client would let it be anyone.
+    if delivery.head.status != StatusCode::SWITCHING_PROTOCOLS {
+        return plain::relay(&proxy, &call, delivery, upload, responder).await;
+    }
+    let Delivery { mut head, rest: _link, mut load, .. } = delivery;
+    load.lift();
+    let (Some(client), Some(backend)) = (responder.take_upgrade(), head.extensions.remove::<OnUpgrade>())
+    else {
+        return responder.refuse(
+            &proxy,
+            &call.api,
+            &Refusal::BadRequest("an upgrade needs HTTP/1.1 and an Upgrade header"),
+        );
+    };
+    let (_, mut record) = responder.begin(&proxy, &call.api, Some(&load.target.backend.name), head, true);
+    if let Ok((client, backend)) = tokio::try_join!(client, backend) {
+        let _counted = Gauged::new(&proxy.shared.metrics.tunnels);
+        splice(client, backend, &mut record).await;
+    }
+}
+
+/// Each direction ends by itself, so that a half-close gets through. Silence never ends either.
+async fn splice(client: Upgraded, backend: Upgraded, record: &mut Record) {
+    let (from_client, to_client) = tokio::io::split(TokioIo::new(client));
+    let (from_backend, to_backend) = tokio::io::split(TokioIo::new(backend));
+    let (mut received, mut sent) = (0, 0);
+    {
+        let mut up = Box::pin(pour(from_client, to_backend, &mut received));
+        let mut down = Box::pin(pour(from_backend, to_client, &mut sent));
+        tokio::select! {
+            () = &mut up => down.await,
+            () = &mut down => drop(tokio::time::timeout(LINGER, up).await),
+        }
+    }
+    record.received(received);
+    record.sent(sent);
+}
+
+/// An error ends the direction as an end of file does; many peers close without a TLS alert.
+async fn pour(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin, count: &mut u64) {
+    let mut buffer = vec![0; 16 * 1024];
+    while let Ok(length @ 1..) = from.read(&mut buffer).await {
+        *count += length as u64;
+        if to.write_all(&buffer[..length]).await.is_err() || to.flush().await.is_err() {
+            break;
+        }
+    }
+    let _ = to.shutdown().await;
+}
+
+/// How long a client may go on sending after the backend has finished.
+const LINGER: Duration = Duration::from_secs(60);

@@ -1,0 +1,105 @@
+//! Decides whether an answer is the apiserver's way of saying that it did not run the request, and that
+//! another might. An answer that a webhook, an aggregated server or a pod wrote never is.
+
+use std::time::{Duration, Instant};
+
+use http::StatusCode;
+
+use super::dispatch::Delivery;
+use super::tokens::Standing;
+use super::{Call, Proxy};
+use crate::api::answer;
+use crate::api::call::Kind;
+use crate::backend::Target;
+use crate::identity::{Caller, TokenHash};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TurnedAway {
+    ShuttingDown,
+    /// It cannot verify the caller's token.
+    Token(TokenHash),
+    /// It does not accept the gateway's own certificate.
+    FrontProxy,
+    MissingApi,
+}
+
+/// Whether an answer with this status has to be read before it can be passed on.
+pub fn needs_a_look(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 401 | 404 | 429 | 503)
+}
+
+impl Proxy {
+    pub(super) async fn judge(&self, call: &Call, delivery: &Delivery) -> Option<TurnedAway> {
+        let (head, target) = (&delivery.head, &*delivery.load.target);
+        if !delivery.held.is_whole() || answer::is_aggregated(&head.headers) {
+            return None;
+        }
+        // Where this holds, a missing mark proves that no handler ran. Elsewhere a pod can forge anything.
+        let is_handled_here = matches!(call.api.kind, Kind::Plain | Kind::Watch);
+        let marked = is_handled_here && target.member().marks_flow_control;
+        match head.status {
+            StatusCode::UNAUTHORIZED if answer::passed_flow_control(&head.headers) => None,
+            StatusCode::UNAUTHORIZED => self.judge_401(call, target, marked).await,
+            StatusCode::NOT_FOUND if is_handled_here && answer::says_no_such_api(&delivery.held.to_vec()) => {
+                self.lacks_api(call, target).await.then_some(TurnedAway::MissingApi)
+            }
+            status if marked || call.api.is_read() => {
+                answer::says_shutting_down(status, &head.headers, &delivery.held.to_vec())
+                    .then_some(TurnedAway::ShuttingDown)
+            }
+            _ => None,
+        }
+    }
+
+    /// Unless it is `certain` that the apiserver wrote the 401, the credential is tried by itself.
+    async fn judge_401(&self, call: &Call, target: &Target, certain: bool) -> Option<TurnedAway> {
+        match call.caller {
+            Caller::Anonymous => None,
+            Caller::Token(token) if certain => {
+                self.tokens.borrow_mut().note(token, target.backend.id, Standing::Rejected, Instant::now());
+                Some(TurnedAway::Token(token))
+            }
+            Caller::Token(token) => (self.try_token(target, call, token).await == Standing::Rejected)
+                .then_some(TurnedAway::Token(token)),
+            Caller::Certificate(_) => {
+                let mut vetted = target.backend.vet_again();
+                let closed = async { vetted.changed().await.is_ok() && !*vetted.borrow() };
+                let rejected = certain || tokio::time::timeout(VETTING, closed).await == Ok(true);
+                rejected.then_some(TurnedAway::FrontProxy)
+            }
+        }
+    }
+
+    /// An aggregated server can answer in the apiserver's very words, so discovery has to agree.
+    async fn lacks_api(&self, call: &Call, target: &Target) -> bool {
+        if self.able_targets(call).len() < 2 {
+            return false;
+        }
+        let resource = match call.api.resource() {
+            None => return call.api.is_read(),
+            Some(resource) if resource.is_built_in() => return true,
+            Some(resource) => resource,
+        };
+        let path = format!("/apis/{}/{}", resource.group, resource.version);
+        let Some(request) = call.head.errand(&path, "application/json") else { return false };
+        match self.errand(target, call, request).await {
+            Some((StatusCode::NOT_FOUND, _)) => true,
+            Some((StatusCode::OK, discovery)) => !answer::is_served_elsewhere(&discovery, resource.plural),
+            _ => call.api.is_read(),
+        }
+    }
+}
+
+impl TurnedAway {
+    /// The metric label.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::ShuttingDown => "shutting_down",
+            Self::Token(_) => "token",
+            Self::FrontProxy => "front_proxy",
+            Self::MissingApi => "missing_api",
+        }
+    }
+}
+
+const VETTING: Duration = Duration::from_secs(6);

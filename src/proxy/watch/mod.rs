@@ -1,0 +1,118 @@
+//! Relays a watch event by event, and carries it on elsewhere when its backend fails.
+//!
+//! A watch stays on the backend that it started on for as long as that backend is usable. Only
+//! `--rebalance-watches` moves it otherwise.
+
+mod cursor;
+mod ending;
+mod rebalance;
+mod recover;
+mod refresh;
+mod registry;
+mod relay;
+mod search;
+mod stream;
+mod warm;
+
+use std::cell::OnceCell;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use http::{HeaderValue, StatusCode, header};
+
+use self::cursor::{Cursor, Unresumable};
+pub use self::rebalance::keep_rebalancing;
+pub use self::registry::Registry;
+use self::relay::Relay;
+use self::stream::Stream;
+use super::reply::Responder;
+use super::{Call, Proxy, Refusal, plain};
+use crate::api::answer;
+use crate::api::call::Resource;
+use crate::api::watch::{Encoding, Event, ObjectType, Start, WatchRequest};
+use crate::body::Upload;
+
+/// What stays the same for the whole of a client's watch.
+struct Watch {
+    proxy: Rc<Proxy>,
+    call: Call,
+    request: WatchRequest,
+    /// A new stream has to match it to the byte.
+    content_type: Option<HeaderValue>,
+    encoding: Option<Encoding>,
+    /// What a bookmark of the gateway's own has to say, if the client wants bookmarks.
+    object_type: OnceCell<Option<ObjectType>>,
+    started: Instant,
+    deadline: Instant,
+}
+
+/// Opens the watch, then leaves it to a task of its own, which is much smaller than this one.
+pub async fn start(proxy: Rc<Proxy>, call: Call, mut responder: Responder) {
+    if proxy.watches.is_ending() {
+        return responder.refuse(&proxy, &call.api, &Refusal::Draining);
+    }
+    let (request, started) = (WatchRequest::parse(&call.head.uri, &call.head.headers), Instant::now());
+    let with_bookmarks = request.first_target(&call.head.uri).and_then(|target| call.head.get(&target));
+    let first = || with_bookmarks.clone().unwrap_or_else(|| call.head.request());
+    let from = if let Start::After(version) = request.start { Some(version) } else { None };
+    let mut delivery =
+        match responder.unless_gone(proxy.dispatch(&call, first, from, &mut Upload::none())).await {
+            None => return responder.abandoned(&proxy, &call.api),
+            Some(Err(refusal)) => return responder.refuse(&proxy, &call.api, &refusal),
+            Some(Ok(delivery)) => delivery,
+        };
+    let Some(body) = delivery.rest.take_if(|_| delivery.head.status == StatusCode::OK) else {
+        return plain::relay(&proxy, &call, delivery, Upload::none(), responder).await;
+    };
+
+    let (mut head, load) = (delivery.head, delivery.load);
+    head.headers.remove(header::CONTENT_LENGTH);
+    let encoding = Encoding::of(&head.headers);
+    let mut cursor =
+        Cursor::new(request.start, call.api.resource().is_some_and(|resource| resource.is_events()));
+    if encoding.is_none() {
+        cursor.give_up(Unresumable::Unparsed);
+    } else if answer::is_aggregated(&head.headers) {
+        cursor.give_up(Unresumable::Aggregated);
+    }
+    // A copy, because the original would keep all the response's headers alive.
+    let content_type =
+        head.headers.get(header::CONTENT_TYPE).and_then(|value| value.as_bytes().try_into().ok());
+    let (Some(sink), record) =
+        responder.begin(&proxy, &call.api, Some(&load.target.backend.name), head, false)
+    else {
+        return;
+    };
+    // Without a timeout, an apiserver draws one of 30 to 60 minutes.
+    let deadline =
+        started + request.timeout.unwrap_or_else(|| Duration::from_secs(fastrand::u64(1800..3600)));
+    let watch = Rc::new(Watch {
+        proxy,
+        call,
+        request,
+        content_type,
+        encoding,
+        object_type: OnceCell::new(),
+        started,
+        deadline,
+    });
+    let stream = Stream::new(&watch, body, load, with_bookmarks.is_some());
+    tokio::task::spawn_local(Relay::new(watch, cursor, &stream, sink, record).run(stream));
+}
+
+impl Watch {
+    fn resource(&self) -> Resource<'_> {
+        self.call.api.resource().unwrap_or_default()
+    }
+
+    fn learn_type(&self, event: &Event<'_>) {
+        if self.request.bookmarks && !self.request.table {
+            self.object_type.get_or_init(|| event.object_type());
+        }
+    }
+
+    /// To be asked before every further request in the caller's name.
+    fn caller_is_current(&self) -> bool {
+        self.call.client.still_is(&self.call.caller, &self.proxy.roster().pki)
+    }
+}

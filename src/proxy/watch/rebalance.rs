@@ -1,0 +1,42 @@
+//! With `--rebalance-watches`, refills a backend that has come back.
+
+use std::time::Duration;
+
+use crate::balance::rebalance::next_moves;
+use crate::config::Mode;
+use crate::proxy::Proxy;
+
+pub async fn keep_rebalancing(proxy: &Proxy) {
+    let (mut joins_swept, mut unswept) = (0, 0);
+    loop {
+        if !proxy.roster().config.watches.rebalance {
+            proxy.watches.changed.notified().await;
+            continue;
+        }
+        tokio::time::sleep(ROUND).await;
+        let roster = proxy.roster();
+        let usable: Vec<_> = roster.members.iter().filter(|member| member.usable).collect();
+        // By the end of a slow start the cursors have been refreshed, and can go to the newcomer.
+        if usable
+            .iter()
+            .any(|member| member.joined.is_some_and(|at| at.elapsed() < roster.config.balance.slow_start))
+        {
+            continue;
+        }
+        if roster.config.balance.mode == Mode::Source {
+            // Each watch has one right place, and goes there once after every join.
+            if std::mem::replace(&mut joins_swept, roster.joins) != roster.joins {
+                unswept = proxy.watches.len();
+            }
+            proxy.watches.ask_to_move(None, unswept.min(SWEPT_PER_ROUND));
+            unswept = unswept.saturating_sub(SWEPT_PER_ROUND);
+        } else if let Some((from, count)) =
+            next_moves(&usable.iter().map(|m| m.backend.watches()).collect::<Vec<_>>())
+        {
+            proxy.watches.ask_to_move(Some(usable[from].backend.id), count);
+        }
+    }
+}
+
+const ROUND: Duration = Duration::from_millis(100);
+const SWEPT_PER_ROUND: usize = 20;

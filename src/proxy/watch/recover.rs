@@ -1,0 +1,205 @@
+//! What a watch does when its flow of events stops: stay, move or end.
+
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use tokio::time::sleep_until;
+
+use super::Watch;
+use super::cursor::Resume;
+use super::ending::Ending;
+use super::refresh::Refresher;
+use super::registry::Mail;
+use super::relay::{Interruption, Leg, Relay};
+use super::search::{NotFound, Search};
+use super::stream::Stream;
+use crate::backend::{Condition, DialError, Load};
+use crate::config::Mode;
+use crate::proxy::route::Wish;
+
+impl Relay {
+    /// Returns the stream to go on with, which may be the same one.
+    pub(super) async fn recover(
+        &mut self,
+        interruption: Interruption,
+        stream: Stream,
+    ) -> Result<Stream, Ending> {
+        match interruption {
+            Interruption::ClientLeft => Err(Ending::ClientLeft),
+            Interruption::Rewound => Err(Ending::Forced("rewound")),
+            Interruption::Timer => self.review(Mail::default(), stream).await,
+            Interruption::Mail(mail) => self.review(mail, stream).await,
+            Interruption::Broken => self.fail_over(stream, "broken").await,
+            Interruption::Ended => self.after_early_end(stream).await,
+            Interruption::Expired(event) => self.after_410(stream, event).await,
+        }
+    }
+
+    async fn review(&mut self, mail: Mail, stream: Stream) -> Result<Stream, Ending> {
+        let now = Instant::now();
+        self.end_at = self.end_at.or(mail.end_at);
+        if now >= self.last_moment() {
+            self.outlet.send_bookmark(&self.watch, &self.cursor);
+            return Err(Ending::Natural("timeout"));
+        }
+        if self.end_at.is_some_and(|end| now >= end) {
+            return Err(Ending::Forced("drain"));
+        }
+        self.refresher.review(&self.watch);
+        self.leg.retry_at.take_if(|retry| now >= *retry);
+        let usable = stream.load.target.member().usable;
+        match usable {
+            false => self.evacuate(stream).await,
+            true if mail.rebalance => self.rebalance(stream).await,
+            true => Ok(stream),
+        }
+    }
+
+    async fn evacuate(&mut self, stream: Stream) -> Result<Stream, Ending> {
+        let condition = stream.load.target.member().condition.clone();
+        // A stopping apiserver waits a minute for its watches, so they leave even with nowhere to go.
+        let is_exiting = condition == Condition::Down(DialError::Refused);
+        if !is_exiting && self.watch.proxy.able_targets(&self.watch.call).is_empty() {
+            return Ok(stream);
+        }
+        if is_exiting || condition.is_stuck() || self.leg.failed_moves >= MOST_FAILED_MOVES {
+            return self.fail_over(stream, "unready").await;
+        }
+        // The old stream still delivers, so there is time for a snapshot to end or a cursor to catch up.
+        if let (Ok(resume), None) = (self.cursor.resume(), self.leg.retry_at) {
+            let watch = self.watch.clone();
+            if let Ok(next) =
+                self.await_search(search(&watch, resume, &stream).ask_each(None, &mut None), PLANNED).await?
+            {
+                return Ok(self.switch_to(next, resume, "drained"));
+            }
+        }
+        if self.leg.retry_at.is_none() {
+            self.leg.failed_moves += 1;
+            self.leg.retry_at = Some(Instant::now() + Duration::from_secs(1));
+        }
+        Ok(stream)
+    }
+
+    /// The old stream is kept, unread, until the new one has proved itself.
+    async fn rebalance(&mut self, mut stream: Stream) -> Result<Stream, Ending> {
+        let (watch, own) = (self.watch.clone(), stream.load.target.clone());
+        let Ok(resume @ Resume::After(cursor)) = self.cursor.resume() else { return Ok(stream) };
+        let wish = Wish { not: &[], cursor: Some(cursor), rebalancing: true };
+        let by_source = watch.proxy.roster().config.balance.mode == Mode::Source;
+        let is_better = |load: &Load| {
+            load.target.backend.id != own.backend.id
+                && (by_source || load.target.backend.watches() < own.backend.watches())
+        };
+        let Some(load) = watch.proxy.route(&watch.call, wish).filter(is_better) else { return Ok(stream) };
+        stream.load.lift();
+        match self.await_search(search(&watch, resume, &stream).ask(load), PLANNED).await? {
+            Ok(next) => Ok(self.switch_to(next, resume, "rebalance")),
+            Err(_) => {
+                stream.load = Load::watch(own);
+                Ok(stream)
+            }
+        }
+    }
+
+    async fn fail_over(&mut self, stream: Stream, reason: &'static str) -> Result<Stream, Ending> {
+        let (watch, resume) = (self.watch.clone(), self.resume_after(&stream)?);
+        let mut search = search(&watch, resume, &stream);
+        // Only the connection may have failed, and then the watch stays where it was.
+        let own = Some(stream.load.target.clone()).filter(|own| own.member().usable);
+        drop(stream);
+        let window = watch.proxy.roster().config.watches.resume_window.max(PLANNED);
+        let find = async {
+            if let Some(own) = own
+                && let Ok(next) = search.ask(Load::watch(own)).await
+            {
+                return Ok(next);
+            }
+            search.persist().await
+        };
+        match self.await_search(find, window).await? {
+            Ok(next) => Ok(self.switch_to(next, resume, reason)),
+            Err(NotFound::Expired(event)) => Err(Ending::Expired(event)),
+            Err(NotFound::Refused) => Err(Ending::Forced("refused")),
+            Err(NotFound::Unavailable) => Err(Ending::Forced("no_backend")),
+        }
+    }
+
+    /// An apiserver ends a watch early when it stops, when its cache is reset, and when the reader is slow.
+    async fn after_early_end(&mut self, stream: Stream) -> Result<Stream, Ending> {
+        if Instant::now() >= self.watch.deadline {
+            return Err(Ending::Natural("timeout"));
+        }
+        if self.leg.client_was_slow || self.cursor.resume().is_err() {
+            return Err(Ending::Natural("backend"));
+        }
+        self.fail_over(stream, "ended").await
+    }
+
+    /// A version that has truly expired gets its 410 after one look at each other backend.
+    async fn after_410(&mut self, stream: Stream, event: Bytes) -> Result<Stream, Ending> {
+        let watch = self.watch.clone();
+        let Ok(resume) = self.resume_after(&stream) else { return Err(Ending::Expired(event)) };
+        let mut search =
+            Search { excluded: vec![stream.load.target.backend.id], ..search(&watch, resume, &stream) };
+        drop(stream);
+        match self.await_search(search.ask_each(None, &mut None), PLANNED).await? {
+            Ok(next) => Ok(self.switch_to(next, resume, "expired")),
+            Err(_) => Err(Ending::Expired(event)),
+        }
+    }
+
+    /// Where to go on from, unless streams keep ending as soon as they are opened.
+    fn resume_after(&mut self, stream: &Stream) -> Result<Resume, Ending> {
+        self.short_streams = if stream.opened.elapsed() < SHORT { self.short_streams + 1 } else { 0 };
+        if self.short_streams > MOST_SHORT_STREAMS {
+            return Err(Ending::Forced("unstable"));
+        }
+        Ok(self.cursor.resume()?)
+    }
+
+    /// Gives a search up after `patience`, and the watch if its client leaves or its time is over.
+    async fn await_search(
+        &mut self,
+        search: impl Future<Output = Result<Stream, NotFound>>,
+        patience: Duration,
+    ) -> Result<Result<Stream, NotFound>, Ending> {
+        tokio::select! {
+            biased;
+            () = poll_fn(|cx| self.outlet.sink.poll_closed(cx)) => Err(Ending::ClientLeft),
+            () = sleep_until(self.watch.deadline.into()) => Err(Ending::Forced("timeout")),
+            found = search => Ok(found),
+            () = tokio::time::sleep(patience) => Ok(Err(NotFound::Unavailable)),
+        }
+    }
+
+    fn switch_to(&mut self, stream: Stream, resume: Resume, reason: &'static str) -> Stream {
+        let (proxy, backend) = (&self.watch.proxy, &stream.load.target.backend);
+        proxy.shared.metrics.watch_moves.with_label_values(&[reason]).inc();
+        tracing::debug!(
+            path = self.watch.call.api.path(),
+            to = &*backend.name,
+            ?resume,
+            reason,
+            "watch moved"
+        );
+        self.outlet.finish_line();
+        self.outlet.record.moved(&proxy.series, &self.watch.call.api, &backend.name);
+        self.registration.moved_to(backend.id);
+        self.cursor.resumed(resume);
+        (self.leg, self.refresher) = (Leg::resumed(), Refresher::default());
+        stream
+    }
+}
+
+fn search<'a>(watch: &'a Rc<Watch>, resume: Resume, from: &Stream) -> Search<'a> {
+    Search { watch, resume, excluded: Vec::new(), release: from.release, outages: from.outages }
+}
+
+/// How long a move may take when the client has another way forward.
+const PLANNED: Duration = Duration::from_secs(5);
+const MOST_FAILED_MOVES: u8 = 5;
+const SHORT: Duration = Duration::from_secs(2);
+const MOST_SHORT_STREAMS: u8 = 8;

@@ -1,0 +1,58 @@
+//! A client connection, from accept to the end of the TLS handshake.
+
+use std::io::{self, ErrorKind};
+use std::rc::Rc;
+
+use tokio::task::spawn_local;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+
+use super::socket::ClientSocket;
+use super::workers::Arrival;
+use super::{http1, http2};
+use crate::proxy::{Client, Proxy};
+
+pub type ClientStream = TlsStream<ClientSocket>;
+
+/// The connection goes on in a new task, which has room for only the protocol that it speaks.
+pub async fn open(proxy: Rc<Proxy>, Arrival { socket, address, presence, seat }: Arrival) {
+    let Ok((socket, local)) = ClientSocket::new(socket, seat) else { return };
+    let roster = proxy.roster();
+    let handshake = timeout(
+        roster.config.timeouts.handshake,
+        TlsAcceptor::from(roster.pki.server.clone()).accept(socket),
+    );
+    let stream = match handshake.await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+        Ok(stream) => stream,
+        Err(error) => {
+            proxy.shared.metrics.tls_failures.with_label_values(&["client", cause(&error)]).inc();
+            return tracing::debug!(client = %address, reason = error.to_string().as_str(), "TLS handshake failed");
+        }
+    };
+    let tls = stream.get_ref().1;
+    let client = Client::new(&proxy.shared, presence, [address, local], tls.peer_certificates());
+    // As in Go, a client that names no protocol speaks HTTP/1.1.
+    match tls.alpn_protocol() {
+        Some(b"h2") => spawn_local(http2::serve(proxy, client, Box::new(stream))),
+        _ => spawn_local(http1::serve(proxy, client, Box::new(stream))),
+    };
+}
+
+/// The metric label.
+fn cause(error: &io::Error) -> &'static str {
+    match (error.kind(), error.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>())) {
+        (ErrorKind::TimedOut, _) => "timeout",
+        (_, Some(rustls::Error::AlertReceived(_))) => "alert",
+        (_, Some(rustls::Error::InvalidCertificate(_))) => "proof_of_key",
+        (_, Some(rustls::Error::PeerIncompatible(_) | rustls::Error::NoApplicationProtocol)) => {
+            "incompatible"
+        }
+        (_, Some(_)) => "malformed",
+        (_, None) => "closed",
+    }
+}
+
+/// Half the apiserver's own limit: what the gateway adds must never push a request over that, because
+/// the apiserver may then close a connection that other clients share.
+pub const MOST_HEADER_BYTES: usize = 512 * 1024;

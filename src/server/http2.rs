@@ -1,0 +1,100 @@
+//! Serves a client that speaks HTTP/2.
+
+use std::pin::pin;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use h2::RecvStream;
+use h2::server::{Builder, SendResponse};
+use http::{Request, Response, StatusCode, header};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::connection::{ClientStream, MOST_HEADER_BYTES};
+use crate::body::Source;
+use crate::config::Config;
+use crate::proxy::{Client, Proxy, Reply, Retirement};
+
+pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStream>) {
+    let config = proxy.roster().config.clone();
+    let preface = Box::pin(timeout(config.timeouts.handshake, settings(&config).handshake(stream)));
+    let Ok(Ok(mut connection)) = preface.await else { return };
+    let period = config.timeouts.idle / IDLE_CHECKS;
+    drop(config);
+
+    let (mut check, mut idle_checks) = (pin!(sleep(period)), 0);
+    let (mut retired, mut going_away) = (pin!(client.presence.retired()), false);
+    loop {
+        tokio::select! {
+            biased;
+            // Before anything else is written, so that a client hears of it ahead of the end of a watch.
+            reason = &mut retired, if !going_away => {
+                // h2 sends the two phases. Requests that are under way when the first arrives are served,
+                // and the connection closes only after its last stream.
+                connection.graceful_shutdown();
+                going_away = true;
+                proxy.shared.metrics.goaways.with_label_values(&[reason.as_str()]).inc();
+            }
+            accepted = connection.accept() => match accepted {
+                Some(Ok((request, reply))) => {
+                    idle_checks = 0;
+                    start(&proxy, &client, request, reply);
+                }
+                Some(Err(error)) => {
+                    return tracing::debug!(client = %client.address, reason = error.to_string().as_str(), "connection failed");
+                }
+                None => return,
+            },
+            () = &mut check => {
+                check.as_mut().reset(Instant::now() + period);
+                idle_checks = if connection.has_streams() { 0 } else { idle_checks + 1 };
+                if idle_checks > 2 * IDLE_CHECKS {
+                    // It has not even acknowledged the GOAWAY.
+                    return;
+                } else if idle_checks > IDLE_CHECKS {
+                    client.presence.retire(Retirement::Idle);
+                }
+            }
+        }
+    }
+}
+
+fn start(
+    proxy: &Rc<Proxy>,
+    client: &Rc<Client>,
+    request: Request<RecvStream>,
+    mut reply: SendResponse<Bytes>,
+) {
+    if request
+        .headers()
+        .get(header::EXPECT)
+        .is_some_and(|expect| expect.as_bytes().eq_ignore_ascii_case(b"100-continue"))
+    {
+        let mut go_on = Response::new(());
+        *go_on.status_mut() = StatusCode::CONTINUE;
+        // If the stream is gone, the request's own task finds that out.
+        let _ = reply.send_informational(go_on);
+    }
+    proxy.serve(client, request.map(Source::Http2), Reply::Http2(reply));
+}
+
+fn settings(config: &Config) -> Builder {
+    let streams = config.limits.streams_per_connection;
+    let mut builder = Builder::new();
+    builder
+        .max_concurrent_streams(streams)
+        // A controller that stops cancels all its requests in one burst.
+        .max_pending_accept_reset_streams(2 * streams as usize)
+        .initial_window_size(UPLOAD_WINDOW)
+        .initial_connection_window_size(CONNECTION_UPLOAD_WINDOW)
+        .max_header_list_size(MOST_HEADER_BYTES as u32)
+        .max_send_buffer_size(SEND_BUFFER);
+    builder
+}
+
+/// As in the apiserver.
+const UPLOAD_WINDOW: u32 = 256 * 1024;
+/// It takes 32 stalled uploads to hold up a client's others.
+const CONNECTION_UPLOAD_WINDOW: u32 = 32 * UPLOAD_WINDOW;
+/// For each stream, beyond what the socket has taken.
+const SEND_BUFFER: usize = 128 * 1024;
+const IDLE_CHECKS: u32 = 4;

@@ -1,0 +1,137 @@
+//! The worker threads, and how connections reach them.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::net::TcpListener;
+use tokio::runtime::Handle;
+use tokio::sync::{mpsc, watch};
+
+use super::connection;
+use crate::backend::Roster;
+use crate::proxy::{Presence, Proxy, Shared};
+
+pub struct Workers {
+    workers: Vec<Worker>,
+    /// The period over which watches are to end, once the gateway drains.
+    ending: watch::Sender<Duration>,
+}
+
+struct Worker {
+    arrivals: mpsc::Sender<Arrival>,
+    seat: Seat,
+    handle: Handle,
+}
+
+/// A connection on its way to a worker.
+pub struct Arrival {
+    pub socket: std::net::TcpStream,
+    pub address: SocketAddr,
+    pub presence: Presence,
+    pub seat: Seat,
+}
+
+/// Each of a worker's client sockets holds a clone until it is closed.
+#[derive(Clone, Default)]
+pub struct Seat(Arc<()>);
+
+impl Workers {
+    /// The threads run until the process exits.
+    pub fn start(
+        count: usize,
+        shared: &Arc<Shared>,
+        roster: &watch::Receiver<Arc<Roster>>,
+    ) -> std::io::Result<Self> {
+        let ending = watch::Sender::new(Duration::ZERO);
+        let start = |index| {
+            let (arrivals, queue) = mpsc::channel(QUEUE);
+            let (report, started) = std::sync::mpsc::channel();
+            let (shared, roster, ending) = (shared.clone(), roster.clone(), ending.subscribe());
+            std::thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
+                match super::local_runtime() {
+                    Err(error) => drop(report.send(Err(error))),
+                    Ok(runtime) => {
+                        drop(report.send(Ok(runtime.handle().clone())));
+                        runtime.block_on(work(shared, roster, ending, queue));
+                    }
+                }
+            })?;
+            Ok(Worker {
+                arrivals,
+                seat: Seat::default(),
+                handle: started.recv().map_err(std::io::Error::other)??,
+            })
+        };
+        Ok(Self { workers: (0..count).map(start).collect::<std::io::Result<_>>()?, ending })
+    }
+
+    /// Gives each connection to the worker that has the fewest.
+    pub async fn keep_accepting(&self, listener: &TcpListener, shared: &Shared) {
+        let mut last_warning: Option<Instant> = None;
+        while let Some(worker) = self.workers.iter().min_by_key(|worker| worker.connections()) {
+            // Room is taken first, so that nothing is accepted and then dropped if this is cancelled.
+            let Ok(room) = worker.arrivals.reserve().await else { return };
+            match listener.accept().await.and_then(|(socket, address)| Ok((socket.into_std()?, address))) {
+                Ok((socket, address)) => {
+                    room.send(Arrival {
+                        socket,
+                        address,
+                        presence: shared.homes.enter(),
+                        seat: worker.seat.clone(),
+                    });
+                }
+                Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    if last_warning.is_none_or(|at| at.elapsed() > Duration::from_secs(10)) {
+                        last_warning = Some(Instant::now());
+                        tracing::warn!(%error, "cannot accept a connection; check the limit on open files");
+                    }
+                    tokio::time::sleep(Duration::from_millis(50)).await;
+                }
+            }
+        }
+    }
+
+    pub fn connections(&self) -> usize {
+        self.workers.iter().map(Worker::connections).sum()
+    }
+
+    pub fn end_watches(&self, period: Duration) {
+        self.ending.send_replace(period);
+    }
+
+    pub fn handles(&self) -> Vec<Handle> {
+        self.workers.iter().map(|worker| worker.handle.clone()).collect()
+    }
+}
+
+impl Worker {
+    fn connections(&self) -> usize {
+        Arc::strong_count(&self.seat.0) - 1
+    }
+}
+
+async fn work(
+    shared: Arc<Shared>,
+    mut roster: watch::Receiver<Arc<Roster>>,
+    mut ending: watch::Receiver<Duration>,
+    mut arrivals: mpsc::Receiver<Arrival>,
+) {
+    let proxy = Proxy::new(shared, roster.borrow_and_update().clone());
+    let serve = async {
+        loop {
+            tokio::select! {
+                biased;
+                Ok(()) = roster.changed() => proxy.update(roster.borrow_and_update().clone()),
+                Ok(()) = ending.changed() => proxy.end_watches(*ending.borrow_and_update()),
+                Some(arrival) = arrivals.recv() => drop(tokio::task::spawn_local(connection::open(proxy.clone(), arrival))),
+                // The process is on its way out. Unwinding would reset streams that a plain close ends cleanly.
+                else => std::future::pending::<()>().await,
+            }
+        }
+    };
+    tokio::join!(serve, proxy.keep_rebalancing());
+}
+
+const QUEUE: usize = 1024;
