@@ -1,1 +1,49 @@
+//! The workshop: real control planes, simulated apiservers and fleets of clients.
+//!
+//! It shares no code with the gateway, so that it can serve as a check on it. A failure here is a
+//! failed test, and so it panics.
 
+pub mod client;
+pub mod control_plane;
+pub mod fleet;
+pub mod gateway;
+pub mod metrics;
+pub mod parts;
+pub mod pki;
+pub mod relay;
+pub mod sandbox;
+pub mod scenario;
+pub mod sim;
+
+use std::time::{Duration, Instant};
+
+/// Long enough for a loaded machine. A test that passes never waits it out.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Polls until `check` gives a value.
+pub async fn until_some<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(value) = check().await {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(25)).await;
+    }
+}
+
+pub async fn until(what: &str, mut check: impl AsyncFnMut() -> bool) {
+    until_some(what, async || check().await.then_some(())).await;
+}
+
+/// Turns a hang into a failure that says what it was.
+pub async fn promptly<T>(what: &str, work: impl Future<Output = T>) -> T {
+    tokio::time::timeout(PATIENCE, work).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+}
+
+/// How far the least even count is from the mean, as a fraction of the mean.
+pub fn skew(counts: &[f64]) -> f64 {
+    let mean = counts.iter().sum::<f64>() / counts.len() as f64;
+    assert!(mean > 0.0, "nothing was counted");
+    counts.iter().map(|count| (count - mean).abs() / mean).fold(0.0, f64::max)
+}

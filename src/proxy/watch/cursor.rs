@@ -150,9 +150,12 @@ impl Cursor {
         self.resumed_after = if let Resume::After(version) = resume { Some(version) } else { None };
     }
 
-    /// Whether a client that watched again from the last version it saw would miss objects.
-    pub fn is_in_unmarked_snapshot(&self) -> bool {
-        self.position == Position::InSnapshot { marked: false } && self.lost != Some(Unresumable::Errored)
+    /// Whether a client that watched again from the last version it saw might miss something: the rest
+    /// of a snapshot whose end is not marked, or of a batch.
+    pub fn may_be_midway(&self) -> bool {
+        let in_batch = self.batch.as_ref().is_some_and(|batch| batch.blind || !batch.deleted.is_empty());
+        (self.position == Position::InSnapshot { marked: false } || in_batch)
+            && self.lost != Some(Unresumable::Errored)
     }
 
     /// The version that a bookmark of the gateway's own may carry.

@@ -28,6 +28,8 @@ pub enum Ending {
     Natural(&'static str),
     /// The gateway cannot go on, for this reason.
     Forced(&'static str),
+    /// The gateway is draining, and the backend has sent all that it had.
+    Drained,
     /// With this 410.
     Expired(Bytes),
 }
@@ -68,21 +70,22 @@ impl Outlet {
         let reason = match &ending {
             Ending::ClientLeft => "client",
             Ending::Natural(reason) | Ending::Forced(reason) => reason,
+            Ending::Drained => "drain",
             Ending::Expired(_) => "expired",
         };
         watch.proxy.shared.metrics.watch_ends.with_label_values(&[reason]).inc();
-        let loses_objects = matches!(ending, Ending::Forced(_)) && cursor.is_in_unmarked_snapshot();
+        let loses_objects = matches!(ending, Ending::Forced(_)) && cursor.may_be_midway();
         match (ending, watch.encoding) {
             (Ending::ClientLeft, _) => return,
             _ if self.mid_event && loses_objects => return self.sink.abort(),
             (Ending::Expired(event), _) => self.send_last(event),
             (_, Some(encoding)) if loses_objects => {
                 let message =
-                    "evenkeel: the watch was interrupted before its initial events were known to be complete";
+                    "evenkeel: the watch was interrupted at a point from which it cannot be continued";
                 self.send_last(encoding.error_event(&Status::new(StatusCode::GONE, message)));
             }
             (Ending::Natural(_), _) => {}
-            (Ending::Forced(_), _) => {
+            (Ending::Forced(_) | Ending::Drained, _) => {
                 self.send_bookmark(watch, cursor);
                 let old_enough =
                     tokio::time::sleep_until((watch.started + YOUNGEST).min(watch.deadline).into());

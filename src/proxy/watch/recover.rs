@@ -45,7 +45,7 @@ impl Relay {
             return Err(Ending::Natural("timeout"));
         }
         if self.end_at.is_some_and(|end| now >= end) {
-            return Err(Ending::Forced("drain"));
+            self.drain(now, &stream)?;
         }
         self.refresher.review(&self.watch);
         self.leg.retry_at.take_if(|retry| now >= *retry);
@@ -55,6 +55,21 @@ impl Relay {
             true if mail.rebalance => self.rebalance(stream).await,
             true => Ok(stream),
         }
+    }
+
+    /// Where a clean end might lose something, a moment of silence from a healthy backend has to show
+    /// first that it would not.
+    fn drain(&mut self, now: Instant, stream: &Stream) -> Result<(), Ending> {
+        let was_silent = self.leg.is_silent() && stream.load.target.member().usable;
+        if !self.cursor.may_be_midway() || was_silent {
+            return Err(Ending::Drained);
+        }
+        self.leg.listens += 1;
+        if self.leg.listens > MOST_LISTENS {
+            return Err(Ending::Forced("drain"));
+        }
+        (self.leg.silent, self.end_at) = (true, Some(now + LISTEN));
+        Ok(())
     }
 
     async fn evacuate(&mut self, stream: Stream) -> Result<Stream, Ending> {
@@ -201,5 +216,7 @@ fn search<'a>(watch: &'a Rc<Watch>, resume: Resume, from: &Stream) -> Search<'a>
 /// How long a move may take when the client has another way forward.
 const PLANNED: Duration = Duration::from_secs(5);
 const MOST_FAILED_MOVES: u8 = 5;
+const LISTEN: Duration = Duration::from_millis(500);
+const MOST_LISTENS: u8 = 3;
 const SHORT: Duration = Duration::from_secs(2);
 const MOST_SHORT_STREAMS: u8 = 8;

@@ -44,6 +44,9 @@ pub(super) struct Leg {
     /// Planned moves away from it that have failed, and when to try the next.
     pub failed_moves: u8,
     pub retry_at: Option<Instant>,
+    /// Cleared by any data. A drain sets it to listen for silence, and counts how often.
+    pub silent: bool,
+    pub listens: u8,
 }
 
 /// What stops the flow of events.
@@ -128,7 +131,9 @@ impl Relay {
                         self.leg.blocked_since.take().is_some_and(|since| since.elapsed() > SLOW);
                 }
             }
-            match ready!(stream.poll_item(cx)) {
+            let item = ready!(stream.poll_item(cx));
+            self.leg.silent = false;
+            match item {
                 Item::Event(frame) => {
                     if let Some(interruption) = self.pass_on(frame, stream) {
                         return Poll::Ready(interruption);
@@ -180,6 +185,10 @@ impl Relay {
 }
 
 impl Leg {
+    pub fn is_silent(&self) -> bool {
+        self.silent && self.blocked_since.is_none()
+    }
+
     pub fn resumed() -> Self {
         Self { resumed: true, ..Self::default() }
     }

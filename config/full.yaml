@@ -1,0 +1,109 @@
+# Every setting, with its default where it has one. Flags override this file.
+# It is reloaded when it changes and on SIGHUP; listen, admin.listen, workers and log.format need a new process.
+apiVersion: evenkeel/v1
+
+# Where clients connect. Required.
+listen: 0.0.0.0:8443
+
+admin:
+  # /metrics, /livez and /readyz, in plain HTTP with no authentication.
+  # Open it to the network for Prometheus or a load balancer's health check.
+  listen: 127.0.0.1:9643
+
+# Threads that serve clients. Each has its own backend connections.
+# The default is one for each core, at most 4.
+workers: 2
+
+pki:
+  # A folder in kubeadm's layout. The six files below default to their usual names in it.
+  # A relative path is relative to this file.
+  dir: /etc/kubernetes/pki
+  # Wait for the files, so that the gateway can start before `kubeadm init` has made them.
+  wait: false
+  # What clients see. It has to carry the name or address that they dial.
+  servingCert: /etc/kubernetes/pki/apiserver.crt
+  servingKey: /etc/kubernetes/pki/apiserver.key
+  # The same bundle as the apiservers' --client-ca-file. Whoever has a certificate from it is the user it names.
+  clientCA: /etc/kubernetes/pki/ca.crt
+  # What the apiservers' serving certificates come from.
+  backendCA: /etc/kubernetes/pki/ca.crt
+  # From the apiservers' --requestheader-client-ca-file. This key can act as any user.
+  frontProxyCert: /etc/kubernetes/pki/front-proxy-client.crt
+  frontProxyKey: /etc/kubernetes/pki/front-proxy-client.key
+
+# The apiservers. Required. Without a scheme the port defaults to 6443.
+backends:
+  - https://10.0.0.1:6443
+  - 10.0.0.2
+  - url: "[fd00::3]:6443"
+    # Overrides serverName for this backend.
+    serverName: master-3
+
+# The name that a backend's certificate has to carry. An address is a poor choice: a kubelet's
+# certificate can come from the same CA and carry one.
+serverName: kubernetes.default.svc
+
+balance:
+  # request: each request goes to the least busy backend.
+  # connection: a client's connection keeps to one backend.
+  # source: a client's address keeps to one backend, the same on every gateway.
+  mode: request
+  # How long a backend that has come back takes to get its full share.
+  slowStart: 5s
+  # The chance that a request makes its client reconnect. 0 also turns off load-aware GOAWAY.
+  goawayChance: 0.001
+
+health:
+  # A frozen backend is out after at most interval + timeout.
+  interval: 1s
+  # A stall shorter than this ejects nobody. Keep it above the 2 s that an apiserver gives etcd.
+  timeout: 2500ms
+
+identity:
+  # Change these four only if the apiservers' --requestheader-* flags leave out the usual names.
+  userHeader: X-Remote-User
+  groupHeader: X-Remote-Group
+  uidHeader: X-Remote-Uid
+  extraPrefix: X-Remote-Extra-
+  # Further headers to remove from every request. Those that the apiservers trust are learned.
+  stripHeaders: []
+  stripPrefixes: []
+
+watches:
+  # Move watches to refill a backend that has come back. Otherwise they even out as clients renew them.
+  rebalance: false
+  # Keep quiet watches' cursors fresh, so that a rolling restart causes no "too old resource version".
+  # It costs a few audited requests in each watcher's name whenever a backend joins.
+  refresh: true
+  # The most such requests a second on each backend.
+  refreshRate: 200
+  # How long a watch waits for a backend when none is left, before it is ended.
+  resumeWindow: 30s
+
+timeouts:
+  # For a client's TLS handshake, and again for its HTTP/2 preface.
+  handshake: 30s
+  # For a client connection with no request open. It never cuts a watch, a log or a tunnel.
+  idle: 90s
+  # For a new backend connection.
+  dial: 5s
+  # After SIGTERM: how long /readyz fails before the listener closes. Give it what your balancer needs to notice.
+  drainDelay: 0s
+  # Then: how long requests have to finish. Watches are ended one by one over this time.
+  drain: 10s
+
+limits:
+  # HTTP/2 streams on one client connection. Go clients open another connection when they need more.
+  streamsPerConnection: 1000
+  # Memory for bodies that are kept so that a request can be sent again. One connection gets a quarter.
+  replayBuffer: 128Mi
+  # Memory for watch events that are being put together. One connection gets a quarter.
+  eventBuffer: 128Mi
+
+log:
+  # text or json
+  format: text
+  # error, warn, info or debug
+  level: info
+  # A line for each request.
+  access: false

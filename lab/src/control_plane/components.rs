@@ -1,0 +1,74 @@
+//! A real controller-manager and scheduler. Each exits if it loses its lease.
+
+use std::net::SocketAddr;
+
+use super::{ControlPlane, kubeadm};
+use crate::client::Client;
+use crate::parts;
+use crate::sandbox::Process;
+
+pub struct Components {
+    processes: [Process; 2],
+    holders: [String; 2],
+}
+
+const NAMES: [&str; 2] = ["controller-manager", "scheduler"];
+
+impl Components {
+    /// Returns when both have won their leases through `server`.
+    pub async fn start(plane: &ControlPlane, server: SocketAddr) -> Self {
+        let spawn = async |name: &str, flags: &[String]| {
+            let kubeconfig = kubeadm::kubeconfig(&plane.sandbox, name, server).await;
+            let mut command =
+                plane.sandbox.command(parts::program(&plane.servers[0].part, &format!("kube-{name}")));
+            command
+                .arg("--kubeconfig")
+                .arg(kubeconfig)
+                .args(["--leader-elect=true", "--secure-port=0"])
+                .args(flags);
+            plane.sandbox.spawn(name, &mut command)
+        };
+        let pki = plane.pki.dir.display();
+        let manager_flags = [
+            "--use-service-account-credentials=true".to_owned(),
+            "--controllers=*,bootstrapsigner,tokencleaner".to_owned(),
+            format!("--service-account-private-key-file={pki}/sa.key"),
+            format!("--root-ca-file={pki}/ca.crt"),
+            format!("--flex-volume-plugin-dir={}", plane.sandbox.path("volume-plugins").display()),
+            // No kubelet renews the lease of a node here.
+            "--node-monitor-grace-period=1h".to_owned(),
+        ];
+        let processes = [spawn(NAMES[0], &manager_flags).await, spawn(NAMES[1], &[]).await];
+        let client = plane.direct();
+        Self {
+            processes,
+            holders: crate::until_some("both hold their leases", async || holders(&client).await).await,
+        }
+    }
+
+    /// Waits for both to renew, which shows that they still lead.
+    pub async fn assert_still_leading(&mut self, client: &Client) {
+        for (name, process) in NAMES.iter().zip(&mut self.processes) {
+            let before = lease(client, name).await["renewTime"].clone();
+            crate::until(&format!("the {name} renews its lease"), async || {
+                assert!(process.is_running(), "the {name} has exited");
+                lease(client, name).await["renewTime"] != before
+            })
+            .await;
+        }
+        assert_eq!(holders(client).await.as_ref(), Some(&self.holders));
+    }
+}
+
+async fn holders(client: &Client) -> Option<[String; 2]> {
+    let holder = async |name| lease(client, name).await["holderIdentity"].as_str().map(str::to_owned);
+    Some([holder(NAMES[0]).await?, holder(NAMES[1]).await?])
+}
+
+async fn lease(client: &Client, name: &str) -> serde_json::Value {
+    client
+        .get(&format!("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/kube-{name}"))
+        .await
+        .json()["spec"]
+        .take()
+}

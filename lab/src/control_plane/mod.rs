@@ -1,0 +1,108 @@
+//! A real control plane on loopback: kubeadm's PKI, etcd and kube-apiservers.
+
+mod apiserver;
+mod components;
+mod etcd;
+pub mod kubeadm;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+pub use apiserver::Apiserver;
+pub use components::Components;
+pub use etcd::Etcd;
+use futures_util::future::join_all;
+
+use crate::client::{Client, Dial};
+use crate::parts;
+use crate::pki::Pki;
+use crate::sandbox::{self, Finished, Sandbox};
+
+/// Every apiserver takes this for the user `token-user`, who may do anything.
+pub const TOKEN: &str = "lab-token-of-an-administrator";
+
+pub struct ControlPlane {
+    pub servers: Vec<Apiserver>,
+    pub etcd: Etcd,
+    pub pki: Pki,
+    pub sandbox: Arc<Sandbox>,
+}
+
+impl ControlPlane {
+    /// Three apiservers that are ready.
+    pub async fn start() -> Self {
+        Self::start_with(3, &[]).await
+    }
+
+    pub async fn start_with(count: usize, flags: &[&str]) -> Self {
+        let mut plane = Self::prepare(count, flags).await;
+        plane.start_servers().await;
+        plane
+    }
+
+    /// Makes the PKI and starts etcd, and leaves the apiservers stopped.
+    pub async fn prepare(count: usize, flags: &[&str]) -> Self {
+        let sandbox = Sandbox::new();
+        let (pki, etcd) = tokio::join!(kubeadm::make_pki(&sandbox), Etcd::start(&sandbox));
+        let servers = (0..count).map(|_| Apiserver::new(&sandbox, &pki, etcd.address(), flags)).collect();
+        Self { servers, etcd, pki, sandbox }
+    }
+
+    pub async fn start_servers(&mut self) {
+        join_all(self.servers.iter_mut().map(Apiserver::start)).await;
+    }
+
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        self.servers.iter().map(Apiserver::address).collect()
+    }
+
+    /// An administrator's client of the first apiserver.
+    pub fn direct(&self) -> Client {
+        self.servers[0].client()
+    }
+
+    /// For each apiserver, the requests with these labels that it has served since it started.
+    pub async fn requests(&self, labels: &[(&str, &str)]) -> Vec<f64> {
+        join_all(
+            self.servers
+                .iter()
+                .map(async |server| server.metrics().await.sum("apiserver_request_total", labels)),
+        )
+        .await
+    }
+
+    /// For each apiserver, its open watches of a resource.
+    pub async fn watches(&self, resource: &str) -> Vec<f64> {
+        let labels = [("verb", "WATCH"), ("resource", resource), ("scope", "namespace")];
+        join_all(
+            self.servers
+                .iter()
+                .map(async |server| server.metrics().await.sum("apiserver_longrunning_requests", &labels)),
+        )
+        .await
+    }
+
+    /// For each apiserver, its open watches of any resource, by its audit log.
+    pub fn all_watches(&self) -> Vec<f64> {
+        let open = |server: &Apiserver| {
+            let stages = server.audit().into_iter().filter(|entry| entry["verb"] == "watch");
+            stages.map(|entry| if entry["stage"] == "ResponseStarted" { 1.0 } else { -1.0 }).sum()
+        };
+        self.servers.iter().map(open).collect()
+    }
+
+    pub fn kubeconfig(&self, dial: &Dial) -> PathBuf {
+        self.sandbox.write("kubeconfig", dial.kubeconfig())
+    }
+
+    pub fn kubectl_command(&self, dial: &Dial, args: &[&str]) -> std::process::Command {
+        let mut command = self.sandbox.command(parts::program("kubernetes", "kubectl"));
+        command.arg("--kubeconfig").arg(self.kubeconfig(dial)).args(args);
+        command
+    }
+
+    pub async fn kubectl(&self, dial: &Dial, args: &[&str]) -> Finished {
+        sandbox::run(self.kubectl_command(dial, args)).await
+    }
+}

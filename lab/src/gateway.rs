@@ -1,0 +1,170 @@
+//! Runs the real binary.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::client::{Client, Dial};
+use crate::metrics::Scrape;
+use crate::pki::Pki;
+use crate::sandbox::{Port, Process, Sandbox};
+
+/// A gateway that is yet to be started. It can be started again, on the same ports.
+#[derive(Clone)]
+pub struct Launch {
+    sandbox: Arc<Sandbox>,
+    binary: Box<Path>,
+    pub pki: Pki,
+    pub backends: Vec<String>,
+    args: Vec<String>,
+    env: Vec<(String, String)>,
+    pub ports: Arc<[Port; 2]>,
+}
+
+pub struct Gateway {
+    pub process: Process,
+    pub launch: Launch,
+}
+
+impl Launch {
+    pub fn new(binary: impl AsRef<Path>, sandbox: &Arc<Sandbox>, pki: &Pki, backends: &[SocketAddr]) -> Self {
+        Self {
+            sandbox: sandbox.clone(),
+            binary: binary.as_ref().into(),
+            pki: pki.clone(),
+            backends: backends.iter().map(|address| format!("https://{address}")).collect(),
+            args: Vec::new(),
+            env: Vec::new(),
+            ports: Arc::new([Port::reserve(), Port::reserve()]),
+        }
+    }
+
+    pub fn args(mut self, args: &[&str]) -> Self {
+        self.args.extend(args.iter().map(|arg| (*arg).to_owned()));
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.env.push((name.into(), value.into()));
+        self
+    }
+
+    /// Adds a config file with these settings. Flags override it.
+    pub fn config(self, settings: &str) -> Self {
+        let path = self.sandbox.write("evenkeel.yaml", format!("apiVersion: evenkeel/v1\n{settings}\n"));
+        self.args(&["--config", path.to_str().unwrap()])
+    }
+
+    /// `subcommand` with everything that `run` would get.
+    pub fn command(&self, subcommand: &str) -> Command {
+        let mut command = self.sandbox.command(&self.binary);
+        command.arg(subcommand).arg("--pki-dir").arg(&self.pki.dir).args(&self.args).envs(self.env.clone());
+        command.args([
+            "--listen",
+            &self.ports[0].address().to_string(),
+            "--admin-listen",
+            &self.ports[1].address().to_string(),
+        ]);
+        command.args(self.backends.iter().flat_map(|backend| ["--backend", backend]));
+        command
+    }
+
+    /// Returns at once.
+    pub fn spawn(self) -> Gateway {
+        Gateway { process: self.sandbox.spawn("gateway", &mut self.command("run")), launch: self }
+    }
+
+    /// Returns when it listens, whatever the state of its backends.
+    pub async fn listening(self) -> Gateway {
+        let mut gateway = self.spawn();
+        crate::until("the gateway listens", async || {
+            assert!(gateway.process.is_running(), "the gateway exited");
+            gateway.process.log().lines().any(|line| line.contains("serving") && line.contains("workers"))
+        })
+        .await;
+        gateway
+    }
+
+    /// Returns when every backend is in use.
+    pub async fn start(self) -> Gateway {
+        let gateway = self.listening().await;
+        gateway.until_usable(gateway.metrics().await.series("evenkeel_backend_ready").count()).await;
+        gateway
+    }
+}
+
+impl Gateway {
+    pub fn address(&self) -> SocketAddr {
+        self.launch.ports[0].address()
+    }
+
+    pub fn admin_address(&self) -> SocketAddr {
+        self.launch.ports[1].address()
+    }
+
+    /// Anonymous.
+    pub fn dial(&self) -> Dial {
+        Dial::to(self.address(), &self.launch.pki)
+    }
+
+    pub fn admin_dial(&self) -> Dial {
+        self.dial().credential(self.launch.pki.admin())
+    }
+
+    /// A cluster administrator's client.
+    pub fn client(&self) -> Client {
+        self.admin_dial().client()
+    }
+
+    /// The status and body of a page of the admin listener.
+    pub async fn page(&self, path: &str) -> (u16, String) {
+        plain_get(self.admin_address(), path).await.expect("the admin listener does not answer")
+    }
+
+    pub async fn metrics(&self) -> Scrape {
+        Scrape(self.page("/metrics").await.1)
+    }
+
+    /// `name` lacks the `evenkeel_` prefix.
+    pub async fn metric(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
+        self.metrics().await.sum(&format!("evenkeel_{name}"), labels)
+    }
+
+    /// Waits until exactly this many backends can take any caller.
+    pub async fn until_usable(&self, count: usize) {
+        crate::until(&format!("{count} backends are usable"), async || {
+            let metrics = self.metrics().await;
+            let vetted =
+                |line: &&str| metrics.0.contains(&line.replace("backend_ready", "backend_front_proxy_ready"));
+            metrics
+                .series("evenkeel_backend_ready")
+                .filter(|line| line.ends_with(" 1"))
+                .filter(vetted)
+                .count()
+                == count
+        })
+        .await;
+    }
+
+    /// The watches on each of these backends.
+    pub async fn watches(&self, backends: &[SocketAddr]) -> Vec<f64> {
+        let metrics = self.metrics().await;
+        backends
+            .iter()
+            .map(|backend| metrics.sum("evenkeel_backend_watches", &[("backend", &backend.to_string())]))
+            .collect()
+    }
+}
+
+/// A GET without TLS. `None` if nothing answers.
+pub async fn plain_get(address: SocketAddr, path: &str) -> Option<(u16, String)> {
+    let mut socket = tokio::net::TcpStream::connect(address).await.ok()?;
+    socket.write_all(format!("GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes()).await.ok()?;
+    let mut response = String::new();
+    crate::promptly(path, socket.read_to_string(&mut response)).await.ok()?;
+    let (head, body) = response.split_once("\r\n\r\n")?;
+    Some((head.split(' ').nth(1)?.parse().ok()?, body.into()))
+}

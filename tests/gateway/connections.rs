@@ -1,0 +1,92 @@
+//! Many clients share few backend connections.
+
+use futures_util::future::join_all;
+use lab::client::{Client, Watch};
+use lab::control_plane::{ControlPlane, TOKEN};
+use lab::gateway::Launch;
+use lab::relay::Relay;
+use lab::sandbox::Port;
+use lab::sim;
+
+use crate::rig::{BINARY, CONFIG_MAPS, Scripted, before, named};
+
+async fn open_watches(clients: &[Client], each: usize, version: u64) -> Vec<Watch> {
+    let target = format!("{CONFIG_MAPS}?watch=true&resourceVersion={version}");
+    let open = async |client: &Client| {
+        client.get("/api/v1/namespaces/default").await.ok();
+        join_all((0..each).map(|_| client.call("GET", &target).watch())).await
+    };
+    join_all(clients.iter().map(open)).await.into_iter().flatten().collect()
+}
+
+#[tokio::test]
+async fn a_thousand_watches_of_two_hundred_clients_use_at_most_forty_connections() {
+    let plane = ControlPlane::start().await;
+    for token_users in [0, 100] {
+        let relays: Vec<_> = plane.addresses().into_iter().map(Relay::to).collect();
+        let backends: Vec<_> = relays.iter().map(Relay::address).collect();
+        let gateway = Launch::new(BINARY, &plane.sandbox, &plane.pki, &backends)
+            .args(&["--workers", "2"])
+            .start()
+            .await;
+        let dial = |index| match index < token_users {
+            true => gateway.dial().token(TOKEN),
+            false => gateway.dial().credential(plane.pki.user(&format!("user-{index}"), &["system:masters"])),
+        };
+        let clients: Vec<_> = (0..200).map(|index| dial(index).client()).collect();
+        let mut watches = open_watches(&clients, 5, plane.direct().version_of(CONFIG_MAPS).await).await;
+
+        let name = format!("with-{token_users}");
+        plane.direct().create(CONFIG_MAPS, &named(&name)).await;
+        assert!(join_all(watches.iter_mut().map(Watch::change)).await.iter().all(|event| event.name == name));
+        let connections: usize = relays.iter().map(Relay::open_connections).sum();
+        assert!(
+            watches.len() == 1000 && connections <= 40,
+            "{connections} connections with {token_users} token users"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_low_stream_limit_holds_up_neither_watches_nor_a_get() {
+    let plane = ControlPlane::start_with(3, &["--http2-max-streams-per-connection=10"]).await;
+    let version = plane.direct().version_of(CONFIG_MAPS).await;
+    let gateway = before(&plane).start().await;
+    let (client, target) = (gateway.client(), format!("{CONFIG_MAPS}?watch=true&resourceVersion={version}"));
+    let watches = join_all((0..100).map(|_| client.call("GET", &target).watch()));
+    let (mut watches, get, list) =
+        tokio::join!(watches, client.get("/api/v1/namespaces/default"), client.get(CONFIG_MAPS));
+    assert_eq!((get.status, list.status), (200, 200));
+
+    // No watch has ended, so these cannot have waited for one.
+    client.create(CONFIG_MAPS, &named("a")).await;
+    client.get(CONFIG_MAPS).await.ok();
+    assert!(join_all(watches.iter_mut().map(Watch::change)).await.iter().all(|event| event.name == "a"));
+    assert_eq!(plane.watches("configmaps").await.iter().sum::<f64>(), 100.0);
+}
+
+#[tokio::test]
+async fn only_a_verified_user_travels_with_the_front_proxy_certificate() {
+    let rig = Scripted::new(1, async |_, seen: sim::Seen| {
+        let identity = (seen.header("x-remote-user"), seen.header("authorization"));
+        sim::text(200, format!("{} {:?} {identity:?}", seen.certified, seen.head.version))
+    });
+    let gateway = rig.gateway().await;
+    let (both, token) = (gateway.admin_dial().token("t").client(), gateway.dial().token("t").client());
+    assert_eq!(both.get("/api").await.text(), r#"true HTTP/2.0 (Some("admin"), None)"#);
+    assert_eq!(token.get("/api").await.text(), r#"false HTTP/1.1 (None, Some("Bearer t"))"#);
+    assert_eq!(token.get("/api").await.text(), r#"false HTTP/2.0 (None, Some("Bearer t"))"#);
+    let anonymous = gateway.dial().client().call("GET", "/api").header("x-remote-user", "admin");
+    assert_eq!(anonymous.reply().await.text(), "false HTTP/1.1 (None, None)");
+}
+
+#[tokio::test]
+async fn proxy_variables_are_ignored() {
+    let (rig, trap) = (Scripted::numbered(1), Relay::to(Port::reserve().address()));
+    let names = ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "http_proxy", "https_proxy", "all_proxy"];
+    let launch = names
+        .iter()
+        .fold(rig.launch(), |launch, name| launch.env(name, &format!("http://{}", trap.address())));
+    // The trap leads nowhere, so an answer cannot have come through it.
+    assert_eq!(launch.start().await.client().get("/api").await.status, 200);
+}

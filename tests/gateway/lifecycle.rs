@@ -1,0 +1,170 @@
+//! The gateway's own reloads and restarts.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use lab::client::Protocol;
+use lab::control_plane::ControlPlane;
+use lab::fleet::{Fleet, Format, Plan};
+use lab::gateway::Gateway;
+use lab::sandbox::{self, Signal};
+use lab::sim::{self, Seen, SimCluster};
+use tokio::sync::Notify;
+
+use crate::rig::{CONFIG_MAPS, Scripted, before, before_sims, named};
+
+fn write_backends(path: &Path, cluster: &SimCluster, indexes: &[usize]) {
+    let backends: Vec<_> = indexes.iter().map(|index| cluster.addresses()[*index].to_string()).collect();
+    lab::pki::replace(path, &format!("apiVersion: evenkeel/v1\nbackends: {backends:?}\n"));
+}
+
+async fn from_file(cluster: &SimCluster, indexes: &[usize]) -> (Gateway, PathBuf) {
+    let path = cluster.sandbox.path("evenkeel.yaml");
+    write_backends(&path, cluster, indexes);
+    let mut launch = before_sims(cluster).args(&["--config", path.to_str().unwrap()]);
+    launch.backends.clear();
+    (launch.start().await, path)
+}
+
+fn small_fleet() -> Plan {
+    let kinds = vec![(Protocol::Http2, Format::Json), (Protocol::Http1, Format::Json)];
+    Plan { clients: 6, reads_per_second: 20.0, kinds, ..Plan::default() }
+}
+
+#[tokio::test]
+async fn a_reload_ends_nothing_and_moves_only_the_watches_of_a_removed_backend() {
+    let cluster = SimCluster::start(2);
+    let (gateway, path) = from_file(&cluster, &[0]).await;
+    let mut fleet = Fleet::start(small_fleet(), gateway.admin_dial(), cluster.direct()).await;
+
+    write_backends(&path, &cluster, &[0, 1]);
+    gateway.until_usable(2).await;
+    lab::until("the new one serves", async || {
+        cluster.servers[1].count("GET /api/v1/namespaces/quiet/podtemplates") > 0
+    })
+    .await;
+    assert_eq!(gateway.watches(&cluster.addresses()).await, [12.0, 0.0]);
+
+    write_backends(&path, &cluster, &[1]);
+    lab::until("the watches have moved", async || gateway.metric("watch_moves_total", &[]).await == 12.0)
+        .await;
+    assert_eq!(gateway.watches(&cluster.addresses()).await, [0.0, 12.0]);
+    fleet.assert_unharmed().await;
+}
+
+#[tokio::test]
+async fn a_bad_file_keeps_the_old_config_and_says_why() {
+    let cluster = SimCluster::start(2);
+    let (mut gateway, path) = from_file(&cluster, &[0]).await;
+    lab::pki::replace(&path, "apiVersion: evenkeel/v1\nbackends: [a]\nbalanse: {}\n");
+    gateway.process.signal(Signal::HUP);
+    assert!(
+        gateway
+            .process
+            .logs("not reloaded")
+            .await
+            .contains("evenkeel.yaml:3: balanse: unknown key; did you mean balance?")
+    );
+    assert!(gateway.metric("reloads_total", &[("result", "failed")]).await >= 1.0);
+    gateway.client().get(CONFIG_MAPS).await.ok();
+
+    write_backends(&path, &cluster, &[0, 1]);
+    gateway.process.signal(Signal::HUP);
+    gateway.until_usable(2).await;
+}
+
+#[tokio::test]
+async fn sigterm_fails_readiness_and_lets_a_request_finish() {
+    let go = Arc::new(Notify::new());
+    let rig = Scripted::new(1, {
+        let go = go.clone();
+        move |_, _: Seen| {
+            let go = go.clone();
+            async move {
+                go.notified().await;
+                sim::text(201, "made")
+            }
+        }
+    });
+    let mut gateway = rig.launch().config("timeouts: {drain: 1m}").start().await;
+    let write = tokio::spawn(gateway.client().call("POST", CONFIG_MAPS).json(&named("a")).reply());
+    lab::until("it has arrived", async || rig.count("POST") == 1).await;
+    gateway.process.signal(Signal::TERM);
+    gateway.process.logs("draining").await;
+    assert_eq!((gateway.page("/readyz").await.0, gateway.page("/livez").await.0), (503, 200));
+    assert!(gateway.dial().connect().await.is_err());
+    go.notify_one();
+    assert_eq!(write.await.unwrap().text(), "made");
+    assert!(gateway.process.exit().await.success() && gateway.process.log().contains("drained"));
+}
+
+#[tokio::test]
+async fn a_drain_ends_watches_one_by_one_and_in_a_way_that_causes_no_relist() {
+    let plane = ControlPlane::start_with(1, &[]).await;
+    plane.direct().create(CONFIG_MAPS, &named("old")).await;
+    let mut gateway = before(&plane).args(&["--workers", "1"]).start().await;
+    let (client, version) = (gateway.client(), plane.direct().version_of(CONFIG_MAPS).await);
+    let open = |query: String, accept| {
+        client.call("GET", &format!("{CONFIG_MAPS}?watch=1&{query}")).header("accept", accept).watch()
+    };
+    let opened = std::time::Instant::now();
+    let with_bookmarks = ["application/json", "application/vnd.kubernetes.protobuf"]
+        .map(|accept| open(format!("resourceVersion={version}&allowWatchBookmarks=true"), accept));
+    let mut watches = join_all(with_bookmarks).await;
+    watches.extend(
+        join_all((0..20).map(|_| open(format!("resourceVersion={version}"), "application/json"))).await,
+    );
+    watches.push(open("resourceVersion=0".into(), "application/json").await);
+    let made = plane.direct().create(CONFIG_MAPS, &named("new")).await;
+    for watch in &mut watches {
+        while watch.change().await.name != "new" {}
+    }
+
+    gateway.process.signal(Signal::TERM);
+    let ends = join_all(watches.into_iter().map(async |watch| (watch.rest().await, opened.elapsed()))).await;
+    let cursor: u64 = made["metadata"]["resourceVersion"].as_str().unwrap().parse().unwrap();
+    for (index, (events, age)) in ends.iter().enumerate() {
+        let last = events.last().map(|event| (&*event.kind, event.version >= cursor));
+        assert_eq!(last, (index < 2).then_some(("BOOKMARK", true)), "watch {index}");
+        assert!(age.as_secs() >= 2, "watch {index} was ended young");
+    }
+    // They are due 250 ms apart, and none can end before it is due.
+    assert!(ends.iter().filter(|(_, age)| age.as_secs() >= 4).count() >= 7);
+    assert!(gateway.process.exit().await.success());
+}
+
+#[tokio::test]
+async fn takeovers_refuse_no_connection() {
+    let rig = Scripted::numbered(1);
+    let launch = rig.launch().args(&["--takeover"]);
+    let mut current = launch.clone().start().await;
+    let dial = current.admin_dial();
+    let connect = async {
+        for protocol in [Protocol::Http2, Protocol::Http1].iter().cycle() {
+            assert_eq!(dial.clone().protocol(*protocol).client().get("/api").await.status, 200);
+        }
+    };
+    let replace = async {
+        for _ in 0..3 {
+            let next = launch.clone().listening().await;
+            assert!(current.process.exit().await.success());
+            current = next;
+            lab::until("it has served", async || current.metric("requests_total", &[]).await > 10.0).await;
+        }
+    };
+    tokio::select! {
+        () = connect => {}
+        () = replace => {}
+    }
+}
+
+#[tokio::test]
+async fn a_successor_that_cannot_serve_leaves_the_running_gateway_alone() {
+    let rig = Scripted::numbered(1);
+    let gateway = rig.gateway().await;
+    let successor = gateway.launch.clone().args(&["--takeover", "--server-name", "wrong"]);
+    let run = sandbox::run(successor.command("run")).await;
+    assert!(!run.success && run.stderr.contains("cannot take over: no backend can serve"), "{run:?}");
+    assert_eq!((gateway.client().get("/api").await.status, gateway.page("/readyz").await.0), (200, 200));
+}

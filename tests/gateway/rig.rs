@@ -1,0 +1,104 @@
+//! The set-ups that tests start from.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use lab::client::{Client, Reply};
+use lab::control_plane::ControlPlane;
+use lab::gateway::{Gateway, Launch};
+use lab::pki::Pki;
+use lab::sandbox::Sandbox;
+use lab::sim::{Answer, Seen, Sim, SimCluster};
+use serde_json::{Value, json};
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_evenkeel");
+pub const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
+
+/// A gateway for all of a control plane's apiservers.
+pub fn before(plane: &ControlPlane) -> Launch {
+    Launch::new(BINARY, &plane.sandbox, &plane.pki, &plane.addresses())
+}
+
+pub fn before_sims(cluster: &SimCluster) -> Launch {
+    Launch::new(BINARY, &cluster.sandbox, &cluster.pki, &cluster.addresses())
+}
+
+/// Simulated apiservers that follow one script, which is told which of them it is.
+pub struct Scripted {
+    pub sims: Vec<Sim>,
+    pub pki: Pki,
+    pub sandbox: Arc<Sandbox>,
+}
+
+impl Scripted {
+    pub fn new<F>(count: usize, script: impl Fn(usize, Seen) -> F + Clone + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Answer> + Send + 'static,
+    {
+        let sandbox = Sandbox::new();
+        let pki = Pki::generate(sandbox.path("pki"));
+        let sims = (0..count)
+            .map(|index| (index, script.clone()))
+            .map(|(i, script)| Sim::start(&pki, move |seen| script(i, seen)));
+        Self { sims: sims.collect(), pki, sandbox }
+    }
+
+    /// Each answers every request with its own index.
+    pub fn numbered(count: usize) -> Self {
+        Self::new(count, async |index, _| lab::sim::text(200, index.to_string()))
+    }
+
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        self.sims.iter().map(Sim::address).collect()
+    }
+
+    /// One worker, so that a test knows which pools it is using.
+    pub fn launch(&self) -> Launch {
+        Launch::new(BINARY, &self.sandbox, &self.pki, &self.addresses()).args(&["--workers", "1"])
+    }
+
+    pub async fn gateway(&self) -> Gateway {
+        self.launch().start().await
+    }
+
+    /// Over all of them.
+    pub fn count(&self, prefix: &str) -> usize {
+        self.sims.iter().map(|sim| sim.count(prefix)).sum()
+    }
+}
+
+pub fn named(name: &str) -> Value {
+    json!({"metadata": {"name": name}})
+}
+
+pub const REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
+
+pub fn review() -> Value {
+    json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"})
+}
+
+/// The status, with the user if the review succeeded and the message if not.
+pub async fn whoami(client: &Client, headers: &[(&str, &str)]) -> (u16, Value) {
+    let reply = client.call("POST", REVIEWS).headers(headers).json(&review()).reply().await;
+    let body = reply.json();
+    (reply.status, if reply.status == 201 { &body["status"]["userInfo"] } else { &body["message"] }.clone())
+}
+
+pub async fn service_account_token(admin: &Client, name: &str) -> String {
+    admin.create("/api/v1/namespaces/default/serviceaccounts", &named(name)).await;
+    let issued =
+        admin.create(&format!("/api/v1/namespaces/default/serviceaccounts/{name}/token"), &json!({})).await;
+    issued["status"]["token"].as_str().unwrap().into()
+}
+
+/// Checks that the gateway's own error is a whole `Status`, and whether it invites a retry.
+#[track_caller]
+pub fn assert_status(reply: &Reply, code: u16, reason: &str, retry: bool) {
+    let status = reply.json();
+    assert_eq!((reply.status, reply.header("content-type")), (code, Some("application/json")), "{reply:?}");
+    let head =
+        json!([status["kind"], status["apiVersion"], status["status"], status["reason"], status["code"]]);
+    assert_eq!(head, json!(["Status", "v1", "Failure", reason, code]));
+    assert_eq!(reply.header("retry-after"), retry.then_some("1"), "{reply:?}");
+    assert_eq!(status["details"]["retryAfterSeconds"].as_u64(), retry.then_some(1));
+}

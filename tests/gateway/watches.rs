@@ -1,0 +1,325 @@
+//! Single watches: how they start, when they move, and how they end.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use lab::client::{Dial, Protocol, Watch};
+use lab::control_plane::{ControlPlane, TOKEN};
+use lab::gateway::Gateway;
+use lab::pki::Template;
+use lab::sim::{self, Seen, SimCluster};
+use serde_json::{Value, json};
+
+use crate::rig::{CONFIG_MAPS, Scripted, before, before_sims, named};
+
+/// A gateway whose watches all start on the first of two apiservers, although both are usable later.
+async fn pinned(plane: &mut ControlPlane, settings: &str) -> Gateway {
+    plane.servers[0].start().await;
+    let gateway = before(plane).config(settings).listening().await;
+    gateway.until_usable(1).await;
+    gateway
+}
+
+fn object(name: &str, version: u64) -> Value {
+    json!({"kind": "ConfigMap", "apiVersion": "v1", "metadata": {"name": name, "resourceVersion": version.to_string()}})
+}
+
+#[tokio::test]
+async fn every_spelling_of_a_watch_stays_through_a_join_and_survives_a_kill() {
+    let mut plane = ControlPlane::prepare(2, &[]).await;
+    let gateway = pinned(&mut plane, "").await;
+    let admin = plane.direct();
+    // This user may watch but not list.
+    let rule = json!({"apiGroups": [""], "resources": ["configmaps"], "verbs": ["watch"]});
+    let rbac = "/apis/rbac.authorization.k8s.io/v1/namespaces/default";
+    admin.create(&format!("{rbac}/roles"), &json!({"metadata": {"name": "w"}, "rules": [rule]})).await;
+    let binding = json!({"metadata": {"name": "w"}, "subjects": [{"kind": "User", "name": "w"}], "roleRef": {"kind": "Role", "name": "w"}});
+    admin.create(&format!("{rbac}/rolebindings"), &binding).await;
+    let version = admin.version_of(CONFIG_MAPS).await;
+    let watcher = gateway.dial().credential(plane.pki.user("w", &[])).client();
+    lab::until("the role is known", async || {
+        watcher.get(&format!("{CONFIG_MAPS}?watch=1&timeoutSeconds=1")).await.status == 200
+    })
+    .await;
+
+    let mut watches = Vec::new();
+    for target in [
+        format!("{CONFIG_MAPS}?watch=true&"),
+        format!("{CONFIG_MAPS}?watch&"),
+        format!("{CONFIG_MAPS}/?%77atch=no&"),
+        format!("{CONFIG_MAPS}?watch=1&fieldSelector=metadata.name%3Da&"),
+        "/api/v1/watch/namespaces/default/configmaps?".into(),
+        "/api/v1/%77atch/namespaces/default/configmaps/a?".into(),
+    ] {
+        watches.push(watcher.call("GET", &format!("{target}resourceVersion={version}")).watch().await);
+    }
+    admin.create("/api/v1/namespaces", &named("history-moves-on")).await;
+    plane.servers[1].start().await;
+    lab::until("the cursors are fresh", async || {
+        gateway.metric("watch_refreshes_total", &[("result", "fresh")]).await >= 6.0
+    })
+    .await;
+    assert_eq!(gateway.watches(&plane.addresses()).await, [6.0, 0.0]);
+
+    plane.servers[0].kill();
+    plane.servers[1].client().create(CONFIG_MAPS, &named("a")).await;
+    for (index, watch) in watches.iter_mut().enumerate() {
+        let event = lab::promptly("an event", watch.next()).await.unwrap().unwrap();
+        assert_eq!((&*event.kind, &*event.name), ("ADDED", "a"), "spelling {index}");
+    }
+}
+
+#[tokio::test]
+async fn a_version_that_one_server_has_lost_is_served_by_another_and_one_that_all_have_lost_gets_its_410() {
+    let mut plane = ControlPlane::prepare(2, &[]).await;
+    let gateway = pinned(&mut plane, "watches: {refresh: false}\nbalance: {slowStart: 0s}").await;
+    let version = plane.direct().version_of(CONFIG_MAPS).await;
+    plane.direct().create(CONFIG_MAPS, &named("a")).await;
+    plane.servers[1].start().await;
+    gateway.until_usable(2).await;
+    let from = |version: u64| format!("{CONFIG_MAPS}?watch=1&resourceVersion={version}");
+    assert_eq!(plane.servers[1].client().call("GET", &from(version)).watch().await.change().await.code, 410);
+
+    let (client, mut watches) = (gateway.client(), Vec::new());
+    for _ in 0..6 {
+        let mut watch = client.call("GET", &from(version)).watch().await;
+        assert_eq!(watch.change().await.name, "a");
+        watches.push(watch);
+    }
+    // The first 410 named the floor, and later watches did not go there.
+    assert_eq!(gateway.metric("watch_moves_total", &[("reason", "expired")]).await, 1.0);
+
+    let events = client.call("GET", &from(1)).watch().await.rest().await;
+    assert_eq!(events.iter().map(|event| (&*event.kind, event.code)).collect::<Vec<_>>(), [("ERROR", 410)]);
+    assert!(events[0].object["message"].as_str().unwrap().starts_with("too old resource version: 1 ("));
+    // With refresh off, a failover to the younger server has nothing better to say.
+    plane.servers[0].kill();
+    let mut stale = client.call("GET", &from(version)).watch().await;
+    assert_eq!((stale.change().await.code, gateway.metric("watch_refreshes_total", &[]).await), (410, 0.0));
+}
+
+#[tokio::test]
+async fn when_a_watch_cannot_go_on_it_ends_in_the_way_that_loses_nothing() {
+    let mut plane = ControlPlane::start_with(1, &[]).await;
+    let gateway = before(&plane).start().await;
+    let admin = plane.direct();
+    admin.create(CONFIG_MAPS, &named("a")).await;
+    let (client, version) = (gateway.client(), admin.version_of(CONFIG_MAPS).await);
+    let open = async |query: &str, accept| {
+        client.call("GET", &format!("{CONFIG_MAPS}?watch=1&{query}")).header("accept", accept).watch().await
+    };
+    let (json, protobuf) = ("application/json", "application/vnd.kubernetes.protobuf");
+    let mut snapshots = [open("", json).await, open("resourceVersion=0", protobuf).await];
+    for snapshot in &mut snapshots {
+        assert_eq!(snapshot.change().await.name, "a");
+    }
+    let live = open("sendInitialEvents=false&resourceVersionMatch=NotOlderThan", json).await;
+    let timed = open(&format!("resourceVersion={version}&timeoutSeconds=4"), json).await;
+
+    plane.servers[0].kill();
+    for snapshot in snapshots {
+        assert_eq!(snapshot.rest().await.iter().map(|event| event.code).collect::<Vec<_>>(), [410]);
+    }
+    assert_eq!((live.rest().await, timed.rest().await), (vec![], vec![]));
+    for (reason, count) in [("in_snapshot", 2.0), ("no_cursor", 1.0), ("timeout", 1.0)] {
+        assert_eq!(gateway.metric("watch_ends_total", &[("reason", reason)]).await, count, "{reason}");
+    }
+}
+
+#[tokio::test]
+async fn a_watch_is_not_resumed_for_a_certificate_that_has_expired() {
+    let mut plane = ControlPlane::start_with(2, &[]).await;
+    let gateway = before(&plane).start().await;
+    let version = plane.direct().version_of(CONFIG_MAPS).await;
+    let brief =
+        plane.pki.ca.issue(&Template { valid: -100..4, ..Template::user("brief", &["system:masters"]) });
+    let (brief, target) = (
+        gateway.dial().credential(brief).client(),
+        format!("{CONFIG_MAPS}?watch=1&resourceVersion={version}"),
+    );
+    let watch = brief.call("GET", &target).watch().await;
+    let own = gateway.watches(&plane.addresses()).await.iter().position(|count| *count == 1.0).unwrap();
+    lab::until("it expires", async || brief.get("/version").await.status == 401).await;
+
+    plane.servers[own].kill();
+    plane.servers[1 - own].client().create(CONFIG_MAPS, &named("secret")).await;
+    assert_eq!(watch.rest().await, []);
+    assert!(
+        plane.servers[1 - own]
+            .audit()
+            .iter()
+            .all(|entry| entry["user"]["username"] != "brief" || entry["verb"] == "get")
+    );
+}
+
+#[tokio::test]
+async fn events_that_expire_together_survive_a_kill_once_each() {
+    const EVENTS: &str = "/api/v1/namespaces/default/events";
+    let mut plane = ControlPlane::start_with(2, &["--event-ttl=4s"]).await;
+    let gateway = before(&plane).start().await;
+    let (admin, client) = (plane.direct(), gateway.dial().token(TOKEN).client());
+    let event =
+        |name: String| json!({"metadata": {"name": name}, "involvedObject": {"namespace": "default"}});
+    let target =
+        format!("{EVENTS}?watch=1&fieldSelector=reason=&resourceVersion={}", admin.version_of(EVENTS).await);
+    let table = "application/json;as=Table;v=v1;g=meta.k8s.io";
+    let accepts =
+        ["application/json", "application/json", "application/vnd.kubernetes.protobuf", table, table];
+    let mut watches = Vec::new();
+    for accept in accepts.iter().chain(&accepts[2..3]) {
+        watches.push(client.call("GET", &target).header("accept", accept).watch().await);
+    }
+    join_all((0..10).map(async |number| admin.create(EVENTS, &event(format!("e{number}"))).await)).await;
+    for watch in &mut watches {
+        let mut versions = Vec::new();
+        for _ in 0..20 {
+            versions.push(watch.change().await.version);
+        }
+        assert!(
+            versions[10..].windows(2).any(|pair| pair[0] == pair[1]),
+            "no two expired together: {versions:?}"
+        );
+    }
+
+    plane.servers[0].kill();
+    plane.servers[1].client().create(EVENTS, &event("next".into())).await;
+    for watch in &mut watches {
+        assert_eq!(watch.change().await.name, "next");
+    }
+    assert_eq!(gateway.metric("watch_moves_total", &[]).await, 3.0);
+}
+
+#[tokio::test]
+async fn after_an_etcd_restore_a_cursor_from_the_future_gets_410_and_not_silence() {
+    let mut plane = ControlPlane::start_with(1, &[]).await;
+    plane.servers[0].kill();
+    let backup = plane.etcd.back_up().await;
+    plane.start_servers().await;
+    let gateway = before(&plane).config("watches: {resumeWindow: 5m}").start().await;
+    for number in 0..100 {
+        plane.direct().create(CONFIG_MAPS, &named(&format!("c{number}"))).await;
+    }
+    let target =
+        format!("{CONFIG_MAPS}?watch=1&resourceVersion={}", plane.direct().version_of(CONFIG_MAPS).await);
+    let watch = gateway.client().call("GET", &target).watch().await;
+
+    plane.servers[0].kill();
+    plane.etcd.restore(&backup).await;
+    plane.start_servers().await;
+    let events = watch.rest().await;
+    assert!(
+        events.len() == 1 && events[0].code == 410 && events[0].object.to_string().contains("restored"),
+        "{events:?}"
+    );
+    // A new watch is left to behave as it would direct.
+    assert_eq!(
+        gateway.client().call("GET", &format!("{target}&timeoutSeconds=1")).watch().await.rest().await,
+        []
+    );
+}
+
+#[tokio::test]
+async fn a_moved_watch_keeps_its_deadline() {
+    let mut cluster = SimCluster::start(2);
+    let gateway = before_sims(&cluster).start().await;
+    let (client, target) =
+        (gateway.client(), format!("{CONFIG_MAPS}?watch=1&resourceVersion=1&timeoutSeconds=6"));
+    let watches = join_all((0..2).map(|_| client.call("GET", &target).watch())).await;
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    cluster.servers[0].kill().await;
+    assert_eq!(join_all(watches.into_iter().map(Watch::rest)).await, [[], []]);
+    let resumed_with = |seconds| {
+        cluster.servers[1]
+            .count(&format!("GET {CONFIG_MAPS}?watch=1&resourceVersion=1&timeoutSeconds={seconds}&"))
+    };
+    assert_eq!((1..=4).map(resumed_with).sum::<usize>(), 1);
+}
+
+#[tokio::test]
+async fn no_timeout_of_the_gateways_cuts_a_silent_watch_or_log() {
+    let rig = Scripted::new(1, async |_, _| {
+        let (answer, feed) = sim::feed("application/json");
+        tokio::spawn(async move {
+            tokio::time::sleep(Duration::from_secs(7)).await;
+            feed.event("ADDED", &object("late", 2)).await;
+            feed.closed().await;
+        });
+        answer
+    });
+    let gateway =
+        rig.launch().config("timeouts: {handshake: 2s, idle: 2s, dial: 2s, drain: 2s}").start().await;
+    let ways = [Protocol::Http2, Protocol::Http1].into_iter().flat_map(|protocol| {
+        ["/api/v1/pods?watch=1", "/api/v1/namespaces/a/pods/b/log?follow=true"]
+            .map(|target| (protocol, target))
+    });
+    let next = async |(protocol, target)| {
+        gateway.admin_dial().protocol(protocol).client().call("GET", target).watch().await.change().await
+    };
+    assert!(join_all(ways.map(next)).await.iter().all(|event| event.name == "late"));
+    assert_eq!(rig.count("GET"), 4);
+}
+
+#[tokio::test]
+async fn a_format_that_is_not_parsed_passes_through_at_once_and_untouched() {
+    const BYTES: &[u8] = b"\xd9\xd9\xf7\xa2 half an item";
+    let mut rig = Scripted::new(1, async |_, _| {
+        let (answer, feed) = sim::feed("application/cbor-seq");
+        tokio::spawn(async move {
+            feed.send(BYTES).await;
+            feed.closed().await;
+        });
+        answer
+    });
+    let gateway = rig.gateway().await;
+    let target = "/api/v1/pods?watch=1&resourceVersion=5";
+    let mut body = gateway
+        .client()
+        .call("GET", target)
+        .header("accept", "application/cbor")
+        .send()
+        .await
+        .unwrap()
+        .into_body();
+    assert_eq!(body.chunk().await.unwrap().unwrap(), BYTES);
+    assert_eq!((rig.count(&format!("GET {target}")), rig.count(&format!("GET {target}&"))), (1, 0));
+    rig.sims[0].kill().await;
+    assert!(body.chunk().await.unwrap().is_none_or(|chunk| chunk.is_empty()));
+}
+
+#[tokio::test]
+async fn a_server_that_ignores_versions_gets_no_event_repeated() {
+    let rig = Scripted::new(2, async |_, _| {
+        let (answer, feed) = sim::feed("application/json");
+        tokio::spawn(async move { feed.event("ADDED", &object("a", 7)).await });
+        answer
+    });
+    let gateway = rig.gateway().await;
+    let events =
+        gateway.client().call("GET", "/api/v1/pods?watch=1&resourceVersion=5").watch().await.rest().await;
+    assert_eq!((events.len(), gateway.metric("watch_ends_total", &[("reason", "rewound")]).await), (1, 1.0));
+}
+
+#[tokio::test]
+async fn an_event_larger_than_any_window_arrives_with_or_without_a_budget_to_gather_it() {
+    let rig = Scripted::new(1, async |_, seen: Seen| {
+        let (answer, feed) = sim::feed("application/json");
+        let from: u64 = seen.query("resourceVersion").unwrap().parse().unwrap();
+        tokio::spawn(async move {
+            let mut large = object("large", from + 1);
+            large["data"] = "x".repeat(3 << 20).into();
+            feed.event("ADDED", &large).await;
+            feed.event("BOOKMARK", &object("", from + 2)).await;
+            feed.event("ADDED", &object("small", from + 3)).await;
+        });
+        answer
+    });
+    for budget in ["128Mi", "0"] {
+        let gateway = rig.launch().config(&format!("limits: {{eventBuffer: {budget}}}")).start().await;
+        let dial = Dial { window: 65_535, ..gateway.admin_dial() };
+        let mut watch = dial.client().call("GET", "/api/v1/pods?watch=1&resourceVersion=10").watch().await;
+        for (name, version) in [("large", 11), ("small", 13)] {
+            let event = watch.next().await.unwrap().unwrap();
+            assert_eq!((&*event.name, event.version), (name, version), "{budget}");
+        }
+    }
+}
