@@ -7,6 +7,7 @@ pub mod client;
 pub mod control_plane;
 pub mod fleet;
 pub mod gateway;
+pub mod haproxy;
 pub mod metrics;
 pub mod parts;
 pub mod pki;

@@ -14,8 +14,9 @@ pub struct Tenant {
 
 #[derive(Debug, Default)]
 pub struct Shedder {
-    /// The weight and remaining ticks of each client that was sent away and has not come back. A quiet
-    /// one returns only with its next request, and must not be made up for by sending others.
+    /// For each client that was sent away and has not come back: its weight as a multiple of the mean,
+    /// and the ticks for which it is still expected. A quiet one returns only with its next request, and
+    /// must not be made up for by sending others.
     in_transit: VecDeque<(f64, u32)>,
     round: Option<Round>,
     resting: u32,
@@ -37,7 +38,8 @@ impl Shedder {
         arrivals: usize,
         random: &mut fastrand::Rng,
     ) -> Vec<usize> {
-        let mut loads = self.with_those_in_transit(loads, arrivals);
+        let typical = tenants.iter().map(|tenant| tenant.weight).sum::<f64>() / tenants.len().max(1) as f64;
+        let mut loads = self.with_those_in_transit(loads, typical, arrivals);
         if !self.should_shed(skew(&loads)) {
             return Vec::new();
         }
@@ -52,7 +54,7 @@ impl Shedder {
             if helps {
                 loads[place] -= weight;
                 loads[emptiest] += weight;
-                self.in_transit.push_back((weight, TRANSIT_TICKS));
+                self.in_transit.push_back((weight / typical, TRANSIT_TICKS));
             }
             helps
         };
@@ -64,7 +66,7 @@ impl Shedder {
         (self.round, self.resting, self.fruitless_rounds) = (None, 0, 0);
     }
 
-    fn with_those_in_transit(&mut self, loads: &[f64], arrivals: usize) -> Vec<f64> {
+    fn with_those_in_transit(&mut self, loads: &[f64], typical: f64, arrivals: usize) -> Vec<f64> {
         self.in_transit.drain(..arrivals.min(self.in_transit.len()));
         self.in_transit.retain_mut(|(_, ticks)| {
             *ticks -= 1;
@@ -73,7 +75,7 @@ impl Shedder {
         let mut loads = loads.to_vec();
         for (weight, _) in &self.in_transit {
             let emptiest = emptiest(&loads);
-            loads.get_mut(emptiest).into_iter().for_each(|load| *load += weight);
+            loads.get_mut(emptiest).into_iter().for_each(|load| *load += weight * typical);
         }
         loads
     }

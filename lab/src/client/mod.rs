@@ -69,11 +69,7 @@ impl Client {
     }
 
     pub fn call(&self, method: &str, target: &str) -> Call {
-        let request = Request::builder()
-            .method(method)
-            .uri(target)
-            .header(header::USER_AGENT, "lab")
-            .body(Bytes::new());
+        let request = Request::builder().method(method).uri(target).body(Bytes::new());
         let call = Call { client: self.clone(), request: request.unwrap() };
         match &self.0.dial.token {
             Some(token) => call.header("authorization", format!("Bearer {token}")),
@@ -204,7 +200,8 @@ impl Call {
     }
 
     /// Returns at the head of the response.
-    pub async fn send(self) -> Result<Response<Body>, Cut> {
+    pub async fn send(mut self) -> Result<Response<Body>, Cut> {
+        self.request.headers_mut().entry(header::USER_AGENT).or_insert(http::HeaderValue::from_static("lab"));
         match self.client.0.dial.protocol {
             Protocol::Http2 => self.client.send_http2(&self.request).await,
             Protocol::Http1 | Protocol::Http1WithoutAlpn => self.client.send_http1(self.request).await,

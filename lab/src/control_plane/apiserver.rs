@@ -108,8 +108,8 @@ impl Apiserver {
 
     /// kubeadm's flags, but for the addresses.
     fn default_flags(&self) -> Vec<String> {
-        const POLICY: &str = "{apiVersion: audit.k8s.io/v1, kind: Policy, omitStages: [RequestReceived],
-            rules: [{level: None, users: [system:apiserver]}, {level: Metadata}]}";
+        const POLICY: &str = "apiVersion: audit.k8s.io/v1\nkind: Policy\nomitStages: [RequestReceived]\n\
+            rules: [{level: None, users: ['system:apiserver']}, {level: Metadata}]";
         let tokens =
             self.sandbox.write("tokens.csv", format!("{},token-user,uid-1,system:masters\n", super::TOKEN));
         let (pki, address) = (self.pki.dir.display(), self.address());
