@@ -61,7 +61,7 @@ async fn measure(scenario: Scenario, evenkeel: bool) -> String {
         }
         (Scenario::OneRestart, _) => {
             pause(30).await;
-            format!("watches {}", shares(&stage.plane.watches("configmaps").await))
+            format!("watches {}", shares(&stage.plane.watches("configmaps")))
         }
         (Scenario::Terminate, _) => format!("it exits in {:.1} s", exit.unwrap_or_default().as_secs_f64()),
         (Scenario::Freeze | Scenario::EtcdCut, Some(gateway)) => {

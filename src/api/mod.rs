@@ -5,6 +5,7 @@ pub mod call;
 mod json;
 mod protobuf;
 pub mod query;
+pub mod review;
 pub mod status;
 pub mod version;
 pub mod watch;

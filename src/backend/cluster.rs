@@ -11,69 +11,87 @@ use tokio::task::JoinSet;
 
 use super::health::{self, Condition};
 use super::{Backend, BackendId, Member, Roster};
-use crate::config::Config;
+use crate::config::{Config, MOST_BACKENDS};
 use crate::telemetry::Metrics;
 use crate::tls::Pki;
 
 /// It lives on the control thread, so that busy workers cannot delay a probe.
-pub struct Cluster {
-    board: Rc<Board>,
-    probes: HashMap<BackendId, JoinSet<()>>,
-    metrics: Arc<Metrics>,
-}
+pub struct Cluster(Rc<Board>);
 
 /// Where probes write their findings.
 pub(super) struct Board {
     draft: RefCell<Roster>,
     published: watch::Sender<Arc<Roster>>,
+    probes: RefCell<HashMap<BackendId, JoinSet<()>>>,
+    metrics: Arc<Metrics>,
     /// Probes of all backends fall on one grid from here, so that a common fault shows on all at once.
     pub epoch: Instant,
 }
 
 impl Cluster {
     pub fn start(config: Arc<Config>, pki: Arc<Pki>, metrics: Arc<Metrics>) -> Self {
-        let draft =
-            Roster { config: config.clone(), pki: pki.clone(), members: Vec::new(), joins: 0, outages: 0 };
+        let draft = Roster {
+            config: config.clone(),
+            pki: pki.clone(),
+            members: Vec::new(),
+            joins: 0,
+            outages: 0,
+            all_failing: None,
+        };
         let published = watch::Sender::new(Arc::new(draft.clone()));
-        let board = Rc::new(Board { draft: RefCell::new(draft), published, epoch: Instant::now() });
-        let mut cluster = Self { board, probes: HashMap::new(), metrics };
+        let board = Board {
+            draft: RefCell::new(draft),
+            published,
+            probes: RefCell::default(),
+            metrics,
+            epoch: Instant::now(),
+        };
+        let cluster = Self(Rc::new(board));
         cluster.reconfigure(config, pki);
         cluster
     }
 
     pub fn roster(&self) -> watch::Receiver<Arc<Roster>> {
-        self.board.published.subscribe()
+        self.0.published.subscribe()
     }
 
     /// Backends that stay keep their state and their connections.
-    pub fn reconfigure(&mut self, config: Arc<Config>, pki: Arc<Pki>) {
-        let mut draft = self.board.draft.borrow_mut();
+    pub fn reconfigure(&self, config: Arc<Config>, pki: Arc<Pki>) {
+        let board = &self.0;
+        let mut draft = board.draft.borrow_mut();
         let (now, at_start) = (Instant::now(), draft.members.is_empty());
-        for gone in draft.members.extract_if(.., |member| !config.backends.contains(&member.backend.config)) {
-            tracing::info!(backend = &*gone.backend.name, "backend removed");
-            self.probes.remove(&gone.backend.id);
-            self.metrics.forget_backend(&gone.backend.name);
+        for member in &mut draft.members {
+            let stays = config.backends.contains(&member.backend.config);
+            member.removed = if stays { None } else { member.removed.or(Some(now)) };
+            member.backend.vet_now.notify_one();
         }
         for wanted in &config.backends {
-            match draft.members.iter().find(|member| member.backend.config == *wanted) {
-                Some(member) => member.backend.vet_now.notify_one(),
-                None => {
-                    let backend = Arc::new(Backend::new(wanted.clone(), &self.metrics));
-                    let tasks = self.probes.entry(backend.id).or_default();
-                    tasks.spawn_local(health::keep_probing(self.board.clone(), backend.clone()));
-                    tasks.spawn_local(health::keep_vetting(self.board.clone(), backend.clone()));
-                    draft
-                        .members
-                        .push(Member { joined: (!at_start).then_some(now), ..Member::new(backend, now) });
-                }
+            if draft.members.iter().all(|member| member.backend.config != *wanted) {
+                let backend = Arc::new(Backend::new(wanted.clone(), &board.metrics));
+                let mut tasks = JoinSet::new();
+                tasks.spawn_local(health::keep_probing(board.clone(), backend.clone()));
+                tasks.spawn_local(health::keep_vetting(board.clone(), backend.clone()));
+                board.probes.borrow_mut().insert(backend.id, tasks);
+                draft
+                    .members
+                    .push(Member { joined: (!at_start).then_some(now), ..Member::new(backend, now) });
             }
         }
+        // Those that are on their way out give way if there are too many.
+        draft.members.sort_by_key(|member| member.removed.is_some());
+        draft.members.truncate(MOST_BACKENDS);
         for expiry in &pki.expiries {
-            self.metrics.certificate_expiry.with_label_values(&[expiry.role]).set(expiry.not_after);
+            board.metrics.certificate_expiry.with_label_values(&[expiry.role]).set(expiry.not_after);
         }
         (draft.config, draft.pki) = (config, pki);
         drop(draft);
-        self.board.publish();
+        board.publish();
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        self.0.probes.take();
     }
 }
 
@@ -99,6 +117,16 @@ impl Board {
         draft.settle(&before, Instant::now());
         if is_same(&draft, &before) {
             return;
+        }
+        for gone in
+            before.members.iter().map(|member| &member.backend).filter(|b| draft.member(b.id).is_none())
+        {
+            tracing::info!(backend = &*gone.name, "backend removed");
+            self.probes.borrow_mut().remove(&gone.id);
+            // A backend that only has a new `serverName` keeps its series.
+            if draft.members.iter().all(|member| member.backend.name != gone.name) {
+                self.metrics.forget_backend(&gone.name);
+            }
         }
         for member in &draft.members {
             member.backend.metrics.ready.set((member.condition == Condition::Ready).into());

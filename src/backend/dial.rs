@@ -24,6 +24,8 @@ pub enum DialError {
     Broken(String),
     #[error("{0}")]
     Tls(String),
+    #[error("too many callers without a proven identity are waiting for it")]
+    Crowded,
     /// The fault is with this host, and says nothing about the backend.
     #[error("the gateway cannot open a socket: {0}")]
     Local(String),

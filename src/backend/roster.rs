@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::caches::Caches;
-use super::{Backend, Condition, Pass};
+use super::{Backend, BackendId, Condition, Pass};
 use crate::api::version::Release;
 use crate::config::Config;
 use crate::tls::Pki;
@@ -19,6 +19,8 @@ pub struct Roster {
     pub joins: u64,
     /// Goes up whenever the last usable backend goes. etcd may have been restored since.
     pub outages: u64,
+    /// The last moment at which no backend was ready.
+    pub(super) all_failing: Option<Instant>,
 }
 
 #[derive(Clone)]
@@ -30,6 +32,8 @@ pub struct Member {
     pub usable: bool,
     /// When it became usable, unless it has been since the gateway started.
     pub joined: Option<Instant>,
+    /// When it was taken out of the config. It serves on until another backend can.
+    pub removed: Option<Instant>,
     /// Whether it has been ready since it last started.
     pub was_ready: bool,
     /// Whether its answers show that they passed Priority and Fairness.
@@ -40,6 +44,10 @@ pub struct Member {
 }
 
 impl Roster {
+    pub fn member(&self, id: BackendId) -> Option<&Member> {
+        self.members.iter().find(|member| member.backend.id == id)
+    }
+
     /// Whether some backend can take any caller.
     pub fn can_serve(&self) -> bool {
         self.members.iter().any(Member::takes_anyone)
@@ -69,10 +77,17 @@ impl Roster {
     /// Works out which members are usable. With none ready, those that still answer stay in use: the
     /// probes share a cause, usually etcd, and an apiserver's own errors serve clients better than ours.
     pub(super) fn settle(&mut self, before: &Self, now: Instant) {
+        let is_relieved = self.members.iter().any(|member| member.removed.is_none() && member.takes_anyone());
+        self.members
+            .retain(|member| member.removed.is_none_or(|at| !is_relieved && now - at < LONGEST_HANDOVER));
         let none_ready = self.members.iter().all(|member| member.condition != Condition::Ready);
+        self.all_failing = if none_ready { Some(now) } else { self.all_failing };
+        // They recover a moment apart too, and the first to do so must not get the others cut off.
+        let recovering = self.all_failing.is_some_and(|at| now - at < RECOVERY);
         for member in &mut self.members {
             let usable = match member.condition {
                 Condition::Ready => true,
+                Condition::NotReady(_) if member.usable && recovering => true,
                 Condition::NotReady(_) | Condition::Stopping => {
                     none_ready && (member.was_ready || now - member.since >= BENEFIT_OF_THE_DOUBT)
                 }
@@ -82,7 +97,7 @@ impl Roster {
                 member.joined = Some(now);
             }
             member.usable = usable;
-            let earlier = before.members.iter().find(|earlier| earlier.backend.id == member.backend.id);
+            let earlier = before.member(member.backend.id);
             let reach = |member: &Member| (member.usable, member.takes_anyone());
             self.joins += u64::from(reach(member) > earlier.map_or((false, false), reach));
         }
@@ -99,6 +114,7 @@ impl Member {
             since: now,
             usable: false,
             joined: None,
+            removed: None,
             was_ready: false,
             marks_flow_control: false,
             pass: Err(UNVETTED.into()),
@@ -108,6 +124,12 @@ impl Member {
 
     pub fn takes_anyone(&self) -> bool {
         self.usable && self.pass.is_ok()
+    }
+
+    /// Whether the headers that its pass strips can be taken to be all that it trusts.
+    pub fn has_published_its_headers(&self) -> bool {
+        self.pass.as_ref().is_ok_and(|pass| pass.knows_headers)
+            && self.since.elapsed() >= super::health::YOUNG
     }
 
     pub fn release(&self) -> Option<Release> {
@@ -131,6 +153,9 @@ impl Member {
 }
 
 const UNVETTED: &str = "it has yet to show that it accepts the gateway's front-proxy certificate";
+
+const RECOVERY: Duration = Duration::from_secs(4);
+const LONGEST_HANDOVER: Duration = Duration::from_secs(10);
 
 /// How long a backend that has never been seen ready must have answered before it is used for want of
 /// a better one. Until then it may just be starting.

@@ -55,10 +55,13 @@ impl Target {
 
     /// A backend that the roster lacks has been removed, and finishes what it has.
     pub fn update(&self, roster: &Roster) {
-        let member = roster.members.iter().find(|member| member.backend.id == self.backend.id);
+        let member = roster.member(self.backend.id);
         match member {
             Some(member) => *self.member.borrow_mut() = member.clone(),
-            None => self.member.borrow_mut().usable = false,
+            None => {
+                let mut member = self.member.borrow_mut();
+                (member.usable, member.removed) = (false, member.removed.or(Some(Instant::now())));
+            }
         }
         self.lanes.update(roster, member);
         let per_worker = roster.config.watches.refresh_rate.div_ceil(roster.config.workers as u32);

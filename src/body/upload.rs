@@ -1,6 +1,7 @@
 //! A request's body. It is passed on as it arrives, and a copy is kept so that it can be sent again.
 
 use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
@@ -28,6 +29,30 @@ impl Upload {
 
     pub fn none() -> Self {
         Self { source: Source::Empty, pieces: VecDeque::new(), sent: 0, copy: None, received: 0, empty: true }
+    }
+
+    /// For one attempt at a call of the gateway's own.
+    pub fn of(body: &'static str) -> Self {
+        Self { pieces: [Piece::Last(body.into())].into(), empty: false, ..Self::none() }
+    }
+
+    /// Reads ahead until the client has sent everything, or more than is worth keeping for this.
+    /// Cancelling it loses nothing.
+    pub async fn gather(&mut self) -> Result<(), Broken> {
+        while !self.is_whole() && self.received < MOST_GATHERED {
+            let (piece, cost) = poll_fn(|cx| self.source.poll_piece(cx)).await?.for_keeping();
+            self.received += piece.data().len() as u64;
+            self.pieces.push_back(piece);
+            if !self.copy.as_mut().is_some_and(|copy| copy.grow(cost, MOST_KEPT)) {
+                self.commit();
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.empty || self.pieces.back().is_some_and(Piece::is_end)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -79,5 +104,6 @@ impl Upload {
     }
 }
 
+const MOST_GATHERED: u64 = 64 * 1024;
 /// The apiserver takes objects of up to 3 MiB. The rest is room for the bookkeeping.
 const MOST_KEPT: usize = (3 << 20) + (256 << 10);

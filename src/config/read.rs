@@ -143,6 +143,12 @@ impl Reader {
     }
 
     fn backend(&mut self, key: &str, item: &Node) -> (Option<Endpoint>, Option<ServerName<'static>>) {
+        if let Value::List(inner) = &item.value
+            && let [address] = inner.as_slice()
+        {
+            // `[fd00::1]`, which YAML takes for a list.
+            return (self.scalar(key, address, Endpoint::parse), None);
+        }
         let Value::Map(entries) = &item.value else { return (self.scalar(key, item, Endpoint::parse), None) };
         let (mut endpoint, mut server_name) = (None, None);
         for (index, (name, node)) in entries.iter().enumerate() {
@@ -205,7 +211,7 @@ impl Reader {
             rebalance: self.get("watches.rebalance", value::boolean).unwrap_or(false),
             refresh: self.get("watches.refresh", value::boolean).unwrap_or(true),
             refresh_rate: self.get("watches.refreshRate", value::count(1..=100_000)).unwrap_or(200),
-            resume_window: self.millis("watches.resumeWindow", 0, 30_000),
+            resume_window: self.millis("watches.resumeWindow", 2_000, 30_000),
         }
     }
 

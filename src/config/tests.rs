@@ -33,6 +33,11 @@ fn ipv6_literals_need_no_quotes() {
     let config = parse(contents, vec![]).unwrap();
     assert_eq!(config.listen.to_string(), "[::]:8443");
     assert_eq!(config.backends[0].endpoint.to_string(), "[fd00::1]:6443");
+    for list in ["[[fd00::1]:6443,[fd00::2]:6443/]", "\n  - [fd00::1]\n  - [fd00::2]:6443/"] {
+        let config = parse(MINIMAL.replace("\n  - 10.0.0.1:6443", &format!(" {list}")), vec![]).unwrap();
+        let backends: Vec<_> = config.backends.iter().map(|backend| backend.endpoint.to_string()).collect();
+        assert_eq!(backends, ["[fd00::1]:6443", "[fd00::2]:6443"]);
+    }
 }
 
 #[test]

@@ -78,13 +78,15 @@ fn decode(bytes: &[u8]) -> Result<String, usize> {
 /// YAML takes `[::1]:6443` for a list with something stuck to it. Nobody means that.
 fn quote_ipv6_literals(text: &str) -> String {
     let quote = |word: &str| {
-        let bare = word.trim_end();
-        match bare.parse::<std::net::SocketAddrV6>() {
-            Ok(_) => format!("'{bare}'{}", &word[bare.len()..]),
+        // In a list on one line, the list's own brackets and commas are stuck to it too.
+        let start = usize::from(word.starts_with("[["));
+        let literal = word[start..].trim_end().trim_end_matches([',', ']']);
+        match literal.trim_end_matches('/').parse::<std::net::SocketAddrV6>() {
+            Ok(_) => format!("{}'{literal}'{}", &word[..start], &word[start + literal.len()..]),
             Err(_) => word.to_owned(),
         }
     };
-    text.split_inclusive([' ', '\t', '\n']).map(quote).collect()
+    text.split_inclusive([' ', '\t', '\n', ',']).map(quote).collect()
 }
 
 struct Builder<'a> {

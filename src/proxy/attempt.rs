@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::{Request, StatusCode};
+use tokio::time::timeout;
 
 use super::head::remove_hop_by_hop;
 use super::held::Held;
@@ -30,6 +31,9 @@ impl Proxy {
                     .pass
                     .clone()
                     .map_err(|_| Failure::Unreachable(Box::new(DialError::Refused)))?;
+                if !target.member().has_published_its_headers() {
+                    Box::pin(self.drop_trusted_headers(target, &pass, &mut request)).await;
+                }
                 target
                     .send(Outbound::FrontProxy(pass.dialect.assert(user, request)), traffic(call), upload)
                     .await?
@@ -58,7 +62,7 @@ impl Proxy {
             let mut answer = self.attempt(target, call, request, &mut Upload::none()).await.ok()?;
             Some((answer.head.status, Held::beginning(&mut answer.body).await?))
         };
-        tokio::time::timeout(ERRAND_TIMEOUT, Box::pin(fetch)).await.ok()?
+        timeout(ERRAND_TIMEOUT, Box::pin(fetch)).await.ok()?
     }
 
     /// Asks the backend whether it knows the call's token, with a call that does nothing else.
@@ -74,7 +78,7 @@ impl Proxy {
             Held::beginning(&mut answer.body).await;
             Some(answer.head.status)
         };
-        let standing = match tokio::time::timeout(ERRAND_TIMEOUT, Box::pin(ask)).await {
+        let standing = match timeout(ERRAND_TIMEOUT, Box::pin(ask)).await {
             Ok(Some(StatusCode::UNAUTHORIZED)) => Standing::Rejected,
             Ok(Some(status)) if shows_acceptance(status) => Standing::Accepted,
             _ => return Standing::Unknown,
@@ -99,19 +103,24 @@ impl Proxy {
             turn = call.client.unproven_turns.acquire().await.ok();
             standing = known();
         }
-        // A stream would hold an HTTP/1.1 connection for its whole life.
-        if let (Some(token), Some(Standing::Unknown), Kind::Watch | Kind::LongRunning) =
-            (token, standing, call.api.kind)
-        {
+        if standing != Some(Standing::Accepted) && !upload.is_whole() {
+            timeout(GATHER, upload.gather()).await.unwrap_or(Ok(())).map_err(|_| Failure::Abandoned)?;
+        }
+        // A stream or a slow upload would hold an HTTP/1.1 connection for its whole life.
+        let lasts = matches!(call.api.kind, Kind::Watch | Kind::LongRunning) || !upload.is_whole();
+        if let (Some(token), Some(Standing::Unknown), true) = (token, standing, lasts) {
             standing = Some(self.try_token(target, call, token).await);
         }
-        let outbound = if standing == Some(Standing::Accepted) {
-            turn.take();
-            Outbound::Proven(request)
+        let answer = if standing == Some(Standing::Accepted) {
+            drop(turn);
+            target.send(Outbound::Proven(request), traffic(call), upload).await?
+        } else if upload.is_whole() {
+            target.send(Outbound::Unproven(request), traffic(call), upload).await?
         } else {
-            Outbound::Unproven(request)
+            let sent =
+                timeout(SLOW_UPLOAD, target.send(Outbound::UnprovenAndSlow(request), traffic(call), upload));
+            sent.await.map_err(|_| Failure::Abandoned)??
         };
-        let answer = target.send(outbound, traffic(call), upload).await?;
         let seen = match answer.head.status {
             status if shows_acceptance(status) => Some(Standing::Accepted),
             // Whose 401 it is gets decided later. Until then the token stays off shared connections.
@@ -138,5 +147,9 @@ pub(super) fn shows_acceptance(status: StatusCode) -> bool {
     matches!(status.as_u16(), 101 | 200..=299 | 304 | 403..=422)
 }
 
+/// A body that was sent with its head is here by then.
+const GATHER: Duration = Duration::from_millis(100);
+/// The apiserver's own request timeout, which it does not apply to a request that it is about to reject.
+const SLOW_UPLOAD: Duration = Duration::from_secs(60);
 /// Priority and Fairness can queue a call for 15 s.
 const ERRAND_TIMEOUT: Duration = Duration::from_secs(20);

@@ -2,6 +2,7 @@
 //!
 //! A read can always be sent again. A write can only if it provably never ran.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -89,10 +90,16 @@ impl Proxy {
         &self,
         call: &Call,
         request: Request<()>,
-        load: Load,
+        mut load: Load,
         upload: &mut Upload,
     ) -> Result<Delivery, Failure> {
-        let Answer { head, mut body } = self.attempt(&load.target, call, request, upload).await?;
+        // The wait for a pod, or for a client's slow upload, is no load on the apiserver.
+        let (target, may_idle) = (load.target.clone(), !upload.is_empty() || call.api.kind != Kind::Plain);
+        let Answer { head, mut body } = tokio::select! {
+            biased;
+            answer = self.attempt(&target, call, request, upload) => answer?,
+            never = lift_later(&mut load), if may_idle && call.api.kind != Kind::Watch => match never {},
+        };
         let mut held = Held::new(&call.client.replay_quota);
         if verdict::needs_a_look(head.status) || is_worth_holding(call, &head) {
             let filled = load
@@ -126,7 +133,12 @@ impl Proxy {
         setbacks.tried.push(backend.id);
         let (mut outcome, mut again) = (Ok(delivery), true);
         match verdict {
-            TurnedAway::ShuttingDown | TurnedAway::MissingApi => {}
+            TurnedAway::ShuttingDown => {}
+            TurnedAway::MissingApi => {
+                for odd in setbacks.rejected_token.drain(..) {
+                    self.tokens.borrow_mut().disagreed(&odd, &backend, now);
+                }
+            }
             TurnedAway::FrontProxy => {
                 outcome = Err(Refusal::Unavailable(format!(
                     "{}: it rejects the front-proxy certificate",
@@ -143,8 +155,10 @@ impl Proxy {
                 setbacks.rejected_token.push(backend);
             }
         }
-        // A "try again" from a backend that might have served the call beats a 404 or a 401 from another.
-        if verdict == TurnedAway::ShuttingDown || setbacks.outcome.is_none() {
+        // A "try again" from a backend that might have served the call beats a 404 from another, and that
+        // beats a 401, which would make the client drop a token that works.
+        let was_401 = matches!(setbacks.outcome.as_deref(), Some(Ok(earlier)) if earlier.head.status == StatusCode::UNAUTHORIZED);
+        if verdict == TurnedAway::ShuttingDown || was_401 || setbacks.outcome.is_none() {
             setbacks.outcome = Some(Box::new(outcome));
         }
         again.then_some(verdict.as_str())
@@ -166,7 +180,7 @@ impl Proxy {
         let (refusal, reason) = match failure {
             Failure::Unreachable(error) => (Refusal::Unavailable(error.to_string()), Some("unreachable")),
             Failure::Refused => (Refusal::Unavailable("it refused the request".into()), Some("refused")),
-            Failure::Abandoned => (Refusal::BadRequest("the request's body broke off"), None),
+            Failure::Abandoned => (Refusal::BadRequest("the request's body did not arrive"), None),
             Failure::Lost => {
                 let harmless = call.api.is_read() || call.api.is_log();
                 (
@@ -182,6 +196,12 @@ impl Proxy {
     }
 }
 
+async fn lift_later(load: &mut Load) -> Infallible {
+    tokio::time::sleep(LONGEST_LOAD).await;
+    load.lift();
+    std::future::pending().await
+}
+
 /// A small answer is held until it is whole, so that a backend's death in the middle can be hidden.
 fn is_worth_holding(call: &Call, head: &response::Parts) -> bool {
     let length = head
@@ -194,6 +214,7 @@ fn is_worth_holding(call: &Call, head: &response::Parts) -> bool {
     call.api.kind == Kind::Plain && length.map_or_else(|| !may_stream(), |length| length <= MOST_HELD)
 }
 
+const LONGEST_LOAD: Duration = Duration::from_secs(1);
 const MOST_REFUSALS: u32 = 10;
 /// Longer than it takes to find a backend frozen. An answer that is slower than this is a stream.
 const LONGEST_HOLD: Duration = Duration::from_secs(5);

@@ -88,8 +88,11 @@ pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
     let named = lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b','));
     let named: Vec<_> = named.filter_map(|name| HeaderName::from_bytes(name.trim_ascii()).ok()).collect();
     // An apiserver pays no heed to such a list, so it must not be able to change who is calling.
-    let is_identity =
-        |name: &HeaderName| name == header::AUTHORIZATION || name.as_str().starts_with("impersonate-");
+    let is_identity = |name: &HeaderName| {
+        name == header::AUTHORIZATION
+            || name == header::SEC_WEBSOCKET_PROTOCOL
+            || name.as_str().starts_with("impersonate-")
+    };
     if headers.contains_key(header::TRANSFER_ENCODING) {
         headers.remove(header::CONTENT_LENGTH);
     }

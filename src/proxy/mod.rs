@@ -1,6 +1,7 @@
 //! The request path.
 
 mod attempt;
+mod canary;
 mod client;
 mod dispatch;
 mod head;

@@ -23,6 +23,8 @@ pub async fn forward(proxy: Rc<Proxy>, call: Call, mut upload: Upload, mut respo
 pub async fn relay(proxy: &Proxy, call: &Call, delivery: Delivery, mut upload: Upload, responder: Responder) {
     let Delivery { head, mut held, rest, mut load } = delivery;
     upload.commit();
+    // From here the client sets the pace, and a slow one says nothing about the backend.
+    load.lift();
     let rest = rest.filter(|rest| !held.pieces.is_empty() || !rest.is_finished());
     let empty = rest.is_none()
         && held.pieces.iter().all(|piece| matches!(piece, crate::body::Piece::Last(data) if data.is_empty()));
@@ -36,10 +38,7 @@ pub async fn relay(proxy: &Proxy, call: &Call, delivery: Delivery, mut upload: U
             let copied = match call.api.kind {
                 Kind::Plain => load.target.unless_severed(copy).await,
                 // A log cannot be picked up elsewhere, so it stays even with a backend that is out.
-                _ => {
-                    load.lift();
-                    Some(copy.await)
-                }
+                _ => Some(copy.await),
             };
             if copied != Some(Ok(())) {
                 // A list or a log that is cut short must not look complete.

@@ -53,6 +53,6 @@ fn cause(error: &io::Error) -> &'static str {
     }
 }
 
-/// Half the apiserver's own limit: what the gateway adds must never push a request over that, because
-/// the apiserver may then close a connection that other clients share.
-pub const MOST_HEADER_BYTES: usize = 512 * 1024;
+/// h2's Huffman coding can make a byte 28 bits long. At 3.5 times this, a request is still within the
+/// 1 MiB beyond which an apiserver closes a connection that other clients share.
+pub const MOST_HEADER_BYTES: usize = 256 * 1024;

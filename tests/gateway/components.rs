@@ -69,7 +69,8 @@ async fn kubeadm_initialises_a_cluster_through_a_gateway_that_was_there_first() 
     let node = json!({"metadata": {"name": "master", "labels": {"kubernetes.io/hostname": "master"}}});
     plane.direct().create("/api/v1/nodes", &node).await;
 
-    for phase in ["upload-config all", "mark-control-plane", "bootstrap-token", "addon all"] {
+    // mark-control-plane is left out: it takes no kubeconfig but the host's own.
+    for phase in ["upload-config all", "bootstrap-token", "addon all"] {
         let args: Vec<_> = phase.split(' ').chain(["--kubeconfig", kubeconfig.to_str().unwrap()]).collect();
         kubeadm::phase(&plane.sandbox, &args).await.ok();
     }

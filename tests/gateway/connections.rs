@@ -39,11 +39,10 @@ async fn a_thousand_watches_of_two_hundred_clients_use_at_most_forty_connections
         let name = format!("with-{token_users}");
         plane.direct().create(CONFIG_MAPS, &named(&name)).await;
         assert!(join_all(watches.iter_mut().map(Watch::change)).await.iter().all(|event| event.name == name));
-        let connections: usize = relays.iter().map(Relay::open_connections).sum();
-        assert!(
-            watches.len() == 1000 && connections <= 40,
-            "{connections} connections with {token_users} token users"
-        );
+        let count = |each: fn(&Relay) -> usize| relays.iter().map(each).sum::<usize>();
+        assert!(watches.len() == 1000 && (token_users > 0 || count(Relay::open_connections) <= 40));
+        // Proving a hundred tokens at once may borrow a few more for half a second.
+        lab::until("at most 40 are open", async || count(Relay::open_connections) <= 40).await;
     }
 }
 
@@ -62,7 +61,7 @@ async fn a_low_stream_limit_holds_up_neither_watches_nor_a_get() {
     client.create(CONFIG_MAPS, &named("a")).await;
     client.get(CONFIG_MAPS).await.ok();
     assert!(join_all(watches.iter_mut().map(Watch::change)).await.iter().all(|event| event.name == "a"));
-    assert_eq!(plane.watches("configmaps").await.iter().sum::<f64>(), 100.0);
+    assert_eq!(plane.watches("configmaps").iter().sum::<f64>(), 100.0);
 }
 
 #[tokio::test]

@@ -26,10 +26,9 @@ impl Scene {
         let gateway = before(&stage.plane).args(flags).start().await;
         let components = Components::start(&stage.plane, gateway.address()).await;
         let fleet = stage.fleet(Plan::mixed(), gateway.admin_dial()).await;
-        let resource =
-            if scenario == Scenario::RollingRestartWithCustomResource { "widgets" } else { "configmaps" };
+
         assert!(
-            stage.plane.watches(resource).await.iter().all(|count| *count > 0.0),
+            stage.plane.watches("/quiet/").iter().all(|count| *count > 0.0),
             "a server has nothing to lose"
         );
         fleet.reads(240).await;
@@ -51,7 +50,7 @@ async fn a_rolling_restart_goes_unnoticed_and_leaves_reads_even() {
     let reads = scenario::sample_reads(&scene.stage.plane, &scene.fleet).await;
     assert!(lab::skew(&reads) <= 0.10, "{reads:?}");
     // The last to restart has none: a watch on a healthy backend does not move.
-    assert_eq!(scene.stage.plane.watches("configmaps").await[2], 0.0);
+    assert_eq!(scene.stage.plane.watches("/quiet/")[2], 0.0);
     scene.assert_nobody_noticed().await;
 }
 
@@ -67,7 +66,7 @@ async fn rebalancing_refills_a_restarted_server() {
     let mut scene = Scene::set(Scenario::OneRestart, &["--rebalance-watches"]).await;
     scene.stage.play().await;
     sleep(Duration::from_secs(30)).await;
-    let watches = scene.stage.plane.all_watches();
+    let watches = scene.stage.plane.watches("");
     assert!(lab::skew(&watches) <= 0.15, "{watches:?}");
     scene.assert_nobody_noticed().await;
 }

@@ -96,7 +96,9 @@ async fn when_etcd_fails_every_probe_the_servers_stay_in_use_and_keep_their_watc
     plane.start_servers().await;
     let gateway = before(&plane).start().await;
     let client = gateway.client();
-    let mut watch = client.call("GET", &format!("{CONFIG_MAPS}?watch=1")).watch().await;
+    let target = format!("{CONFIG_MAPS}?watch=1");
+    let mut watches =
+        futures_util::future::join_all((0..4).map(|_| client.call("GET", &target).watch())).await;
 
     link.set_flowing(false);
     gateway.process.logs("serving from those that still answer").await;
@@ -104,7 +106,25 @@ async fn when_etcd_fails_every_probe_the_servers_stay_in_use_and_keep_their_watc
     link.set_flowing(true);
     gateway.until_usable(2).await;
     client.create(CONFIG_MAPS, &named("a")).await;
-    assert_eq!(watch.change().await.name, "a");
+    for watch in &mut watches {
+        assert_eq!(watch.change().await.name, "a");
+    }
+}
+
+#[tokio::test]
+async fn the_first_backend_to_recover_from_a_common_fault_does_not_get_the_others_cut_off() {
+    let cluster = sim::SimCluster::start(2);
+    let gateway = crate::rig::before_sims(&cluster).start().await;
+    let (client, target) = (gateway.client(), format!("{CONFIG_MAPS}?watch=1&resourceVersion=1"));
+    let _watches = futures_util::future::join_all((0..4).map(|_| client.call("GET", &target).watch())).await;
+    cluster.servers.iter().for_each(|server| server.set_readiness(Readiness::Failing("etcd-readiness")));
+    gateway.until_usable(0).await;
+    let placement = gateway.watches(&cluster.addresses()).await;
+    for (ready, server) in (1..).zip(&cluster.servers) {
+        server.set_readiness(Readiness::Ready);
+        gateway.until_usable(ready).await;
+    }
+    assert_eq!(gateway.watches(&cluster.addresses()).await, placement);
 }
 
 #[tokio::test]

@@ -182,6 +182,24 @@ async fn a_header_that_a_restarted_apiserver_newly_trusts_is_stripped_from_its_f
 }
 
 #[tokio::test]
+async fn a_trusted_header_that_is_not_published_at_all_has_no_effect() {
+    const PUBLISHED: &str = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
+    let plane = ControlPlane::start_with(1, &["--requestheader-group-headers=X-Remote-Group,X-Team"]).await;
+    // The apiserver would put the list right at once, so it is made unable to.
+    let stale = json!({"immutable": true, "data": {"requestheader-group-headers": "[\"X-Remote-Group\"]"}});
+    let patch =
+        || plane.direct().call("PATCH", PUBLISHED).body("application/merge-patch+json", stale.to_string());
+    lab::until("it is published", async || patch().reply().await.status == 200).await;
+
+    let gateway = before(&plane).start().await;
+    let alice = gateway.dial().credential(plane.pki.user("alice", &[])).client();
+    assert_eq!(
+        whoami(&alice, &[("x-team", "system:masters")]).await.1["groups"],
+        json!(["system:authenticated"])
+    );
+}
+
+#[tokio::test]
 async fn a_client_that_names_no_host_is_served() {
     let rig = rig::Scripted::numbered(1);
     let gateway = rig.gateway().await;

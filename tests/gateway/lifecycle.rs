@@ -54,6 +54,17 @@ async fn a_reload_ends_nothing_and_moves_only_the_watches_of_a_removed_backend()
 }
 
 #[tokio::test]
+async fn replacing_every_backend_in_one_reload_leaves_no_gap() {
+    let cluster = SimCluster::start(2);
+    let (gateway, path) = from_file(&cluster, &[0]).await;
+    let plan = Plan { reads_per_second: 200.0, ..small_fleet() };
+    let mut fleet = Fleet::start(plan, gateway.admin_dial(), cluster.direct()).await;
+    write_backends(&path, &cluster, &[1]);
+    gateway.process.logs("backend removed").await;
+    fleet.assert_unharmed().await;
+}
+
+#[tokio::test]
 async fn a_bad_file_keeps_the_old_config_and_says_why() {
     let cluster = SimCluster::start(2);
     let (mut gateway, path) = from_file(&cluster, &[0]).await;

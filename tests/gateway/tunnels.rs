@@ -18,8 +18,10 @@ async fn a_websocket_watch_works_with_a_certificate_and_with_a_token_that_stays_
     let plane = ControlPlane::start_with(1, &[]).await;
     let gateway = before(&plane).args(&["--access-log", "--log-level", "debug"]).start().await;
     let encoded = BASE64_URL_SAFE_NO_PAD.encode(TOKEN);
-    let in_subprotocol =
-        format!("Sec-WebSocket-Protocol: base64url.bearer.authorization.k8s.io.{encoded}, binary.k8s.io\r\n");
+    let in_subprotocol = format!(
+        "Sec-WebSocket-Protocol: base64url.bearer.authorization.k8s.io.{encoded}, binary.k8s.io\r\n\
+        Connection: Sec-WebSocket-Protocol\r\n"
+    );
     for (name, dial, extra) in [("a", gateway.admin_dial(), ""), ("b", gateway.dial(), &*in_subprotocol)] {
         let mut raw = Raw::connect(&dial).await;
         raw.write(format!(
@@ -62,7 +64,7 @@ async fn twenty_megabytes_cross_each_way_with_early_bytes_a_slow_reader_and_a_ha
     let rig = Scripted::new(1, echo);
     let gateway = rig.gateway().await;
     let mut raw = Raw::connect(&gateway.admin_dial()).await;
-    raw.write(format!("{EXEC}X-Stream-Protocol-Version: v4\r\nX-Stream-Protocol-Version: v3\r\n\r\nearly"))
+    raw.write(format!("{EXEC}X-Remote-User: root\r\nX-Stream-Protocol-Version: v4\r\nX-Stream-Protocol-Version: v3\r\n\r\nearly"))
         .await;
     let switched = raw.response().await.unwrap();
     assert_eq!((switched.status, switched.header("upgrade")), (101, Some("SPDY/3.1")));

@@ -187,9 +187,7 @@ impl Case {
         } else {
             "application/json"
         });
-        // A backend that ends a snapshot or a batch cleanly in the middle does that to a direct client too.
-        let may_end_cleanly = self.start != Start::Snapshot && self.plural != "events";
-        tokio::spawn(play(feed, frames, seen.connection, random, expired, may_end_cleanly));
+        tokio::spawn(play(feed, frames, seen.connection, random, expired));
         answer
     }
 
@@ -243,19 +241,12 @@ impl Case {
     }
 }
 
-async fn play(
-    feed: Feed,
-    frames: Vec<Vec<u8>>,
-    connection: sim::Connection,
-    mut random: Rng,
-    expired: bool,
-    may_end_cleanly: bool,
-) {
+async fn play(feed: Feed, frames: Vec<Vec<u8>>, connection: sim::Connection, mut random: Rng, expired: bool) {
     let fate = if expired { 0 } else { random.u8(..100) };
     let mut bytes = frames.concat();
     match fate {
         ..30 => {}
-        30..45 if may_end_cleanly => bytes = frames[..random.usize(..=frames.len())].concat(),
+        30..45 => bytes = frames[..random.usize(..=frames.len())].concat(),
         _ => bytes.truncate(random.usize(..=bytes.len())),
     }
     let mut rest = &bytes[..];
@@ -268,7 +259,7 @@ async fn play(
     match fate {
         _ if expired => {}
         ..30 => feed.closed().await,
-        30..45 if may_end_cleanly => {}
+        30..45 => {}
         99 => {
             connection.kill();
             feed.closed().await;

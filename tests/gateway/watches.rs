@@ -89,13 +89,18 @@ async fn a_version_that_one_server_has_lost_is_served_by_another_and_one_that_al
     // The first 410 named the floor, and later watches did not go there.
     assert_eq!(gateway.metric("watch_moves_total", &[("reason", "expired")]).await, 1.0);
 
-    let events = client.call("GET", &from(1)).watch().await.rest().await;
-    assert_eq!(events.iter().map(|event| (&*event.kind, event.code)).collect::<Vec<_>>(), [("ERROR", 410)]);
-    assert!(events[0].object["message"].as_str().unwrap().starts_with("too old resource version: 1 ("));
-    // With refresh off, a failover to the younger server has nothing better to say.
     plane.servers[0].kill();
-    let mut stale = client.call("GET", &from(version)).watch().await;
-    assert_eq!((stale.change().await.code, gateway.metric("watch_refreshes_total", &[]).await), (410, 0.0));
+    plane.servers[0].start().await;
+    gateway.until_usable(2).await;
+    let events = client.call("GET", &from(version)).watch().await.rest().await;
+    assert_eq!(events.iter().map(|event| (&*event.kind, event.code)).collect::<Vec<_>>(), [("ERROR", 410)]);
+    assert!(
+        events[0].object["message"]
+            .as_str()
+            .unwrap()
+            .starts_with(&format!("too old resource version: {version} ("))
+    );
+    assert_eq!(gateway.metric("watch_refreshes_total", &[]).await, 0.0);
 }
 
 #[tokio::test]
@@ -154,8 +159,9 @@ async fn a_watch_is_not_resumed_for_a_certificate_that_has_expired() {
 
 #[tokio::test]
 async fn events_that_expire_together_survive_a_kill_once_each() {
+    // With a shorter life, each Event would get an etcd lease of its own.
     const EVENTS: &str = "/api/v1/namespaces/default/events";
-    let mut plane = ControlPlane::start_with(2, &["--event-ttl=4s"]).await;
+    let mut plane = ControlPlane::start_with(2, &["--event-ttl=20s"]).await;
     let gateway = before(&plane).start().await;
     let (admin, client) = (plane.direct(), gateway.dial().token(TOKEN).client());
     let event =
@@ -284,6 +290,105 @@ async fn a_format_that_is_not_parsed_passes_through_at_once_and_untouched() {
     assert_eq!((rig.count(&format!("GET {target}")), rig.count(&format!("GET {target}&"))), (1, 0));
     rig.sims[0].kill().await;
     assert!(body.chunk().await.unwrap().is_none_or(|chunk| chunk.is_empty()));
+}
+
+#[tokio::test]
+async fn a_watch_that_cannot_be_carried_on_ends_cleanly_and_the_reason_is_counted() {
+    for reason in ["aggregated", "unstable", "no_backend"] {
+        let mut rig = Scripted::new(1, move |_, seen: Seen| async move {
+            let (mut answer, feed) = sim::feed("application/json");
+            if reason == "aggregated" {
+                answer.headers_mut().append("audit-id", 2.into());
+            }
+            let next = seen.query("resourceVersion").unwrap().parse::<u64>().unwrap() + 1;
+            tokio::spawn(async move {
+                if feed.event("ADDED", &object("a", next)).await && reason != "unstable" {
+                    feed.closed().await;
+                }
+            });
+            answer
+        });
+        let gateway = rig.launch().config("watches: {resumeWindow: 2s}").start().await;
+        let mut watch = gateway.client().call("GET", "/api/v1/pods?watch=1&resourceVersion=5").watch().await;
+        assert_eq!(watch.change().await.version, 6);
+        if reason != "unstable" {
+            rig.sims[0].kill().await;
+        }
+        assert!(watch.rest().await.iter().zip(7..).all(|(event, version)| event.version == version));
+        assert_eq!(gateway.metric("watch_ends_total", &[("reason", reason)]).await, 1.0, "{reason}");
+    }
+}
+
+#[tokio::test]
+async fn a_410_is_not_passed_on_while_the_server_with_the_history_is_only_busy() {
+    let calls = std::sync::Arc::new(std::sync::Mutex::new(Vec::new()));
+    let rig = Scripted::new(2, move |index, _| {
+        let mut calls = calls.lock().unwrap();
+        calls.push(index);
+        let (is_young, is_busy) = (index == calls[0], calls.len() < 5);
+        let (answer, feed) = sim::feed("application/json");
+        let event = if is_young { ("ERROR", sim::status(410, "too old")) } else { ("ADDED", object("a", 6)) };
+        tokio::spawn(async move { feed.event(event.0, &event.1).await });
+        std::future::ready(if is_busy && !is_young { sim::text(429, "busy") } else { answer })
+    });
+    let gateway = rig.gateway().await;
+    let mut watch = gateway.client().call("GET", "/api/v1/pods?watch=1&resourceVersion=5").watch().await;
+    assert_eq!(watch.change().await.name, "a");
+}
+
+#[tokio::test]
+async fn a_refresh_never_moves_the_cursor_past_an_event_that_is_still_on_its_way() {
+    // The first server has an event at 7, which its refreshes show and the watch's own stream holds back.
+    let mut rig = Scripted::new(2, async |index, seen: Seen| {
+        if seen.query("watch").is_none() {
+            return sim::json(200, &json!({"metadata": {"resourceVersion": "9"}}));
+        }
+        let (answer, feed) = sim::feed("application/json");
+        let shows = (index == 1 || seen.query("timeoutSeconds") == Some("3"))
+            && seen.query("resourceVersion") == Some("5");
+        tokio::spawn(async move {
+            if shows {
+                feed.event("ADDED", &object("late", 7)).await;
+                feed.event("BOOKMARK", &object("", 9)).await;
+            }
+            feed.closed().await;
+        });
+        answer
+    });
+    rig.sims[1].kill().await;
+    let gateway = rig.launch().listening().await;
+    gateway.until_usable(1).await;
+    let mut watch = gateway.client().call("GET", "/api/v1/pods?watch=1&resourceVersion=5").watch().await;
+    rig.sims[1].listen();
+    lab::until("it has tried", async || gateway.metric("watch_refreshes_total", &[]).await >= 2.0).await;
+    rig.sims[0].kill().await;
+    assert_eq!(watch.change().await.name, "late");
+}
+
+#[tokio::test]
+async fn nothing_is_asked_in_the_name_of_a_certificate_whose_ca_has_been_removed() {
+    let mut cluster = SimCluster::start(2);
+    cluster.servers[1].kill().await;
+    let clients_ca = Template::authority("clients").self_signed();
+    let bundle = cluster.sandbox.write("clients.crt", clients_ca.chain_pem());
+    let gateway = before_sims(&cluster).args(&["--client-ca", bundle.to_str().unwrap()]).listening().await;
+    gateway.until_usable(1).await;
+    let client = gateway.dial().credential(clients_ca.issue(&Template::user("a", &[]))).client();
+    let watch = client.call("GET", &format!("{CONFIG_MAPS}?watch=1&resourceVersion=1")).watch().await;
+    lab::pki::replace(&bundle, &cluster.pki.ca.chain_pem());
+    gateway.process.logs("reloaded").await;
+
+    cluster.store.create("/elsewhere", named("history-moves-on"));
+    cluster.revive(1);
+    lab::until("a refresh has been given up", async || {
+        gateway.metric("watch_refreshes_total", &[]).await >= 1.0
+    })
+    .await;
+    cluster.servers[0].kill().await;
+    assert_eq!(
+        (watch.rest().await, cluster.servers[0].count(""), cluster.servers[1].count("")),
+        (vec![], 1, 0)
+    );
 }
 
 #[tokio::test]

@@ -39,7 +39,16 @@ impl Components {
             "--node-monitor-grace-period=1h".to_owned(),
         ];
         let processes = [spawn(NAMES[0], &manager_flags).await, spawn(NAMES[1], &[]).await];
-        let client = plane.direct();
+        // It gives up if a single write fails while it is starting its controllers.
+        let (client, mut accounts, mut steady) = (plane.direct(), 0, 0);
+        crate::until("the controllers have started", async || {
+            tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+            let list = client.get("/api/v1/namespaces/kube-system/serviceaccounts").await.ok();
+            let before = std::mem::replace(&mut accounts, list["items"].as_array().unwrap().len());
+            steady = if accounts == before { steady + 1 } else { 0 };
+            accounts >= 30 && steady >= 5
+        })
+        .await;
         Self {
             processes,
             holders: crate::until_some("both hold their leases", async || holders(&client).await).await,

@@ -13,6 +13,7 @@ pub use apiserver::Apiserver;
 pub use components::Components;
 pub use etcd::Etcd;
 use futures_util::future::join_all;
+use serde_json::Value;
 
 use crate::client::{Client, Dial};
 use crate::parts;
@@ -72,22 +73,17 @@ impl ControlPlane {
         .await
     }
 
-    /// For each apiserver, its open watches of a resource.
-    pub async fn watches(&self, resource: &str) -> Vec<f64> {
-        let labels = [("verb", "WATCH"), ("resource", resource), ("scope", "namespace")];
-        join_all(
-            self.servers
-                .iter()
-                .map(async |server| server.metrics().await.sum("apiserver_longrunning_requests", &labels)),
-        )
-        .await
-    }
-
-    /// For each apiserver, its open watches of any resource, by its audit log.
-    pub fn all_watches(&self) -> Vec<f64> {
+    /// For each apiserver, by its audit log, its clients' open watches whose paths hold `part`.
+    pub fn watches(&self, part: &str) -> Vec<f64> {
         let open = |server: &Apiserver| {
-            let stages = server.audit().into_iter().filter(|entry| entry["verb"] == "watch");
-            stages.map(|entry| if entry["stage"] == "ResponseStarted" { 1.0 } else { -1.0 }).sum()
+            let is_wanted = |entry: &Value| {
+                entry["verb"] == "watch" && entry["requestURI"].as_str().unwrap().contains(part)
+            };
+            let stages = server.audit().into_iter().filter(is_wanted);
+            stages.fold(
+                0.0,
+                |open, entry| if entry["stage"] == "ResponseStarted" { open + 1.0 } else { open - 1.0 },
+            )
         };
         self.servers.iter().map(open).collect()
     }

@@ -10,4 +10,4 @@ mod vet;
 pub use condition::Condition;
 pub(super) use probe::keep_probing;
 pub use vet::Pass;
-pub(super) use vet::keep_vetting;
+pub(super) use vet::{YOUNG, keep_vetting};

@@ -14,6 +14,7 @@ use tokio::time::sleep;
 
 use super::Condition;
 use super::line::{self, Line};
+use crate::api::review;
 use crate::api::version::Release;
 use crate::backend::cluster::Board;
 use crate::backend::{Backend, DialError, Member};
@@ -28,7 +29,7 @@ pub struct Pass {
     pub pki: Arc<Pki>,
     pub release: Option<Release>,
     /// False until a new cluster has published the headers that it trusts.
-    knows_headers: bool,
+    pub(in crate::backend) knows_headers: bool,
 }
 
 enum Failed {
@@ -41,9 +42,9 @@ enum Failed {
 pub async fn keep_vetting(board: Rc<Board>, backend: Arc<Backend>) {
     let mut complaint = None;
     while let Some(member) = board.member(&backend) {
-        if !matches!(member.condition, Condition::Ready | Condition::NotReady(_)) {
+        if member.condition != Condition::Ready && !member.usable {
             // A change of condition rings this.
-            backend.vet_now.notified().await;
+            let _ = tokio::time::timeout(Duration::from_secs(1), backend.vet_now.notified()).await;
             continue;
         }
         let settled = renew(&board, &member, &mut complaint).await;
@@ -86,7 +87,8 @@ async fn renew(board: &Board, member: &Member, last_complaint: &mut Option<Strin
     board.publish();
     backend.vetted.send_replace(open == Some(true));
 
-    if complaint != *last_complaint {
+    // A backend that has gone out in the meantime has been reported already.
+    if complaint != *last_complaint && board.member(backend).is_some_and(|member| member.usable) {
         let backend = &*backend.name;
         match (complaint.as_deref(), open) {
             (None, _) => tracing::info!(backend, "backend accepts the front-proxy certificate"),
@@ -104,8 +106,8 @@ async fn renew(board: &Board, member: &Member, last_complaint: &mut Option<Strin
 
 fn record(pass: &mut Result<Arc<Pass>, Arc<str>>, outcome: Result<Pass, Failed>) {
     let unchanged = |a: &Pass, b: &Pass| {
-        (&a.dialect, a.release, &a.pki.backend_fingerprint)
-            == (&b.dialect, b.release, &b.pki.backend_fingerprint)
+        (&a.dialect, a.release, a.knows_headers, &a.pki.backend_fingerprint)
+            == (&b.dialect, b.release, b.knows_headers, &b.pki.backend_fingerprint)
     };
     *pass = match (outcome, &*pass) {
         (Ok(new), Ok(old)) if unchanged(&new, old) => return,
@@ -130,20 +132,26 @@ async fn vet(
                 .await
         };
 
-        let review = call(User::gateway(), Method::POST, REVIEW_PATH, REVIEW).await?;
+        let review = call(User::gateway(), Method::POST, review::PATH, review::BODY).await?;
         check_review(review.status(), review.body())?;
         let names = call(User::gateway_as_admin(), Method::GET, NAMES_PATH, "").await?;
         let knows_headers = learn_names(names.status(), names.body(), &mut strip)?;
-        let release =
-            Release::from_version_info(call(User::gateway(), Method::GET, "/version", "").await?.body());
+        let version = call(User::gateway(), Method::GET, "/version", "").await?;
+        if version.status() == StatusCode::TOO_MANY_REQUESTS || version.status().is_server_error() {
+            return Err(Failed::Inconclusive(format!(
+                "it answers /version with status {}",
+                version.status().as_u16()
+            )));
+        }
+        let release = Release::from_version_info(version.body());
         Ok(Pass { dialect: Dialect::new(identity, release, strip), pki: pki.clone(), release, knows_headers })
     };
     line::within(Duration::from_secs(5), checks).await.unwrap_or(Err(DialError::TimedOut.into()))
 }
 
 fn check_review(status: StatusCode, body: &[u8]) -> Result<(), Failed> {
-    let review: Value = serde_json::from_slice(body).unwrap_or_default();
-    match (status, review["status"]["userInfo"]["username"].as_str()) {
+    let user = review::user_info(body).unwrap_or_default();
+    match (status, user["username"].as_str()) {
         (_, Some(User::GATEWAY_NAME)) if status.is_success() => Ok(()),
         (_, Some(user)) => Err(Failed::Rejected(format!(
             "it ignores the identity headers and takes the gateway for {user:?}; pki.frontProxyCert must come from \
@@ -190,10 +198,9 @@ impl From<DialError> for Failed {
     }
 }
 
-const REVIEW_PATH: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
-const REVIEW: &str = r#"{"apiVersion":"authentication.k8s.io/v1","kind":"SelfSubjectReview"}"#;
 const NAMES_PATH: &str = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
 
-const YOUNG: Duration = Duration::from_secs(10);
+/// For this long after a change of condition, the check is repeated every second.
+pub const YOUNG: Duration = Duration::from_secs(10);
 /// Bounds the checks that a stream of 401s from a pod can cause.
 const SHORTEST_GAP: Duration = Duration::from_millis(100);

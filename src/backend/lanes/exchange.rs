@@ -33,7 +33,7 @@ pub struct Download {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Failure {
-    /// It was never sent.
+    /// It never reached the backend.
     Unreachable(Box<DialError>),
     /// It never ran: the backend refused the stream, or its GOAWAY came first.
     Refused,
@@ -50,7 +50,10 @@ impl Link {
         let (response, unfinished) = match &mut self {
             Self::Http2(slot) => {
                 let (response, sink) = slot.send(request, upload.is_empty())?;
-                while_uploading(response, sink, upload).await?
+                slot.awaiting = true;
+                let answered = while_uploading(response, sink, upload).await?;
+                slot.awaiting = false;
+                answered
             }
             Self::Http1(lease) => {
                 let (response, sink) = lease.send(request, upload.is_empty());

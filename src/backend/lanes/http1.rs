@@ -26,6 +26,9 @@ pub struct Http1Pool {
     returned: Notify,
     /// Bounds the requests that await an answer, first come first served.
     turns: Arc<Semaphore>,
+    /// The same for requests whose clients are still sending. Go reads a body before it rejects its
+    /// request, so such a client decides how long its turn lasts.
+    slow_turns: Arc<Semaphore>,
     last_dial: Cell<Option<Instant>>,
 }
 
@@ -52,26 +55,30 @@ pub async fn single_use(dialer: &Dialer, credential: Credential) -> Result<Box<L
 
 impl Http1Pool {
     pub fn new(dialer: Rc<Dialer>) -> Rc<Self> {
-        let turns = Arc::new(Semaphore::new(MOST_AWAITING));
+        let [turns, slow_turns] =
+            [MOST_AWAITING, MOST_AWAITING / 4].map(|count| Arc::new(Semaphore::new(count)));
         Rc::new(Self {
             dialer,
             idle: RefCell::default(),
             returned: Notify::new(),
             turns,
+            slow_turns,
             last_dial: Cell::default(),
         })
     }
 
     /// A burst shares the connections that there are: these calls are short, and a handshake is not.
-    /// A turn comes within the apiserver's request timeout, or the backend is taken out.
-    pub async fn lease(self: &Rc<Self>) -> Result<Box<Lease>, DialError> {
-        let turn = self.turns.clone().acquire_owned().await.ok();
+    pub async fn lease(self: &Rc<Self>, slow: bool) -> Result<Box<Lease>, DialError> {
+        let turns = if slow { &self.slow_turns } else { &self.turns };
+        let turn =
+            timeout(LONGEST_QUEUE, turns.clone().acquire_owned()).await.map_err(|_| DialError::Crowded)?.ok();
+        let since = Instant::now();
         let connection = loop {
             let idle = self.idle.borrow_mut().pop();
             match idle {
                 Some(connection) if connection.sender.borrow().is_ready() => break connection,
                 Some(_closed) => {}
-                None if self.last_dial.get().is_none_or(|at| at.elapsed() >= DIAL_GAP) || self.is_alone() => {
+                None if self.should_dial(since) => {
                     self.last_dial.set(Some(Instant::now()));
                     break connect(&self.dialer, Credential::None).await?;
                 }
@@ -86,8 +93,10 @@ impl Http1Pool {
         self.idle.take();
     }
 
-    fn is_alone(&self) -> bool {
-        self.turns.available_permits() == MOST_AWAITING - 1
+    fn should_dial(&self, waiting_since: Instant) -> bool {
+        let is_alone = self.turns.available_permits() >= MOST_AWAITING - 1;
+        let is_due = self.last_dial.get().is_none_or(|at| at.elapsed() >= DIAL_GAP);
+        is_alone || (is_due && waiting_since.elapsed() >= DIAL_GAP)
     }
 }
 
@@ -177,9 +186,10 @@ fn origin_form(request: Request<()>, body: PipeBody) -> Request<PipeBody> {
 }
 
 const MOST_AWAITING: usize = 32;
+const LONGEST_QUEUE: Duration = Duration::from_secs(10);
 const MOST_HEADERS: usize = 1000;
-/// The pool grows by one connection in this time at most.
-const DIAL_GAP: Duration = Duration::from_millis(50);
+/// A caller waits this long for a busy connection, and the pool grows by one in this time at most.
+const DIAL_GAP: Duration = Duration::from_millis(100);
 const SPARE_IDLE: Duration = Duration::from_millis(500);
 /// Well short of the apiserver's 90 s, so that a request never races its close.
 const LAST_IDLE: Duration = Duration::from_secs(20);

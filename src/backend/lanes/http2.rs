@@ -45,13 +45,19 @@ struct Connection {
     limit: Cell<usize>,
     retired: Cell<bool>,
     used_lately: Cell<bool>,
+    /// Streams given up before their answer, since the last ping.
+    cancelled: Cell<usize>,
     /// Rung when it is retired and its last stream has ended.
     done: Notify,
 }
 
 /// One of a connection's streams.
 #[derive(Debug)]
-pub struct Slot(Rc<Connection>);
+pub struct Slot {
+    connection: Rc<Connection>,
+    /// Whether a request has been sent and its answer has not begun.
+    pub(super) awaiting: bool,
+}
 
 type Driver = h2::client::Connection<TlsStream<TcpStream>, Bytes>;
 
@@ -91,7 +97,7 @@ impl Http2Pool {
         let connections = self.connections.borrow();
         let mut with_room = connections.iter().filter(|connection| connection.room() > 0);
         let slot = Slot::take(with_room.next()?);
-        if slot.0.room() <= slot.0.limit.get() / 20 && with_room.next().is_none() {
+        if slot.connection.room() <= slot.connection.limit.get() / 20 && with_room.next().is_none() {
             self.grow();
         }
         Some(slot)
@@ -184,6 +190,7 @@ async fn handshake(stream: TlsStream<TcpStream>) -> Result<(Rc<Connection>, Driv
         streams: Cell::new(0),
         retired: Cell::new(false),
         used_lately: Cell::new(true),
+        cancelled: Cell::new(0),
         done: Notify::new(),
     };
     match connection.room() > 0 && !connection.is_going_away() {
@@ -227,6 +234,7 @@ impl Connection {
     async fn keep_alive(&self, mut pings: PingPong) {
         loop {
             sleep(PING_INTERVAL).await;
+            self.cancelled.set(0);
             if !self.used_lately.replace(false) && self.streams.get() == 0 {
                 self.retire();
             }
@@ -241,7 +249,7 @@ impl Slot {
     fn take(connection: &Rc<Connection>) -> Self {
         connection.streams.update(|streams| streams + 1);
         connection.used_lately.set(true);
-        Self(connection.clone())
+        Self { connection: connection.clone(), awaiting: false }
     }
 
     pub(super) fn send(
@@ -250,14 +258,20 @@ impl Slot {
         without_body: bool,
     ) -> Result<(impl Future<Output = Answered> + use<>, Option<Sink>), Failure> {
         // A handle that has filled the connection takes no more until it is polled; a clone always does.
-        let mut sender = self.0.sender.borrow().clone();
+        let mut sender = self.connection.sender.borrow().clone();
         let (mut response, stream) =
             sender.send_request(request, without_body).map_err(|_| Failure::Refused)?;
         let response = poll_fn(move |cx| {
             Pin::new(&mut response).poll(cx).map_ok(|response| response.map(Source::Http2)).map_err(|error| {
                 // h2 fails a stream with the peer's GOAWAY only if its id is above the last one served.
-                let unprocessed = error.is_go_away() || error.reason() == Some(Reason::REFUSED_STREAM);
-                if error.is_remote() && unprocessed { Failure::Refused } else { Failure::Lost }
+                match (error.is_remote(), error.is_go_away(), error.reason()) {
+                    (true, true, Some(Reason::NO_ERROR)) | (true, false, Some(Reason::REFUSED_STREAM)) => {
+                        Failure::Refused
+                    }
+                    // This very request may be what it objects to, so it does not get it again.
+                    (true, true, _) => Failure::Unreachable(Box::new(DialError::Broken(error.to_string()))),
+                    _ => Failure::Lost,
+                }
             })
         });
         Ok((response, (!without_body).then(|| Sink::http2(stream))))
@@ -266,9 +280,12 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.0.streams.update(|streams| streams - 1);
-        if self.0.retired.get() {
-            self.0.retire();
+        let connection = &self.connection;
+        connection.streams.update(|streams| streams - 1);
+        connection.cancelled.update(|cancelled| cancelled + usize::from(self.awaiting));
+        // Go closes a connection on which four times its stream limit of cancelled handlers have piled up.
+        if connection.retired.get() || connection.cancelled.get() >= 2 * connection.limit.get() {
+            connection.retire();
         }
     }
 }

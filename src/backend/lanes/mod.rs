@@ -25,6 +25,8 @@ pub enum Outbound {
     Proven(Request<()>),
     /// It is anonymous, or its token may be bad. The apiserver retires an HTTP/2 connection after either.
     Unproven(Request<()>),
+    /// The same, from a client that has yet to send all of the body.
+    UnprovenAndSlow(Request<()>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,12 +75,13 @@ impl Lanes {
 
     /// Finds room for a request. Nothing has been sent when this returns, or if it is cancelled.
     pub async fn link(&self, outbound: Outbound, traffic: Traffic) -> Result<(Link, Request<()>), Failure> {
+        let slow = matches!(outbound, Outbound::UnprovenAndSlow(_));
         let (pools, request) = match outbound {
             Outbound::FrontProxy(asserted) => {
                 (Some((&self.front_proxy, Credential::FrontProxy)), asserted.into_request())
             }
             Outbound::Proven(request) => (Some((&self.proven, Credential::None)), request),
-            Outbound::Unproven(request) => (None, request),
+            Outbound::Unproven(request) | Outbound::UnprovenAndSlow(request) => (None, request),
         };
         // The HTTP/1.1 futures are boxed so that the usual request does not pay for their size.
         let link = match (pools, traffic) {
@@ -88,7 +91,7 @@ impl Lanes {
             }
             (Some(([prompt, _], _)), Traffic::Prompt) => prompt.slot().await.map(Link::Http2),
             (Some(([_, bulk], _)), Traffic::Bulk) => bulk.slot().await.map(Link::Http2),
-            (None, _) => Box::pin(self.unproven.lease()).await.map(Link::Http1),
+            (None, _) => Box::pin(self.unproven.lease(slow)).await.map(Link::Http1),
         };
         Ok((link.map_err(|error| Failure::Unreachable(Box::new(error)))?, request))
     }

@@ -83,9 +83,8 @@ pub async fn start(proxy: Rc<Proxy>, call: Call, mut responder: Responder) {
     else {
         return;
     };
-    // Without a timeout, an apiserver draws one of 30 to 60 minutes.
-    let deadline =
-        started + request.timeout.unwrap_or_else(|| Duration::from_secs(fastrand::u64(1800..3600)));
+    let drawn = || DRAWN_TIMEOUT.start + (DRAWN_TIMEOUT.end - DRAWN_TIMEOUT.start).mul_f32(fastrand::f32());
+    let deadline = started + request.timeout.unwrap_or_else(drawn);
     let watch = Rc::new(Watch {
         proxy,
         call,
@@ -116,3 +115,6 @@ impl Watch {
         self.call.client.still_is(&self.call.caller, &self.proxy.roster().pki)
     }
 }
+
+/// What an apiserver draws for a watch that has no timeout.
+const DRAWN_TIMEOUT: std::ops::Range<Duration> = Duration::from_mins(30)..Duration::from_mins(60);

@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use tokio::time::sleep_until;
 
-use super::Watch;
-use super::cursor::Resume;
+use super::cursor::{Resume, Unresumable};
 use super::ending::Ending;
 use super::refresh::Refresher;
 use super::registry::Mail;
 use super::relay::{Interruption, Leg, Relay};
 use super::search::{NotFound, Search};
 use super::stream::Stream;
+use super::{DRAWN_TIMEOUT, Watch};
 use crate::backend::{Condition, DialError, Load};
 use crate::config::Mode;
 use crate::proxy::route::Wish;
@@ -79,21 +79,23 @@ impl Relay {
         if !is_exiting && self.watch.proxy.able_targets(&self.watch.call).is_empty() {
             return Ok(stream);
         }
-        if is_exiting || condition.is_stuck() || self.leg.failed_moves >= MOST_FAILED_MOVES {
+        // A reload ends nothing, so a watch that cannot leave a removed backend stays there.
+        let has_to_go =
+            self.leg.failed_moves >= MOST_FAILED_MOVES && stream.load.target.member().removed.is_none();
+        if is_exiting || condition.is_stuck() || has_to_go {
             return self.fail_over(stream, "unready").await;
         }
         // The old stream still delivers, so there is time for a snapshot to end or a cursor to catch up.
         if let (Ok(resume), None) = (self.cursor.resume(), self.leg.retry_at) {
             let watch = self.watch.clone();
-            if let Ok(next) =
-                self.await_search(search(&watch, resume, &stream).ask_each(None, &mut None), PLANNED).await?
-            {
+            if let Ok(next) = self.await_search(search(&watch, resume, &stream).ask_each(), PLANNED).await? {
                 return Ok(self.switch_to(next, resume, "drained"));
             }
         }
         if self.leg.retry_at.is_none() {
-            self.leg.failed_moves += 1;
-            self.leg.retry_at = Some(Instant::now() + Duration::from_secs(1));
+            self.leg.failed_moves = self.leg.failed_moves.saturating_add(1);
+            let pause = if self.leg.failed_moves > MOST_FAILED_MOVES { 30 } else { 1 };
+            self.leg.retry_at = Some(Instant::now() + Duration::from_secs(pause));
         }
         Ok(stream)
     }
@@ -125,7 +127,7 @@ impl Relay {
         // Only the connection may have failed, and then the watch stays where it was.
         let own = Some(stream.load.target.clone()).filter(|own| own.member().usable);
         drop(stream);
-        let window = watch.proxy.roster().config.watches.resume_window.max(PLANNED);
+        let window = watch.proxy.roster().config.watches.resume_window;
         let find = async {
             if let Some(own) = own
                 && let Ok(next) = search.ask(Load::watch(own)).await
@@ -134,36 +136,39 @@ impl Relay {
             }
             search.persist().await
         };
-        match self.await_search(find, window).await? {
-            Ok(next) => Ok(self.switch_to(next, resume, reason)),
-            Err(NotFound::Expired(event)) => Err(Ending::Expired(event)),
-            Err(NotFound::Refused) => Err(Ending::Forced("refused")),
-            Err(NotFound::Unavailable) => Err(Ending::Forced("no_backend")),
-        }
+        let found = self.await_search(find, window).await??;
+        Ok(self.switch_to(found, resume, reason))
     }
 
     /// An apiserver ends a watch early when it stops, when its cache is reset, and when the reader is slow.
     async fn after_early_end(&mut self, stream: Stream) -> Result<Stream, Ending> {
-        if Instant::now() >= self.watch.deadline {
+        let drawn_by_backend =
+            self.watch.request.timeout.is_none() && stream.opened.elapsed() >= DRAWN_TIMEOUT.start;
+        if Instant::now() >= self.watch.deadline || drawn_by_backend {
             return Err(Ending::Natural("timeout"));
         }
-        if self.leg.client_was_slow || self.cursor.resume().is_err() {
-            return Err(Ending::Natural("backend"));
+        match self.cursor.resume() {
+            Err(Unresumable::Errored) => Err(Unresumable::Errored.into()),
+            _ if self.leg.client_was_slow() => Err(Ending::Forced("slow_client")),
+            Ok(_) => self.fail_over(stream, "ended").await,
+            Err(why) if self.watch.resource().is_built_in() => Err(why.into()),
+            Err(why) => {
+                // An aggregated server may end a watch when it likes. One that is stopping soon shows.
+                tokio::time::sleep(Duration::from_millis(250)).await;
+                Err(if stream.load.target.member().usable { Ending::Natural("backend") } else { why.into() })
+            }
         }
-        self.fail_over(stream, "ended").await
     }
 
     /// A version that has truly expired gets its 410 after one look at each other backend.
     async fn after_410(&mut self, stream: Stream, event: Bytes) -> Result<Stream, Ending> {
         let watch = self.watch.clone();
         let Ok(resume) = self.resume_after(&stream) else { return Err(Ending::Expired(event)) };
-        let mut search =
-            Search { excluded: vec![stream.load.target.backend.id], ..search(&watch, resume, &stream) };
+        let excluded = vec![stream.load.target.backend.id];
+        let mut search = Search { excluded, expired: Some(event), ..search(&watch, resume, &stream) };
         drop(stream);
-        match self.await_search(search.ask_each(None, &mut None), PLANNED).await? {
-            Ok(next) => Ok(self.switch_to(next, resume, "expired")),
-            Err(_) => Err(Ending::Expired(event)),
-        }
+        let found = self.await_search(search.persist(), PLANNED).await??;
+        Ok(self.switch_to(found, resume, "expired"))
     }
 
     /// Where to go on from, unless streams keep ending as soon as they are opened.
@@ -181,6 +186,7 @@ impl Relay {
         search: impl Future<Output = Result<Stream, NotFound>>,
         patience: Duration,
     ) -> Result<Result<Stream, NotFound>, Ending> {
+        self.refresher.interrupt();
         tokio::select! {
             biased;
             () = poll_fn(|cx| self.outlet.sink.poll_closed(cx)) => Err(Ending::ClientLeft),
@@ -209,8 +215,25 @@ impl Relay {
     }
 }
 
+impl From<NotFound> for Ending {
+    fn from(not_found: NotFound) -> Self {
+        match not_found {
+            NotFound::Expired(event) => Self::Expired(event),
+            NotFound::Refused => Self::Forced("refused"),
+            NotFound::Unavailable => Self::Forced("no_backend"),
+        }
+    }
+}
+
 fn search<'a>(watch: &'a Rc<Watch>, resume: Resume, from: &Stream) -> Search<'a> {
-    Search { watch, resume, excluded: Vec::new(), release: from.release, outages: from.outages }
+    Search {
+        watch,
+        resume,
+        excluded: Vec::new(),
+        expired: None,
+        release: from.release,
+        outages: from.outages,
+    }
 }
 
 /// How long a move may take when the client has another way forward.

@@ -9,8 +9,11 @@ use std::rc::Rc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use tokio::time::{sleep, timeout};
+
 use super::Watch;
 use super::cursor::{Cursor, Resume};
+use super::warm::Untold;
 use crate::api::version::Version;
 use crate::api::watch::WatchRequest;
 use crate::backend::Target;
@@ -25,7 +28,7 @@ pub struct Refresher {
 }
 
 enum Outcome {
-    /// The cursor is high enough.
+    /// The cursor is high enough, or as high as it can be made.
     Fresh,
     /// No event lies between the cursor that the round began with and `version`.
     Advanced { version: Version, enough: bool },
@@ -42,6 +45,11 @@ impl Refresher {
         {
             (self.joins, self.rounds_left) = (Some(roster.joins), ROUNDS);
         }
+    }
+
+    /// A round that is not being polled could sit on a lock that others are waiting for.
+    pub(super) fn interrupt(&mut self) {
+        self.rounds_left = (self.rounds_left + u8::from(self.round.take().is_some())).min(ROUNDS);
     }
 
     pub(super) fn poll(
@@ -78,30 +86,37 @@ impl Refresher {
 
 async fn round(watch: Rc<Watch>, own: Rc<Target>, cursor: Version, pause: Duration) -> Outcome {
     if !pause.is_zero() {
-        tokio::time::sleep(pause).await;
+        sleep(pause).await;
     }
-    let (floor, all_known) = highest_floor(&watch, &own).await;
-    if cursor >= floor {
-        return if all_known { Outcome::Fresh } else { Outcome::Stale };
+    let (floor, untold) = highest_floor(&watch, &own).await;
+    match untold {
+        None if cursor >= floor => return Outcome::Fresh,
+        Some(Untold::NotNow) if cursor >= floor => return Outcome::Stale,
+        // With no way to list, the next best is to wait for etcd to report its progress by itself.
+        Some(Untold::Never) => sleep(ETCD_PROGRESS).await,
+        // A bookmark is only as new as the cache that sends it.
+        _ => drop(watch.current_version(&own, floor).await),
     }
-    // A bookmark is only as new as the cache that sends it.
-    watch.current_version(&own, floor).await;
     let turn = own.refreshes.borrow_mut().book(Instant::now());
-    tokio::time::sleep(turn).await;
+    sleep(turn).await;
     let path = WatchRequest::refresh_target(&watch.call.head.uri, cursor);
-    let bookmark =
-        tokio::time::timeout(Duration::from_secs(5), watch.first_bookmark(&own, &path)).await.ok().flatten();
-    let result = if bookmark.is_some_and(|version| version >= floor) { "fresh" } else { "stale" };
+    let bookmark = timeout(Duration::from_secs(5), watch.first_bookmark(&own, &path))
+        .await
+        .unwrap_or(Err(Untold::NotNow));
+    let result = if bookmark.is_ok_and(|version| version >= floor) { "fresh" } else { "stale" };
     watch.proxy.shared.metrics.watch_refreshes.with_label_values(&[result]).inc();
-    bookmark.map_or(Outcome::Stale, |version| Outcome::Advanced {
-        version,
-        enough: all_known && version >= floor,
-    })
+    match bookmark {
+        Ok(version) => {
+            Outcome::Advanced { version, enough: untold != Some(Untold::NotNow) && version >= floor }
+        }
+        Err(Untold::NotNow) => Outcome::Stale,
+        Err(Untold::Never) => Outcome::Fresh,
+    }
 }
 
-/// Warms the other backends where need be. The flag says whether all of them answered.
-async fn highest_floor(watch: &Watch, own: &Target) -> (Version, bool) {
-    let (mut highest, mut all_known, resource) = (Version(0), true, watch.resource());
+/// Warms the other backends where need be. It also says why one of them has not told its floor.
+async fn highest_floor(watch: &Watch, own: &Target) -> (Version, Option<Untold>) {
+    let (mut highest, mut untold, resource) = (Version(0), None, watch.resource());
     for other in watch.proxy.able_targets(&watch.call) {
         // A built-in cache that has run since before the gateway started is taken to be old enough.
         if other.backend.id == own.backend.id || (resource.is_built_in() && other.member().joined.is_none()) {
@@ -109,13 +124,15 @@ async fn highest_floor(watch: &Watch, own: &Target) -> (Version, bool) {
         }
         let cache = other.member().caches.of(&resource);
         let floor = match cache.floor() {
+            Some(known) => Ok(known),
             None => watch.current_version(&other, Version(0)).await.map(|listed| cache.assume_floor(listed)),
-            known => known,
         };
-        all_known &= floor.is_some();
         highest = highest.max(floor.unwrap_or(highest));
+        untold = untold.or(floor.err());
     }
-    (highest, all_known)
+    (highest, untold)
 }
 
+/// A little more than kubeadm's interval.
+const ETCD_PROGRESS: Duration = Duration::from_secs(6);
 const ROUNDS: u8 = 9;

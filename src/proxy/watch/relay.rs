@@ -38,9 +38,9 @@ pub struct Relay {
 pub(super) struct Leg {
     pub resumed: bool,
     pub had_event: bool,
-    /// Since when the client has had no room, and whether it has ever had none for long.
+    /// Since when the client has had no room, and when it last had none for long.
     blocked_since: Option<Instant>,
-    pub client_was_slow: bool,
+    slow_at: Option<Instant>,
     /// Planned moves away from it that have failed, and when to try the next.
     pub failed_moves: u8,
     pub retry_at: Option<Instant>,
@@ -127,8 +127,9 @@ impl Relay {
                 }
                 Poll::Ready(Err(_)) => return Poll::Ready(Interruption::ClientLeft),
                 Poll::Ready(Ok(())) => {
-                    self.leg.client_was_slow |=
-                        self.leg.blocked_since.take().is_some_and(|since| since.elapsed() > SLOW);
+                    if self.leg.blocked_since.take().is_some_and(|since| since.elapsed() > SLOW) {
+                        self.leg.slow_at = Some(Instant::now());
+                    }
                 }
             }
             let item = ready!(stream.poll_item(cx));
@@ -185,6 +186,11 @@ impl Relay {
 }
 
 impl Leg {
+    /// An end that the client's slowness caused arrives right behind the events that were waiting.
+    pub fn client_was_slow(&self) -> bool {
+        self.slow_at.is_some_and(|at| at.elapsed() < Duration::from_secs(2))
+    }
+
     pub fn is_silent(&self) -> bool {
         self.silent && self.blocked_since.is_none()
     }

@@ -1,6 +1,7 @@
 //! Looks for a backend that will carry a watch on.
 
 use std::future::poll_fn;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -10,9 +11,10 @@ use tokio::time::{sleep, timeout};
 use super::Watch;
 use super::cursor::Resume;
 use super::stream::{Item, Stream};
+use super::warm::Untold;
 use crate::api::answer;
 use crate::api::status::Status;
-use crate::api::version::Release;
+use crate::api::version::{Release, Version};
 use crate::api::watch::{Event, WatchRequest};
 use crate::backend::{BackendId, Load, Target};
 use crate::body::Upload;
@@ -23,6 +25,8 @@ pub struct Search<'a> {
     pub resume: Resume,
     /// Backends that are not to be asked, or have said no.
     pub excluded: Vec<BackendId>,
+    /// The 410 that one of those has given.
+    pub expired: Option<Bytes>,
     /// The release and the roster's count of outages where the watch has been.
     pub release: Option<Release>,
     pub outages: u64,
@@ -40,10 +44,10 @@ pub enum NotFound {
 impl Search<'_> {
     /// Keeps asking for as long as there is hope. The caller sets the deadline.
     pub async fn persist(&mut self) -> Result<Stream, NotFound> {
-        let (registry, mut expired) = (&self.watch.proxy.watches, None);
+        let registry = &self.watch.proxy.watches;
         let mut pause = Duration::from_millis(50);
         loop {
-            match self.ask_each(None, &mut expired).await {
+            match self.ask_each().await {
                 Err(NotFound::Unavailable) if !registry.is_ending() => {}
                 outcome => return outcome,
             }
@@ -54,17 +58,13 @@ impl Search<'_> {
         }
     }
 
-    /// Asks each backend once, beginning with `first`.
-    pub async fn ask_each(
-        &mut self,
-        mut first: Option<Load>,
-        expired: &mut Option<Bytes>,
-    ) -> Result<Stream, NotFound> {
+    /// Asks each backend once.
+    pub async fn ask_each(&mut self) -> Result<Stream, NotFound> {
         let cursor = if let Resume::After(version) = self.resume { Some(version) } else { None };
         let (mut asked, mut hope) = (self.excluded.clone(), false);
         let route =
             |not: &[_]| self.watch.proxy.route(&self.watch.call, Wish { not, cursor, rebalancing: false });
-        while let Some(load) = first.take().or_else(|| route(&asked)) {
+        while let Some(load) = route(&asked) {
             let backend = load.target.backend.id;
             asked.push(backend);
             match self.ask(load).await {
@@ -73,11 +73,11 @@ impl Search<'_> {
                 Err(NotFound::Refused) => self.excluded.push(backend),
                 Err(NotFound::Expired(event)) => {
                     self.excluded.push(backend);
-                    *expired = Some(event);
+                    self.expired = Some(event);
                 }
             }
         }
-        match expired {
+        match &self.expired {
             _ if hope || self.watch.proxy.able_targets(&self.watch.call).is_empty() => {
                 Err(NotFound::Unavailable)
             }
@@ -95,7 +95,7 @@ impl Search<'_> {
         if let (Resume::After(cursor), Some(encoding)) = (self.resume, watch.encoding)
             && watch.proxy.roster().outages != self.outages
             && let Some(current) =
-                watch.current_version(&target, cursor).await.filter(|current| *current < cursor)
+                self.current_version(&target, cursor).await?.filter(|current| *current < cursor)
         {
             // A watch from the future would be accepted, and miss events in silence.
             let message = format!(
@@ -118,6 +118,18 @@ impl Search<'_> {
             Ok(item) => stream.put_back(item),
         }
         Ok(stream)
+    }
+
+    /// `None` if the caller has no way to learn it, and the watch has to go on unchecked.
+    async fn current_version(
+        &self,
+        target: &Rc<Target>,
+        cursor: Version,
+    ) -> Result<Option<Version>, NotFound> {
+        match self.watch.current_version(target, cursor).await {
+            Err(Untold::NotNow) => Err(NotFound::Unavailable),
+            told => Ok(told.ok()),
+        }
     }
 
     async fn open(&self, load: Load) -> Result<Stream, NotFound> {
