@@ -93,6 +93,12 @@ timeouts:
   drain: 10s
 
 limits:
+  # Client connections. It is lowered to three quarters of the limit on open files, if that is less.
+  connections: 50000
+  # Open requests, watches among them. Past it, connections that have 100 or more get 429.
+  requests: 500000
+  # Responses whose clients have stopped reading; each holds up to 350 KiB. One connection gets a quarter.
+  stalledStreams: 512
   # HTTP/2 streams on one client connection. Go clients open another connection when they need more.
   streamsPerConnection: 1000
   # Memory for bodies that are kept so that a request can be sent again. One connection gets a quarter.

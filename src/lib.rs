@@ -18,3 +18,6 @@ mod proxy;
 mod server;
 mod telemetry;
 pub mod tls;
+
+/// On the gateway's own calls.
+const USER_AGENT: &str = concat!("evenkeel/", env!("CARGO_PKG_VERSION"));

@@ -21,6 +21,7 @@ pub struct Launch {
     pub backends: Vec<String>,
     args: Vec<String>,
     env: Vec<(String, String)>,
+    ulimit: Option<String>,
     pub ports: Arc<[Port; 2]>,
 }
 
@@ -38,6 +39,7 @@ impl Launch {
             backends: backends.iter().map(|address| format!("https://{address}")).collect(),
             args: Vec::new(),
             env: Vec::new(),
+            ulimit: None,
             ports: Arc::new([Port::reserve(), Port::reserve()]),
         }
     }
@@ -52,6 +54,11 @@ impl Launch {
         self
     }
 
+    /// Runs it under a limit of the shell's, such as `-n 200`.
+    pub fn ulimit(self, limit: &str) -> Self {
+        Self { ulimit: Some(limit.into()), ..self }
+    }
+
     /// Adds a config file with these settings. Flags override it.
     pub fn config(self, settings: &str) -> Self {
         let path = self.sandbox.write("evenkeel.yaml", format!("apiVersion: evenkeel/v1\n{settings}\n"));
@@ -60,7 +67,11 @@ impl Launch {
 
     /// `subcommand` with everything that `run` would get.
     pub fn command(&self, subcommand: &str) -> Command {
-        let mut command = self.sandbox.command(&self.binary);
+        let mut command =
+            self.sandbox.command(if self.ulimit.is_some() { Path::new("sh") } else { &self.binary });
+        if let Some(limit) = &self.ulimit {
+            command.args(["-c", &format!(r#"ulimit {limit} && exec "$0" "$@""#)]).arg(&*self.binary);
+        }
         command.arg(subcommand).arg("--pki-dir").arg(&self.pki.dir).args(&self.args).envs(self.env.clone());
         command.args([
             "--listen",

@@ -124,6 +124,13 @@ impl Process {
         self.child.id()
     }
 
+    /// A figure from `/proc/PID/status`, such as `VmRSS`, in bytes.
+    pub fn memory(&self, figure: &str) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(figure)?.strip_prefix(':')).unwrap();
+        1024 * line.trim().trim_end_matches(" kB").parse::<u64>().unwrap()
+    }
+
     pub fn signal(&mut self, signal: Signal) {
         assert!(self.is_running(), "{} has exited", self.log.display());
         rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();

@@ -19,7 +19,7 @@ pub struct Roster {
     pub joins: u64,
     /// Goes up whenever the last usable backend goes. etcd may have been restored since.
     pub outages: u64,
-    /// The last moment at which no backend was ready.
+    /// The last moment at which backends were in use although none was ready.
     pub(super) all_failing: Option<Instant>,
 }
 
@@ -81,7 +81,6 @@ impl Roster {
         self.members
             .retain(|member| member.removed.is_none_or(|at| !is_relieved && now - at < LONGEST_HANDOVER));
         let none_ready = self.members.iter().all(|member| member.condition != Condition::Ready);
-        self.all_failing = if none_ready { Some(now) } else { self.all_failing };
         // They recover a moment apart too, and the first to do so must not get the others cut off.
         let recovering = self.all_failing.is_some_and(|at| now - at < RECOVERY);
         for member in &mut self.members {
@@ -100,6 +99,9 @@ impl Roster {
             let earlier = before.member(member.backend.id);
             let reach = |member: &Member| (member.usable, member.takes_anyone());
             self.joins += u64::from(reach(member) > earlier.map_or((false, false), reach));
+        }
+        if none_ready && self.members.iter().any(|member| member.usable) {
+            self.all_failing = Some(now);
         }
         let any_usable = |roster: &Self| roster.members.iter().any(|member| member.usable);
         self.outages += u64::from(any_usable(before) && !any_usable(self));

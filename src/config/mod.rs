@@ -110,6 +110,9 @@ pub struct Timeouts {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Limits {
+    pub connections: usize,
+    pub requests: usize,
+    pub stalled_streams: usize,
     pub streams_per_connection: u32,
     pub replay_buffer: usize,
     pub event_buffer: usize,

@@ -226,7 +226,12 @@ impl Reader {
     }
 
     fn limits(&mut self) -> Limits {
+        let mut count =
+            |key, default| self.get(key, value::count(1..=100_000_000)).unwrap_or(default) as usize;
         Limits {
+            connections: count("limits.connections", 50_000),
+            requests: count("limits.requests", 500_000),
+            stalled_streams: count("limits.stalledStreams", 512),
             streams_per_connection: self
                 .get("limits.streamsPerConnection", value::count(1..=8_000))
                 .unwrap_or(1_000),

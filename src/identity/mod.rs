@@ -3,6 +3,7 @@
 mod assertion;
 mod certificate;
 mod strip;
+mod subject;
 mod token;
 mod user;
 
@@ -11,6 +12,7 @@ use std::rc::Rc;
 pub use assertion::{Asserted, Dialect};
 pub use certificate::{ClientCertificate, Rejection};
 pub use strip::StripList;
+pub use subject::Subject;
 pub use token::TokenHash;
 pub use user::User;
 

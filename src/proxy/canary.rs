@@ -37,6 +37,7 @@ async fn are_ignored(target: &Target, pass: &Pass, names: &[HeaderName]) -> Opti
     let mut request = Request::builder().method(Method::POST).uri(uri).body(()).ok()?;
     let headers = request.headers_mut();
     headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    headers.insert(header::USER_AGENT, HeaderValue::from_static(crate::USER_AGENT));
     headers.extend(names.iter().map(|name| (name.clone(), HeaderValue::from_static(CANARY))));
     let outbound = Outbound::FrontProxy(pass.dialect.assert(&User::gateway(), request));
     let mut answer = target.send(outbound, Traffic::Prompt, &mut Upload::of(review::BODY)).await.ok()?;

@@ -11,6 +11,7 @@ mod plain;
 mod refusal;
 mod reply;
 mod route;
+mod stalls;
 mod tokens;
 mod tunnel;
 mod verdict;
@@ -22,6 +23,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use http::Request;
+use tokio::sync::watch::Receiver;
 use tokio::task::spawn_local;
 
 pub use self::client::Client;
@@ -35,7 +37,7 @@ use crate::api::call::{ApiCall, Kind};
 use crate::backend::{Roster, Target};
 use crate::balance::allowance::Allowance;
 use crate::body::{Budget, Source, Upload};
-use crate::config::Limits;
+use crate::config::{Config, Limits};
 use crate::identity::{Caller, StripList};
 use crate::telemetry::{Metrics, Record, SeriesCache};
 
@@ -50,12 +52,16 @@ pub struct Shared {
 /// One worker's gateway. Nothing in it is shared with another thread, so it takes no locks.
 pub struct Proxy {
     pub shared: Arc<Shared>,
+    rosters: RefCell<Receiver<Arc<Roster>>>,
     view: RefCell<Rc<View>>,
     turn: Cell<u64>,
     tokens: RefCell<Tokens>,
     read_replays: RefCell<Allowance>,
     series: SeriesCache,
     watches: watch::Registry,
+    stalls: stalls::Stalls,
+    /// Each open request holds a clone.
+    open: Rc<()>,
 }
 
 /// The current roster, with this worker's side of each member.
@@ -71,6 +77,7 @@ struct Call {
     caller: Caller,
     api: ApiCall,
     head: Head,
+    _counted: Rc<()>,
 }
 
 impl Shared {
@@ -86,21 +93,26 @@ impl Shared {
 }
 
 impl Proxy {
-    pub fn new(shared: Arc<Shared>, roster: Arc<Roster>) -> Rc<Self> {
-        let now = Instant::now();
+    pub fn new(shared: Arc<Shared>, mut rosters: Receiver<Arc<Roster>>) -> Rc<Self> {
+        let (roster, now) = (rosters.borrow_and_update().clone(), Instant::now());
         Rc::new(Self {
             view: RefCell::new(Rc::new(View::new(roster, &[]))),
+            rosters: RefCell::new(rosters),
             turn: Cell::new(0),
             tokens: RefCell::new(Tokens::new(now)),
             read_replays: RefCell::new(dispatch::read_replays(now)),
             series: SeriesCache::new(shared.metrics.clone()),
             watches: watch::Registry::default(),
+            stalls: stalls::Stalls::default(),
+            open: Rc::default(),
             shared,
         })
     }
 
     /// Starts a task for the request. It ends with the response, or as soon as the client is gone.
     pub fn serve(self: &Rc<Self>, client: &Rc<Client>, request: Request<Source>, reply: Reply) {
+        // A request that follows a change, such as the removal of a CA, must not get ahead of it.
+        self.update();
         let view = self.view();
         let (request, body) = request.into_parts();
         let api = ApiCall::classify(&request.method, &request.uri, &request.headers);
@@ -113,11 +125,15 @@ impl Proxy {
             record.log_access(client.address, &user, &request.method, &api, &request.headers);
         }
         let responder = Responder::new(reply, record, request.method == http::Method::HEAD);
-        let (caller, head) = match caller.and_then(|caller| Ok((caller, Head::new(request, &api, client)?))) {
+        let (caller, head) = match self
+            .admit(client, &view.roster.config)
+            .and(caller)
+            .and_then(|caller| Ok((caller, Head::new(request, &api, client)?)))
+        {
             Ok(admitted) => admitted,
             Err(refusal) => return responder.refuse(self, &api, &refusal),
         };
-        let call = Call { client: client.clone(), caller, api, head };
+        let call = Call { client: client.clone(), caller, api, head, _counted: self.open.clone() };
         let upload = || Upload::new(body, &client.replay_quota);
         match call.api.kind {
             Kind::Plain | Kind::LongRunning => {
@@ -132,8 +148,12 @@ impl Proxy {
         self.view.borrow().roster.clone()
     }
 
-    pub fn update(&self, roster: Arc<Roster>) {
-        let old = self.view();
+    /// Takes up a new roster, if there is one.
+    pub fn update(&self) {
+        if !self.rosters.borrow().has_changed().unwrap_or(false) {
+            return;
+        }
+        let (old, roster) = (self.view(), self.rosters.borrow_mut().borrow_and_update().clone());
         old.targets.iter().for_each(|target| target.update(&roster));
         *self.view.borrow_mut() = Rc::new(View::new(roster, &old.targets));
         self.watches.nudge_all();
@@ -149,8 +169,25 @@ impl Proxy {
     }
 
     /// Runs for as long as the worker does.
-    pub async fn keep_rebalancing(&self) {
-        watch::keep_rebalancing(self).await;
+    pub async fn keep_house(&self) {
+        let sweep_stalls = async {
+            loop {
+                tokio::time::sleep(Duration::from_millis(250)).await;
+                let config = &self.view().roster.config;
+                let most = config.limits.stalled_streams;
+                let cut = self.stalls.sweep(most.div_ceil(config.workers), most.div_ceil(4), Instant::now());
+                if cut > 0 {
+                    self.shared.metrics.limit_hits.with_label_values(&["stalled_streams"]).inc_by(cut as u64);
+                }
+            }
+        };
+        tokio::join!(watch::keep_rebalancing(self), sweep_stalls);
+    }
+
+    /// At the limit, only connections that have a lot open already are turned away.
+    fn admit(&self, client: &Rc<Client>, config: &Config) -> Result<(), Refusal> {
+        let is_full = Rc::strong_count(&self.open) > config.limits.requests.div_ceil(config.workers);
+        if is_full && Rc::strong_count(client) > MODEST_CLIENT { Err(Refusal::TooMany) } else { Ok(()) }
     }
 
     fn view(&self) -> Rc<View> {
@@ -174,3 +211,6 @@ impl View {
         }
     }
 }
+
+/// As many requests as an apiserver allows on one connection.
+const MODEST_CLIENT: usize = 100;

@@ -18,6 +18,7 @@ pub enum Refusal {
     /// The backend failed with the request in its hands.
     Lost,
     Draining,
+    TooMany,
 }
 
 impl Refusal {
@@ -39,6 +40,11 @@ impl Refusal {
                 (busy, format!("evenkeel: no apiserver can take the request: {why}"), true)
             }
             Self::Draining => (busy, "evenkeel: this gateway is shutting down".into(), true),
+            Self::TooMany => (
+                StatusCode::TOO_MANY_REQUESTS,
+                "evenkeel: too many requests are open (limits.requests)".into(),
+                true,
+            ),
             Self::Lost if call.is_read() => {
                 (busy, "evenkeel: the apiserver failed before it answered".into(), true)
             }
@@ -69,6 +75,7 @@ impl Refusal {
             Self::Unavailable(_) => "unavailable",
             Self::Lost => "lost",
             Self::Draining => "draining",
+            Self::TooMany => "too_many",
         }
     }
 }

@@ -1,21 +1,27 @@
 //! Serves a client that speaks HTTP/2.
 
+use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
+use std::time::Duration;
 
 use bytes::Bytes;
-use h2::RecvStream;
 use h2::server::{Builder, SendResponse};
+use h2::{Reason, RecvStream};
 use http::{Request, Response, StatusCode, header};
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::connection::{ClientStream, MOST_HEADER_BYTES};
+use super::flood::FloodGuard;
 use crate::body::Source;
 use crate::config::Config;
 use crate::proxy::{Client, Proxy, Reply, Retirement};
 
 pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStream>) {
     let config = proxy.roster().config.clone();
+    let flooded = Rc::new(Notify::new());
+    let stream = FloodGuard::new(stream, flooded.clone());
     let preface = Box::pin(timeout(config.timeouts.handshake, settings(&config).handshake(stream)));
     let Ok(Ok(mut connection)) = preface.await else { return };
     let period = config.timeouts.idle / IDLE_CHECKS;
@@ -23,6 +29,7 @@ pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStrea
 
     let (mut check, mut idle_checks) = (pin!(sleep(period)), 0);
     let (mut retired, mut going_away) = (pin!(client.presence.retired()), false);
+    let mut flood = pin!(flooded.notified());
     loop {
         tokio::select! {
             biased;
@@ -33,6 +40,12 @@ pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStrea
                 connection.graceful_shutdown();
                 going_away = true;
                 proxy.shared.metrics.goaways.with_label_values(&[reason.as_str()]).inc();
+            }
+            () = &mut flood => {
+                proxy.shared.metrics.limit_hits.with_label_values(&["frames"]).inc();
+                connection.abrupt_shutdown(Reason::ENHANCE_YOUR_CALM);
+                let told = timeout(Duration::from_secs(1), poll_fn(|cx| connection.poll_closed(cx)));
+                return drop(Box::pin(told).await);
             }
             accepted = connection.accept() => match accepted {
                 Some(Ok((request, reply))) => {
@@ -96,5 +109,5 @@ const UPLOAD_WINDOW: u32 = 256 * 1024;
 /// It takes 32 stalled uploads to hold up a client's others.
 const CONNECTION_UPLOAD_WINDOW: u32 = 32 * UPLOAD_WINDOW;
 /// For each stream, beyond what the socket has taken.
-const SEND_BUFFER: usize = 128 * 1024;
+const SEND_BUFFER: usize = 64 * 1024;
 const IDLE_CHECKS: u32 = 4;

@@ -57,6 +57,11 @@ pub fn raise_file_limit() {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
+/// A quarter of the files are kept for backends, key files and the admin listener.
+pub fn most_clients() -> usize {
+    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |files| (files - files / 4) as usize)
+}
+
 fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;

@@ -4,6 +4,8 @@
 //! has a runtime and backend connections of its own, and keeps the connections that it is given.
 
 mod connection;
+mod flood;
+mod handshakes;
 mod http1;
 mod http2;
 mod listeners;
@@ -118,7 +120,7 @@ async fn serve(
     tokio::select! {
         () = stopped => {}
         () = takeover::offer(&listeners) => admin_task.shutdown().await,
-        () = workers.keep_accepting(&listeners.clients, &shared) => {}
+        () = workers.keep_accepting(&listeners.clients, &shared, &roster) => {}
         () = reloader.keep_reloading(reload) => {}
         () = shedding::keep_shedding(&shared.homes, &roster) => {}
     }

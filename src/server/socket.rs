@@ -15,8 +15,11 @@ use tokio::net::TcpStream;
 
 use super::workers::Seat;
 
-/// It is empty only while it is being dropped.
-pub struct ClientSocket(Option<(TcpStream, Seat)>);
+pub struct ClientSocket {
+    /// It is empty only while it is being dropped.
+    open: Option<(TcpStream, Seat)>,
+    has_written: bool,
+}
 
 impl ClientSocket {
     /// With the address that the client dialled.
@@ -28,17 +31,17 @@ impl ClientSocket {
             TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
         SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
         let local = socket.local_addr()?;
-        Ok((Self(Some((socket, seat))), local))
+        Ok((Self { open: Some((socket, seat)), has_written: false }, local))
     }
 
     fn socket(&mut self) -> io::Result<Pin<&mut TcpStream>> {
-        self.0.as_mut().map(|(socket, _)| Pin::new(socket)).ok_or(io::ErrorKind::NotConnected.into())
+        self.open.as_mut().map(|(socket, _)| Pin::new(socket)).ok_or(io::ErrorKind::NotConnected.into())
     }
 }
 
 impl Drop for ClientSocket {
     fn drop(&mut self) {
-        let Some((mut socket, seat)) = self.0.take() else { return };
+        let Some((mut socket, seat)) = self.open.take().filter(|_| self.has_written) else { return };
         tokio::task::spawn_local(tokio::time::timeout(LINGER, async move {
             let _ = socket.shutdown().await;
             let _ = tokio::io::copy(&mut socket, &mut tokio::io::sink()).await;
@@ -59,6 +62,7 @@ impl AsyncRead for ClientSocket {
 
 impl AsyncWrite for ClientSocket {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.has_written = true;
         self.socket()?.poll_write(cx, bytes)
     }
 
@@ -67,6 +71,7 @@ impl AsyncWrite for ClientSocket {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        self.has_written = true;
         self.socket()?.poll_write_vectored(cx, slices)
     }
 

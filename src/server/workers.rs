@@ -8,7 +8,8 @@ use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
 
-use super::connection;
+use super::handshakes::Handshakes;
+use super::{connection, listeners};
 use crate::backend::Roster;
 use crate::proxy::{Presence, Proxy, Shared};
 
@@ -16,6 +17,8 @@ pub struct Workers {
     workers: Vec<Worker>,
     /// The period over which watches are to end, once the gateway drains.
     ending: watch::Sender<Duration>,
+    /// Rung while the gateway is close to its limit on connections.
+    crowded: watch::Sender<()>,
 }
 
 struct Worker {
@@ -43,17 +46,18 @@ impl Workers {
         shared: &Arc<Shared>,
         roster: &watch::Receiver<Arc<Roster>>,
     ) -> std::io::Result<Self> {
-        let ending = watch::Sender::new(Duration::ZERO);
+        let (ending, crowded) = (watch::Sender::new(Duration::ZERO), watch::Sender::new(()));
         let start = |index| {
             let (arrivals, queue) = mpsc::channel(QUEUE);
             let (report, started) = std::sync::mpsc::channel();
-            let (shared, roster, ending) = (shared.clone(), roster.clone(), ending.subscribe());
+            let (shared, roster, ending, crowded) =
+                (shared.clone(), roster.clone(), ending.subscribe(), crowded.subscribe());
             std::thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
                 match super::local_runtime() {
                     Err(error) => drop(report.send(Err(error))),
                     Ok(runtime) => {
                         drop(report.send(Ok(runtime.handle().clone())));
-                        runtime.block_on(work(shared, roster, ending, queue));
+                        runtime.block_on(work(shared, roster, ending, crowded, queue));
                     }
                 }
             })?;
@@ -63,30 +67,52 @@ impl Workers {
                 handle: started.recv().map_err(std::io::Error::other)??,
             })
         };
-        Ok(Self { workers: (0..count).map(start).collect::<std::io::Result<_>>()?, ending })
+        Ok(Self { workers: (0..count).map(start).collect::<std::io::Result<_>>()?, ending, crowded })
     }
 
     /// Gives each connection to the worker that has the fewest.
-    pub async fn keep_accepting(&self, listener: &TcpListener, shared: &Shared) {
+    pub async fn keep_accepting(
+        &self,
+        listener: &TcpListener,
+        shared: &Shared,
+        roster: &watch::Receiver<Arc<Roster>>,
+    ) {
+        let most_by_files = listeners::most_clients();
         let mut last_warning: Option<Instant> = None;
+        let mut warn_seldom = |reason: &str| {
+            if last_warning.is_none_or(|at| at.elapsed() > Duration::from_secs(10)) {
+                last_warning = Some(Instant::now());
+                tracing::warn!(reason, "cannot take a connection");
+            }
+        };
         while let Some(worker) = self.workers.iter().min_by_key(|worker| worker.connections()) {
             // Room is taken first, so that nothing is accepted and then dropped if this is cancelled.
             let Ok(room) = worker.arrivals.reserve().await else { return };
             match listener.accept().await.and_then(|(socket, address)| Ok((socket.into_std()?, address))) {
                 Ok((socket, address)) => {
+                    let (open, most) =
+                        (self.connections(), roster.borrow().config.limits.connections.min(most_by_files));
+                    if open >= most {
+                        shared.metrics.limit_hits.with_label_values(&["connections"]).inc();
+                        warn_seldom(&format!(
+                            "{most} are open; see limits.connections and the limit on open files"
+                        ));
+                        self.crowded.send_replace(());
+                        continue;
+                    }
                     room.send(Arrival {
                         socket,
                         address,
                         presence: shared.homes.enter(),
                         seat: worker.seat.clone(),
                     });
+                    if open >= most - most / 10 {
+                        self.crowded.send_replace(());
+                    }
                 }
                 Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    if last_warning.is_none_or(|at| at.elapsed() > Duration::from_secs(10)) {
-                        last_warning = Some(Instant::now());
-                        tracing::warn!(%error, "cannot accept a connection; check the limit on open files");
-                    }
+                    warn_seldom(&error.to_string());
                     tokio::time::sleep(Duration::from_millis(50)).await;
                 }
             }
@@ -116,22 +142,33 @@ async fn work(
     shared: Arc<Shared>,
     mut roster: watch::Receiver<Arc<Roster>>,
     mut ending: watch::Receiver<Duration>,
+    mut crowded: watch::Receiver<()>,
     mut arrivals: mpsc::Receiver<Arrival>,
 ) {
-    let proxy = Proxy::new(shared, roster.borrow_and_update().clone());
+    let proxy = Proxy::new(shared, roster.clone());
+    let mut handshakes = Handshakes::default();
     let serve = async {
         loop {
             tokio::select! {
                 biased;
-                Ok(()) = roster.changed() => proxy.update(roster.borrow_and_update().clone()),
+                Ok(()) = roster.changed() => proxy.update(),
                 Ok(()) = ending.changed() => proxy.end_watches(*ending.borrow_and_update()),
-                Some(arrival) = arrivals.recv() => drop(tokio::task::spawn_local(connection::open(proxy.clone(), arrival))),
+                Ok(()) = crowded.changed() => {
+                    let closed = (0..ROOM_MADE).take_while(|_| handshakes.make_room(Instant::now())).count();
+                    proxy.shared.metrics.limit_hits.with_label_values(&["handshakes"]).inc_by(closed as u64);
+                }
+                Some(arrival) = arrivals.recv() => {
+                    let task = tokio::task::spawn_local(connection::open(proxy.clone(), arrival));
+                    handshakes.add(task.abort_handle(), Instant::now());
+                }
                 // The process is on its way out. Unwinding would reset streams that a plain close ends cleanly.
                 else => std::future::pending::<()>().await,
             }
         }
     };
-    tokio::join!(serve, proxy.keep_rebalancing());
+    tokio::join!(serve, proxy.keep_house());
 }
 
 const QUEUE: usize = 1024;
+/// The stalled handshakes that a worker closes each time that the gateway is found crowded.
+const ROOM_MADE: usize = 16;

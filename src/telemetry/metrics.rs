@@ -25,6 +25,7 @@ pub struct Metrics {
     pub goaways: IntCounterVec,
     pub replays: IntCounterVec,
     pub refusals: IntCounterVec,
+    pub limit_hits: IntCounterVec,
     pub watch_moves: IntCounterVec,
     pub watch_ends: IntCounterVec,
     pub watch_refreshes: IntCounterVec,
@@ -99,6 +100,11 @@ impl Metrics {
                 "refusals_total",
                 "Requests that the gateway answered with an error itself.",
                 reason,
+            )?,
+            limit_hits: counters(
+                "limit_hits_total",
+                "Connections and streams closed at a limit.",
+                &["limit"],
             )?,
             watch_moves: counters(
                 "watch_moves_total",

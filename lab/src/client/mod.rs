@@ -2,6 +2,7 @@
 
 mod body;
 mod dial;
+mod frames;
 mod kubeconfig;
 mod raw;
 mod watch;
@@ -14,6 +15,7 @@ use std::time::Duration;
 pub use body::{Body, Cut, Reply};
 use bytes::Bytes;
 pub use dial::{Dial, Protocol, Stream};
+pub use frames::{Frame, Frames};
 use futures_util::FutureExt;
 use http::{Request, Response, header};
 use http_body_util::Full;
@@ -69,7 +71,10 @@ impl Client {
     }
 
     pub fn call(&self, method: &str, target: &str) -> Call {
-        let request = Request::builder().method(method).uri(target).body(Bytes::new());
+        let request = Request::builder()
+            .method(method)
+            .uri(http::uri::PathAndQuery::try_from(target).unwrap())
+            .body(Bytes::new());
         let call = Call { client: self.clone(), request: request.unwrap() };
         match &self.0.dial.token {
             Some(token) => call.header("authorization", format!("Bearer {token}")),
@@ -100,7 +105,11 @@ impl Client {
         // Go sends a request again if a GOAWAY or a refusal shows that it was not processed.
         for _ in 0..8 {
             let mut head = request.clone().map(drop);
-            *head.uri_mut() = format!("https://{}{}", self.address(), request.uri()).parse().unwrap();
+            let host = head
+                .headers_mut()
+                .remove(header::HOST)
+                .map_or(self.address().to_string(), |host| host.to_str().unwrap().into());
+            *head.uri_mut() = format!("https://{host}{}", request.uri()).parse().unwrap();
             let (response, mut upload) = {
                 let mut current = self.0.http2.lock().await;
                 let sender = match &*current {

@@ -54,12 +54,11 @@ impl Line {
 }
 
 pub fn request(backend: &Backend, method: Method, target: &'static str) -> Request<()> {
-    const AGENT: &str = concat!("evenkeel/", env!("CARGO_PKG_VERSION"));
     let mut request = Request::new(());
     (*request.method_mut(), *request.uri_mut()) = (method, Uri::from_static(target));
     let headers = request.headers_mut();
     headers.extend(HeaderValue::from_str(&backend.name).map(|host| (header::HOST, host)));
-    headers.insert(header::USER_AGENT, HeaderValue::from_static(AGENT));
+    headers.insert(header::USER_AGENT, HeaderValue::from_static(crate::USER_AGENT));
     headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
     request
 }

@@ -18,6 +18,7 @@ use super::registry::{Mail, Registration};
 use super::stream::{Item, Stream};
 use crate::api::watch::{Event, EventKind};
 use crate::body::Sink;
+use crate::proxy::stalls::Stall;
 use crate::telemetry::Record;
 
 pub struct Relay {
@@ -38,8 +39,9 @@ pub struct Relay {
 pub(super) struct Leg {
     pub resumed: bool,
     pub had_event: bool,
-    /// Since when the client has had no room, and when it last had none for long.
-    blocked_since: Option<Instant>,
+    /// Present while the client has no room.
+    stall: Option<Stall>,
+    /// When it last had none for long.
     slow_at: Option<Instant>,
     /// Planned moves away from it that have failed, and when to try the next.
     pub failed_moves: u8,
@@ -120,17 +122,14 @@ impl Relay {
 
     fn poll_stream(&mut self, cx: &mut Context<'_>, stream: &mut Stream) -> Poll<Interruption> {
         loop {
-            match self.outlet.sink.poll_ready(cx) {
-                Poll::Pending => {
-                    self.leg.blocked_since.get_or_insert_with(Instant::now);
-                    return Poll::Pending;
-                }
-                Poll::Ready(Err(_)) => return Poll::Ready(Interruption::ClientLeft),
-                Poll::Ready(Ok(())) => {
-                    if self.leg.blocked_since.take().is_some_and(|since| since.elapsed() > SLOW) {
-                        self.leg.slow_at = Some(Instant::now());
-                    }
-                }
+            let (proxy, client) = (&self.watch.proxy, &self.watch.call.client);
+            let blocked_since = self.leg.stall.as_ref().map(Stall::since);
+            if ready!(proxy.stalls.poll_room(cx, &mut self.outlet.sink, client, &mut self.leg.stall)).is_err()
+            {
+                return Poll::Ready(Interruption::ClientLeft);
+            }
+            if blocked_since.is_some_and(|since| since.elapsed() > SLOW) {
+                self.leg.slow_at = Some(Instant::now());
             }
             let item = ready!(stream.poll_item(cx));
             self.leg.silent = false;
@@ -192,7 +191,7 @@ impl Leg {
     }
 
     pub fn is_silent(&self) -> bool {
-        self.silent && self.blocked_since.is_none()
+        self.silent && self.stall.is_none()
     }
 
     pub fn resumed() -> Self {

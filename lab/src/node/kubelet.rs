@@ -1,0 +1,115 @@
+//! A kubelet's streaming endpoints, with no container behind them.
+
+use std::process::Stdio;
+use std::sync::Arc;
+
+use hyper::upgrade::OnUpgrade;
+use serde_json::json;
+use tokio::io::AsyncReadExt;
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use super::spdy::{self, Stream};
+use crate::sandbox::Sandbox;
+use crate::sim::{self, Answer, Seen};
+
+/// Attach runs `cat`, every forwarded port echoes, and the log follows the sandbox's `app.log`.
+pub fn answer(mut seen: Seen, sandbox: &Arc<Sandbox>) -> Answer {
+    let mut answer = match (seen.path().split('/').nth(1).unwrap(), seen.header("upgrade")) {
+        _ if !seen.certified => sim::text(401, "only the apiserver may call"),
+        ("containerLogs", _) => follow_log(sandbox.clone()),
+        (_, upgrade) if upgrade != Some("SPDY/3.1") => sim::text(400, "only SPDY is spoken here"),
+        ("exec", _) if seen.query("command") == Some("refuse") => {
+            sim::text(418, "this container takes no visitors")
+        }
+        (endpoint, _) => {
+            let (forwards, sandbox) = (endpoint == "portForward", sandbox.clone());
+            let upgrade = seen.head.extensions.remove::<OnUpgrade>().unwrap();
+            let protocol = if forwards { "portforward.k8s.io" } else { "v4.channel.k8s.io" };
+            // Go does not split a line at commas, so this is found only if each offer has its own.
+            assert!(
+                seen.head.headers.get_all("x-stream-protocol-version").iter().any(|offer| offer == protocol)
+            );
+            tokio::spawn(async move {
+                let streams = spdy::accept(upgrade.await.ok()?);
+                if forwards { echo_ports(streams).await } else { run(&seen, &sandbox, streams).await }
+            });
+            let mut answer = sim::text(101, "");
+            for (name, value) in
+                [("connection", "Upgrade"), ("upgrade", "SPDY/3.1"), ("x-stream-protocol-version", protocol)]
+            {
+                answer.headers_mut().insert(name, value.parse().unwrap());
+            }
+            answer
+        }
+    };
+    answer.headers_mut().remove("audit-id");
+    sim::early(answer)
+}
+
+fn follow_log(sandbox: Arc<Sandbox>) -> Answer {
+    let (answer, feed) = sim::feed("text/plain");
+    tokio::spawn(async move {
+        let mut command = sandbox.command("tail");
+        command.args(["-c", "+1", "-s", "0.1", "-F", "app.log"]).stdout(Stdio::piped()).stderr(Stdio::null());
+        let mut tail = tokio::process::Command::from(command).kill_on_drop(true).spawn().unwrap();
+        let (mut log, mut buffer) = (tail.stdout.take().unwrap(), vec![0; 32 * 1024]);
+        let pass_on = async {
+            while let Ok(length @ 1..) = log.read(&mut buffer).await {
+                feed.send(buffer[..length].to_vec()).await;
+            }
+        };
+        tokio::select! {
+            () = pass_on => {}
+            () = feed.closed() => {}
+        }
+    });
+    answer
+}
+
+/// Each forwarded connection is an error stream and then a data stream.
+async fn echo_ports(mut streams: UnboundedReceiver<Stream>) -> Option<()> {
+    loop {
+        let (errors, data) = (streams.recv().await?, streams.recv().await?);
+        let (near, far) = tokio::io::duplex(64 * 1024);
+        tokio::spawn(async move {
+            tokio::join!(data.outgoing.clone().fill_from(far), data.pour_into(near));
+            errors.outgoing.fill_from(&b""[..]).await;
+        });
+    }
+}
+
+async fn run(seen: &Seen, sandbox: &Sandbox, mut streams: UnboundedReceiver<Stream>) -> Option<()> {
+    let errors = streams.recv().await?.outgoing;
+    let mut next_if = async |flag| if seen.query(flag).is_some() { streams.recv().await } else { None };
+    let (stdin, stdout, stderr) = (next_if("input").await, next_if("output").await, next_if("error").await);
+
+    let words = seen.head.uri.query()?.split('&').filter_map(|pair| pair.strip_prefix("command="));
+    let words: Vec<_> = words
+        .map(|word| {
+            percent_encoding::percent_decode_str(&word.replace('+', " ")).decode_utf8_lossy().into_owned()
+        })
+        .collect();
+    let mut command = sandbox.command(words.first().map_or("cat", String::as_str));
+    let piped = |stream: &Option<Stream>| if stream.is_some() { Stdio::piped() } else { Stdio::null() };
+    command.args(words.iter().skip(1)).stdin(piped(&stdin)).stdout(piped(&stdout)).stderr(piped(&stderr));
+    let mut child = tokio::process::Command::from(command).kill_on_drop(true).spawn().unwrap();
+
+    stdin.zip(child.stdin.take()).map(|(stream, pipe)| tokio::spawn(stream.pour_into(pipe)));
+    let out =
+        stdout.zip(child.stdout.take()).map(|(stream, pipe)| tokio::spawn(stream.outgoing.fill_from(pipe)));
+    let err =
+        stderr.zip(child.stderr.take()).map(|(stream, pipe)| tokio::spawn(stream.outgoing.fill_from(pipe)));
+    futures_util::future::join_all(out.into_iter().chain(err)).await;
+    let status = match child.wait().await.ok()?.code()? {
+        0 => json!({"metadata": {}, "status": "Success"}),
+        code => {
+            let causes = [json!({"reason": "ExitCode", "message": code.to_string()})];
+            json!({"metadata": {}, "status": "Failure", "reason": "NonZeroExitCode", "details": {"causes": causes}})
+        }
+    };
+    errors.clone().fill_from(status.to_string().as_bytes()).await;
+    // The client closes when it has read everything. Closing first could reset what it has not.
+    tokio::time::timeout(std::time::Duration::from_secs(30), streams.recv()).await.ok();
+    errors.close_connection().await;
+    Some(())
+}

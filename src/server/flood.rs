@@ -1,0 +1,145 @@
+//! Counts the HTTP/2 frames that cost the gateway work and ask it for nothing.
+//!
+//! h2 bounds the memory that such frames can take, but would go on answering them for ever, in time that
+//! belongs to the worker's other clients.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+use std::time::Instant;
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::sync::Notify;
+
+use crate::balance::allowance::Allowance;
+
+/// Once the allowance is spent it rings the alarm, and reads no more.
+pub struct FloodGuard<T> {
+    io: T,
+    scanner: Scanner,
+    allowance: Allowance,
+    alarm: Option<Rc<Notify>>,
+}
+
+struct Scanner {
+    /// What is left of the preface, or of the current frame's payload.
+    skip: usize,
+    header: [u8; 9],
+    filled: usize,
+}
+
+impl<T> FloodGuard<T> {
+    pub fn new(io: T, alarm: Rc<Notify>) -> Self {
+        let scanner = Scanner { skip: PREFACE, header: [0; 9], filled: 0 };
+        Self { io, scanner, allowance: Allowance::new(BURST, PER_SECOND, Instant::now()), alarm: Some(alarm) }
+    }
+}
+
+impl Scanner {
+    fn count_idle_frames(&mut self, mut bytes: &[u8]) -> usize {
+        let mut count = 0;
+        loop {
+            let skipped = self.skip.min(bytes.len());
+            self.skip -= skipped;
+            let (part, rest) = bytes[skipped..].split_at((9 - self.filled).min(bytes.len() - skipped));
+            self.header[self.filled..][..part.len()].copy_from_slice(part);
+            (self.filled, bytes) = (self.filled + part.len(), rest);
+            if self.filled < 9 {
+                return count;
+            }
+            let [a, b, c, kind, flags, ..] = self.header;
+            (self.skip, self.filled) = (u32::from_be_bytes([0, a, b, c]) as usize, 0);
+            count += usize::from(match kind {
+                DATA => self.skip == 0 && flags & END_STREAM == 0,
+                HEADERS | WINDOW_UPDATE | CONTINUATION => false,
+                _ => true,
+            });
+        }
+    }
+}
+
+impl<T: AsyncRead + Unpin> AsyncRead for FloodGuard<T> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.alarm.is_none() {
+            return Poll::Pending;
+        }
+        let before = buffer.filled().len();
+        ready!(Pin::new(&mut self.io).poll_read(cx, buffer))?;
+        let idle_frames = self.scanner.count_idle_frames(&buffer.filled()[before..]);
+        if idle_frames > 0 {
+            let now = Instant::now();
+            if !(0..idle_frames).all(|_| self.allowance.take(now)) {
+                self.alarm.take().inspect(|alarm| alarm.notify_one());
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<T: AsyncWrite + Unpin> AsyncWrite for FloodGuard<T> {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write_vectored(cx, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.io.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_shutdown(cx)
+    }
+}
+
+const PREFACE: usize = 24;
+const DATA: u8 = 0;
+const HEADERS: u8 = 1;
+const WINDOW_UPDATE: u8 = 8;
+const CONTINUATION: u8 = 9;
+const END_STREAM: u8 = 1;
+
+/// Go sends a ping with a reset, so this lets a client cancel 10,000 requests at once.
+const BURST: u32 = 20_000;
+const PER_SECOND: u32 = 2_000;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn frames_are_counted_alike_however_they_are_split() {
+        let frame = |kind, flags, payload: &[u8]| {
+            [&[0, 0, payload.len() as u8, kind, flags, 0, 0, 0, 1], payload].concat()
+        };
+        let ping = frame(6, 0, &[0; 8]);
+        let useful =
+            [frame(HEADERS, 4, b"abc"), frame(DATA, 0, &ping), frame(DATA, END_STREAM, b"")].concat();
+        let stream =
+            [vec![0; PREFACE], frame(4, 0, b""), useful, ping, frame(DATA, 0, b""), frame(3, 0, &[0; 4])]
+                .concat();
+        for step in 1..=stream.len() {
+            let mut scanner = Scanner { skip: PREFACE, header: [0; 9], filled: 0 };
+            assert_eq!(
+                stream.chunks(step).map(|piece| scanner.count_idle_frames(piece)).sum::<usize>(),
+                4,
+                "{step}"
+            );
+        }
+    }
+}
