@@ -1,9 +1,8 @@
 //! GOAWAY, from the gateway and from the apiservers.
 
 use futures_util::future::join_all;
-use lab::client::Protocol;
+use lab::client::{Frame, Frames, Protocol};
 use lab::control_plane::{ControlPlane, TOKEN};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::rig::{CONFIG_MAPS, Scripted, before, named};
 
@@ -43,30 +42,18 @@ async fn goaways_from_either_side_fail_no_create_and_move_no_watch() {
 
 #[tokio::test]
 async fn a_goaway_has_two_phases_and_serves_what_was_sent_between_them() {
-    const HEADERS: u8 = 1;
-    const PING: u8 = 6;
-    const GOAWAY: u8 = 7;
-    let frame = |kind: u8, flags: u8, stream: u32, payload: &[u8]| {
-        [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
-    };
-    // GET, https, "/" and the authority "a", from HPACK's static table.
-    let get = |stream| frame(HEADERS, 0x5, stream, &[0x82, 0x87, 0x84, 0x01, 1, b'a']);
-
     let rig = Scripted::numbered(1);
     let gateway = rig.launch().args(&["--goaway-chance", "1"]).start().await;
-    let mut stream = gateway.admin_dial().connect().await.unwrap();
-    stream
-        .write_all(&[b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".to_vec(), frame(4, 0, 0, &[]), get(1)].concat())
-        .await
-        .unwrap();
-    let (mut last_ids, mut answered, mut head) = (Vec::new(), Vec::new(), [0; 9]);
-    while lab::promptly("a frame", stream.read_exact(&mut head)).await.is_ok() {
-        let mut payload = vec![0; u32::from_be_bytes([0, head[0], head[1], head[2]]) as usize];
-        stream.read_exact(&mut payload).await.unwrap();
-        match head[3] {
-            GOAWAY => last_ids.push((u32::from_be_bytes(payload[..4].try_into().unwrap()), payload[7])),
-            PING => stream.write_all(&[get(3), frame(PING, 1, 0, &payload)].concat()).await.unwrap(),
-            HEADERS => answered.push(head[8]),
+    let mut frames = Frames::connect(&gateway.admin_dial()).await;
+    frames.send(&[Frame::request(1, "GET", "/", &[], true)]).await;
+    let (mut last_ids, mut answered) = (Vec::new(), Vec::new());
+    while let Some(frame) = frames.next().await {
+        match frame.kind {
+            Frame::GOAWAY => last_ids.push((frame.word(0), frame.word(1))),
+            Frame::PING => drop(
+                frames.send(&[Frame::request(3, "GET", "/", &[], true), Frame { flags: 1, ..frame }]).await,
+            ),
+            Frame::HEADERS => answered.push(frame.stream),
             _ => {}
         }
     }

@@ -3,19 +3,27 @@
 //! It is one program so that it is linked once.
 
 mod balancing;
+mod certificates;
 mod cli;
+mod clients;
 mod components;
 mod connections;
+mod differential;
 mod disagreement;
 mod failover;
 mod goaway;
 mod health;
 mod identity;
+mod isolation;
 mod lifecycle;
 mod replay;
 mod rig;
+mod rotation;
+mod smuggling;
+mod soak;
 mod telemetry;
 mod tunnels;
+mod upgrade;
 mod watch_history;
 mod watches;
 mod workshop;

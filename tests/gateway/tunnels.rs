@@ -8,7 +8,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::rig::{CONFIG_MAPS, Scripted, before, named};
 
-const WEBSOCKET: &str = "Host: a\r\nOrigin: https://a\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
+pub const WEBSOCKET: &str = "Host: a\r\nOrigin: https://a\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
     Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: MDEyMzQ1Njc4OWFiY2RlZg==\r\n";
 const EXEC: &str = "POST /api/v1/namespaces/a/pods/b/exec HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nUpgrade: SPDY/3.1\r\n";
 

@@ -1,0 +1,227 @@
+//! Each case goes to a real apiserver twice, direct and through the gateway. Status, headers, body and
+//! audit entry have to be the same, but for the differences in `docs/differences.md`.
+
+mod cases;
+
+use lab::client::{Dial, Protocol, Raw, Reply};
+use lab::control_plane::{ControlPlane, TOKEN};
+use lab::node::Node;
+use serde_json::{Value, json};
+
+use crate::rig::before;
+
+/// `SIDE` in a target or a body stands for a word that differs between the runs, so that each can make
+/// an object of its own.
+#[derive(Clone)]
+pub struct Case {
+    method: &'static str,
+    target: String,
+    headers: Vec<(&'static str, String)>,
+    body: Option<(&'static str, Vec<u8>)>,
+    /// What 1.34 answers direct. It keeps a row from passing because both sides fail alike.
+    status: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Way {
+    Http2,
+    Http1,
+    /// With `Connection: Upgrade`, to a path that does not take it up.
+    Upgrade,
+}
+
+#[tokio::test]
+async fn the_gateway_cannot_be_told_from_an_apiserver() {
+    let mut plane = ControlPlane::prepare(1, &[]).await;
+    let is_current = plane.servers[0].part == "kubernetes";
+    if is_current {
+        plane.servers[0].flags.push("--feature-gates=CBORServingAndStorage=true".into());
+    }
+    let node = Node::start(&mut plane).await;
+    let cases = cases::all(&plane.direct(), &node).await;
+    let gateway = before(&plane).args(&["--goaway-chance", "0"]).start().await;
+    let admin = plane.pki.admin();
+
+    let (mut differences, mut audited) = (Vec::new(), Vec::new());
+    for (run, (way, by_token)) in [Way::Http2, Way::Http1, Way::Upgrade]
+        .into_iter()
+        .flat_map(|way| [(way, false), (way, true)])
+        .enumerate()
+    {
+        for (row, case) in cases.iter().enumerate() {
+            let mut seen = Vec::new();
+            for (side, dial) in [("zzd", plane.servers[0].dial()), ("zzg", gateway.dial())] {
+                let (side, has_own_token) =
+                    (format!("{side}{run}"), case.headers.iter().any(|(name, _)| *name == "authorization"));
+                let dial = match (has_own_token, by_token) {
+                    (true, _) => dial,
+                    (false, true) => dial.token(TOKEN),
+                    (false, false) => dial.credential(admin.clone()),
+                };
+                let reply = case.send(dial, way, &side, row).await;
+                seen.push(observe(&reply, &side));
+            }
+            let name = format!("{way:?}, token {by_token}: {} {:.90}", case.method, case.target);
+            if is_current && way != Way::Upgrade && seen[0]["status"] != case.status {
+                differences.push(format!(
+                    "{name}: the row expects {}, and direct gives {:.300}",
+                    case.status,
+                    seen[0].to_string()
+                ));
+            }
+            differences
+                .extend(difference(&seen[0], &seen[1], "").map(|difference| format!("{name}: {difference}")));
+            audited.push((name, run, row));
+        }
+    }
+
+    let last = format!("zzg5-{}", cases.len() - 1);
+    lab::until("all is audited", async || {
+        plane.servers[0].audit().iter().any(|entry| entry["auditID"] == last)
+    })
+    .await;
+    let audit = plane.servers[0].audit();
+    for (name, run, row) in audited {
+        let [direct, through] = ["zzd", "zzg"].map(|side| {
+            let (side, id) = (format!("{side}{run}"), format!("{side}{run}-{row}"));
+            let entries = audit.iter().filter(|entry| entry["auditID"] == id).cloned().collect();
+            tidy(Value::Array(entries), &side)
+        });
+        differences
+            .extend(difference(&direct, &through, "audit").map(|difference| format!("{name}: {difference}")));
+    }
+    assert!(differences.is_empty(), "{} differences:\n{}", differences.len(), differences.join("\n"));
+}
+
+impl Case {
+    async fn send(&self, dial: Dial, way: Way, side: &str, row: usize) -> Reply {
+        let (target, id) = (self.target.replace("SIDE", side), format!("{side}-{row}"));
+        let body = self.body.as_ref().map(|(kind, body)| match str::from_utf8(body) {
+            Ok(text) => (*kind, text.replace("SIDE", side).into_bytes()),
+            Err(_) => (*kind, body.clone()),
+        });
+        let client =
+            dial.clone().protocol(if way == Way::Http2 { Protocol::Http2 } else { Protocol::Http1 }).client();
+        // The Host header ends up in redirects and in what a pod sees, so both sides get the same.
+        let mut call = client
+            .call(self.method, &target)
+            .header("host", "localhost")
+            .header("audit-id", id)
+            .headers(&self.headers);
+        if way == Way::Upgrade {
+            call = call.header("connection", "Upgrade").header("upgrade", "lab/1");
+        }
+        if let Some((kind, body)) = body {
+            call = call.body(kind, body);
+        }
+        call.reply().await
+    }
+}
+
+fn observe(reply: &Reply, side: &str) -> Value {
+    // These describe one connection or one moment.
+    const OWN: [&str; 4] = ["date", "connection", "transfer-encoding", "content-length"];
+    let headers = reply.headers.iter().filter(|(name, _)| !OWN.contains(&name.as_str()));
+    let mut headers: Vec<_> =
+        headers.map(|(name, value)| (name.as_str(), String::from_utf8_lossy(value.as_bytes()))).collect();
+    // The order of lines matters only within a name.
+    headers.sort_by_key(|(name, _)| *name);
+    let mut bytes = reply.body.to_vec();
+    if reply.header("content-type") == Some("application/cbor") {
+        // Its keys come in another order each time.
+        bytes.sort_unstable();
+    }
+    let values: Result<Vec<Value>, _> =
+        serde_json::Deserializer::from_slice(&reply.body).into_iter().collect();
+    let body = values.map_or_else(|_| bytes.escape_ascii().to_string().into(), Value::Array);
+    tidy(json!({"status": reply.status, "headers": headers, "body": body}), side)
+}
+
+/// Blanks what differs between any two calls.
+fn tidy(value: Value, side: &str) -> Value {
+    const FLEETING: [&str; 9] = [
+        "resourceVersion",
+        "creationTimestamp",
+        "time",
+        "continue",
+        "requestReceivedTimestamp",
+        "stageTimestamp",
+        "sourceIPs",
+        "cells",
+        "serverAddressByClientCIDRs",
+    ];
+    match value {
+        Value::String(text) => text.replace(side, "SIDE").into(),
+        Value::Array(items) => items.into_iter().map(|item| tidy(item, side)).collect(),
+        Value::Object(members) => {
+            let is_user = members.contains_key("username");
+            let lasts =
+                |key: &str| !FLEETING.contains(&key) && !key.contains("latency") && (key != "uid" || is_user);
+            let kept = members
+                .into_iter()
+                .filter(|(key, _)| lasts(key))
+                .map(|(key, value)| (key, tidy(value, side)));
+            // Annotations that were all about latency may as well not have been there.
+            Value::Object(kept.filter(|(key, value)| key != "annotations" || *value != json!({})).collect())
+        }
+        other => other,
+    }
+}
+
+/// The first place where two values part.
+fn difference(direct: &Value, through: &Value, path: &str) -> Option<String> {
+    let inner = match (direct, through) {
+        _ if direct == through => return None,
+        (Value::Object(a), Value::Object(b)) => a
+            .keys()
+            .chain(b.keys())
+            .find_map(|key| difference(&direct[key], &through[key], &format!("{path}.{key}"))),
+        (Value::Array(a), Value::Array(b)) if a.len() == b.len() => {
+            a.iter().zip(b).find_map(|(a, b)| difference(a, b, path))
+        }
+        _ => None,
+    };
+    inner.or_else(|| {
+        Some(format!(
+            "{path}\n    direct  {:.500}\n    through {:.500}",
+            direct.to_string(),
+            through.to_string()
+        ))
+    })
+}
+
+/// A library would refuse or escape these, so they are written by hand.
+#[tokio::test]
+async fn every_printable_character_reaches_the_apiserver_as_it_was_sent_or_is_listed_as_a_difference() {
+    let plane = ControlPlane::start_with(1, &[]).await;
+    let gateway = before(&plane).start().await;
+    let mut altered = [String::new(), String::new()];
+    for character in ('!'..='~').chain(['é']) {
+        for (part, target) in
+            [format!("/a{character}b"), format!("/version?a={character}b")].iter().enumerate()
+        {
+            let id = format!("{part}-{}", character as u32);
+            let mut seen = Vec::new();
+            for (side, dial) in [("d", plane.servers[0].dial()), ("g", gateway.dial())] {
+                let mut raw = Raw::connect(&dial.token(TOKEN)).await;
+                raw.write(format!("GET {target} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {TOKEN}\r\nAudit-Id: {side}{id}\r\n\r\n")).await;
+                let status = raw.response().await.map(|reply| reply.status);
+                let uri = async || {
+                    let entry = plane.servers[0]
+                        .audit()
+                        .into_iter()
+                        .rfind(|entry| entry["auditID"] == format!("{side}{id}"))?;
+                    Some(entry["requestURI"].clone())
+                };
+                let ran = matches!(status, Some(200 | 404));
+                seen.push(if ran {
+                    Some((status, lab::until_some("it is audited", uri).await))
+                } else {
+                    None
+                });
+            }
+            altered[part].extend((seen[0] != seen[1]).then_some(character));
+        }
+    }
+    assert_eq!(altered, ["#<>`", "\"#<>"]);
+}
