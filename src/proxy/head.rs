@@ -20,6 +20,13 @@ impl Head {
         if method == Method::CONNECT {
             return Err(Refusal::Connect);
         }
+        // Counted as HTTP/2 counts. hyper's own limit for HTTP/1.1 is only approximate.
+        let fields = headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 32);
+        if fields.sum::<usize>() + uri.path_and_query().map_or(0, |target| target.as_str().len())
+            > MOST_HEADER_BYTES
+        {
+            return Err(Refusal::HeadersTooLarge);
+        }
         let uri = absolute(uri, headers.remove(header::HOST), client)?;
 
         let upgrades: Vec<_> =
@@ -125,3 +132,7 @@ static HOP_BY_HOP: [HeaderName; 6] = [
     header::TRANSFER_ENCODING,
     header::UPGRADE,
 ];
+
+/// h2's Huffman coding can make a byte 28 bits long. At 3.5 times this, a request is still within the
+/// 1 MiB beyond which an apiserver closes a connection that other clients share.
+pub const MOST_HEADER_BYTES: usize = 256 * 1024;

@@ -28,6 +28,7 @@ use tokio::task::spawn_local;
 
 pub use self::client::Client;
 use self::head::Head;
+pub use self::head::MOST_HEADER_BYTES;
 pub use self::homes::{Homes, Presence, Retirement};
 use self::refusal::Refusal;
 pub use self::reply::Reply;

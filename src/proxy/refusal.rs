@@ -13,6 +13,7 @@ pub enum Refusal {
     Unauthorized,
     BadRequest(&'static str),
     Connect,
+    HeadersTooLarge,
     /// No backend ran the request, for this reason.
     Unavailable(String),
     /// The backend failed with the request in its hands.
@@ -71,7 +72,7 @@ impl Refusal {
     pub fn as_str(&self) -> &'static str {
         match self {
             Self::Unauthorized => "unauthorized",
-            Self::BadRequest(_) | Self::Connect => "bad_request",
+            Self::BadRequest(_) | Self::Connect | Self::HeadersTooLarge => "bad_request",
             Self::Unavailable(_) => "unavailable",
             Self::Lost => "lost",
             Self::Draining => "draining",

@@ -52,7 +52,3 @@ fn cause(error: &io::Error) -> &'static str {
         (_, None) => "closed",
     }
 }
-
-/// h2's Huffman coding can make a byte 28 bits long. At 3.5 times this, a request is still within the
-/// 1 MiB beyond which an apiserver closes a connection that other clients share.
-pub const MOST_HEADER_BYTES: usize = 256 * 1024;

@@ -12,9 +12,9 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::sync::oneshot;
 
-use super::connection::{ClientStream, MOST_HEADER_BYTES};
+use super::connection::ClientStream;
 use crate::body::{Broken, PipeBody, Source};
-use crate::proxy::{Client, Proxy, Reply};
+use crate::proxy::{Client, MOST_HEADER_BYTES, Proxy, Reply};
 
 pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStream>) {
     let mut builder = Builder::new();

@@ -12,11 +12,11 @@ use http::{Request, Response, StatusCode, header};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::connection::{ClientStream, MOST_HEADER_BYTES};
+use super::connection::ClientStream;
 use super::flood::FloodGuard;
 use crate::body::Source;
 use crate::config::Config;
-use crate::proxy::{Client, Proxy, Reply, Retirement};
+use crate::proxy::{Client, MOST_HEADER_BYTES, Proxy, Reply, Retirement};
 
 pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStream>) {
     let config = proxy.roster().config.clone();

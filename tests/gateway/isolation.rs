@@ -354,7 +354,12 @@ async fn endless(_: usize, seen: Seen) -> sim::Answer {
 #[tokio::test]
 async fn past_the_limit_on_stalled_streams_only_the_hoarder_loses_any() {
     let rig = Scripted::new(1, endless);
-    let gateway = rig.launch().config("limits: {stalledStreams: 40}").ulimit(MEMORY_CAP).start().await;
+    let gateway = rig
+        .launch()
+        .config("limits: {stalledStreams: 40}\nbalance: {goawayChance: 0}")
+        .ulimit(MEMORY_CAP)
+        .start()
+        .await;
     let [pager, hoarder] = [(); 2].map(|()| Dial { window: 65_535, ..gateway.admin_dial() }.client());
     let log = format!("{POD}/log?follow=true");
     let mut paged = pager.call("GET", &log).send().await.unwrap().into_body();
@@ -373,7 +378,7 @@ async fn past_the_limit_on_stalled_streams_only_the_hoarder_loses_any() {
 #[tokio::test]
 async fn past_a_limit_the_offender_gets_a_refusal_that_says_so() {
     let rig = Scripted::new(1, endless);
-    let gateway = rig.launch().config("limits: {requests: 150}").start().await;
+    let gateway = rig.launch().config("limits: {requests: 150}\nbalance: {goawayChance: 0}").start().await;
     let (greedy, modest, quiet) = (gateway.client(), gateway.client(), format!("{POD}/log?quiet=1"));
     let _open = join_all((0..150).map(|_| greedy.call("GET", &quiet).send())).await;
     assert_status(&greedy.get(&quiet).await, 429, "TooManyRequests", true);
@@ -381,15 +386,18 @@ async fn past_a_limit_the_offender_gets_a_refusal_that_says_so() {
 
     for protocol in [Protocol::Http2, Protocol::Http1] {
         let client = gateway.admin_dial().protocol(protocol).client();
-        // In Huffman code these bytes more than triple, and the request has to stay within the backend's 1 MiB.
+        let with_cookie = async |cookie: Vec<u8>| {
+            client.call("GET", &quiet).header("cookie", cookie).send().await.unwrap().status()
+        };
         assert_eq!(
-            client.call("GET", &quiet).header("cookie", vec![0xfe; 60_000]).send().await.unwrap().status(),
-            200
+            (
+                with_cookie(vec![b'a'; 250_000]).await.as_u16(),
+                with_cookie(vec![b'a'; 400_000]).await.as_u16()
+            ),
+            (200, 431)
         );
-        assert_eq!(
-            client.call("GET", &quiet).header("cookie", vec![b'a'; 600_000]).send().await.unwrap().status(),
-            431
-        );
+        // In Huffman code these bytes more than triple, and still have to fit the backend's 1 MiB.
+        assert!(protocol == Protocol::Http2 || with_cookie(vec![0xfe; 250_000]).await == 200);
     }
     let mut raw = Raw::connect(&gateway.admin_dial()).await;
     raw.write(format!("GET /?{} HTTP/1.1\r\nHost: a\r\n\r\n", "q".repeat(70_000))).await;

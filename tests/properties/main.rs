@@ -15,7 +15,8 @@ fn check(target: &str, property: fn(&[u8])) {
     let mutated = (select(samples), prop::collection::vec(edit, 0..5)).prop_map(|(mut input, edits)| {
         for ([at, from], length, byte, donor, kind) in edits {
             let (at, from) = (at.index(input.len() + 1), from.index(donor.len()));
-            let inserted = [&[][..], &[byte], &donor[from..donor.len().min(from + 24)]][kind];
+            let inserted =
+                [&[][..], std::slice::from_ref(&byte), &donor[from..donor.len().min(from + 24)]][kind];
             let removed = if kind == 1 { 1 } else { length };
             input.splice(at..input.len().min(at + removed), inserted.iter().copied());
         }

@@ -1,15 +1,19 @@
 //! A kubelet's streaming endpoints, with no container behind them.
 
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 
+use aws_lc_rs::digest;
+use base64::prelude::*;
 use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use percent_encoding::percent_decode_str;
 use serde_json::json;
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::spdy::{self, Stream};
-use crate::sandbox::Sandbox;
+use crate::sandbox::{self, Sandbox};
 use crate::sim::{self, Answer, Seen};
 
 /// Attach runs `cat`, every forwarded port echoes, and the log follows the sandbox's `app.log`.
@@ -17,6 +21,10 @@ pub fn answer(mut seen: Seen, sandbox: &Arc<Sandbox>) -> Answer {
     let mut answer = match (seen.path().split('/').nth(1).unwrap(), seen.header("upgrade")) {
         _ if !seen.certified => sim::text(401, "only the apiserver may call"),
         ("containerLogs", _) => follow_log(sandbox.clone()),
+        // An apiserver turns only the newest WebSocket protocol into SPDY.
+        ("exec", Some("websocket")) if seen.header("sec-websocket-protocol") == Some("v4.channel.k8s.io") => {
+            exec_over_websocket(seen, sandbox)
+        }
         (_, upgrade) if upgrade != Some("SPDY/3.1") => sim::text(400, "only SPDY is spoken here"),
         ("exec", _) if seen.query("command") == Some("refuse") => {
             sim::text(418, "this container takes no visitors")
@@ -33,17 +41,52 @@ pub fn answer(mut seen: Seen, sandbox: &Arc<Sandbox>) -> Answer {
                 let streams = spdy::accept(upgrade.await.ok()?);
                 if forwards { echo_ports(streams).await } else { run(&seen, &sandbox, streams).await }
             });
-            let mut answer = sim::text(101, "");
-            for (name, value) in
-                [("connection", "Upgrade"), ("upgrade", "SPDY/3.1"), ("x-stream-protocol-version", protocol)]
-            {
-                answer.headers_mut().insert(name, value.parse().unwrap());
-            }
-            answer
+            switch(&[("upgrade", "SPDY/3.1"), ("x-stream-protocol-version", protocol)])
         }
     };
     answer.headers_mut().remove("audit-id");
     sim::early(answer)
+}
+
+fn switch(headers: &[(&'static str, &str)]) -> Answer {
+    let mut answer = sim::text(101, "");
+    for (name, value) in headers.iter().chain(&[("connection", "Upgrade")]) {
+        answer.headers_mut().insert(*name, value.parse().unwrap());
+    }
+    answer
+}
+
+fn command(seen: &Seen, sandbox: &Sandbox) -> Command {
+    let words = seen.head.uri.query().unwrap().split('&').filter_map(|pair| pair.strip_prefix("command="));
+    let mut words =
+        words.map(|word| percent_decode_str(&word.replace('+', " ")).decode_utf8_lossy().into_owned());
+    let mut command = sandbox.command(words.next().unwrap_or("cat".into()));
+    command.args(words);
+    command
+}
+
+/// For a command with no input and a short output.
+fn exec_over_websocket(mut seen: Seen, sandbox: &Sandbox) -> Answer {
+    let key = format!("{}258EAFA5-E914-47DA-95CA-C5AB0DC85B11", seen.header("sec-websocket-key").unwrap());
+    let accept = BASE64_STANDARD.encode(digest::digest(&digest::SHA1_FOR_LEGACY_USE_ONLY, key.as_bytes()));
+    let (upgrade, command) = (seen.head.extensions.remove::<OnUpgrade>().unwrap(), command(&seen, sandbox));
+    tokio::spawn(async move {
+        let message =
+            |channel: u8, text: &str| [&[0x82, text.len() as u8 + 1, channel], text.as_bytes()].concat();
+        let frames = [
+            message(1, &sandbox::run(command).await.ok()),
+            message(3, r#"{"status":"Success"}"#),
+            vec![0x88, 0],
+        ];
+        let mut socket = TokioIo::new(upgrade.await.ok()?);
+        socket.write_all(&frames.concat()).await.ok()?;
+        socket.shutdown().await.ok()
+    });
+    switch(&[
+        ("upgrade", "websocket"),
+        ("sec-websocket-accept", &accept),
+        ("sec-websocket-protocol", "v4.channel.k8s.io"),
+    ])
 }
 
 fn follow_log(sandbox: Arc<Sandbox>) -> Answer {
@@ -83,15 +126,9 @@ async fn run(seen: &Seen, sandbox: &Sandbox, mut streams: UnboundedReceiver<Stre
     let mut next_if = async |flag| if seen.query(flag).is_some() { streams.recv().await } else { None };
     let (stdin, stdout, stderr) = (next_if("input").await, next_if("output").await, next_if("error").await);
 
-    let words = seen.head.uri.query()?.split('&').filter_map(|pair| pair.strip_prefix("command="));
-    let words: Vec<_> = words
-        .map(|word| {
-            percent_encoding::percent_decode_str(&word.replace('+', " ")).decode_utf8_lossy().into_owned()
-        })
-        .collect();
-    let mut command = sandbox.command(words.first().map_or("cat", String::as_str));
+    let mut command = command(seen, sandbox);
     let piped = |stream: &Option<Stream>| if stream.is_some() { Stdio::piped() } else { Stdio::null() };
-    command.args(words.iter().skip(1)).stdin(piped(&stdin)).stdout(piped(&stdout)).stderr(piped(&stderr));
+    command.stdin(piped(&stdin)).stdout(piped(&stdout)).stderr(piped(&stderr));
     let mut child = tokio::process::Command::from(command).kill_on_drop(true).spawn().unwrap();
 
     stdin.zip(child.stdin.take()).map(|(stream, pipe)| tokio::spawn(stream.pour_into(pipe)));
