@@ -101,6 +101,8 @@ limits:
   stalledStreams: 512
   # HTTP/2 streams on one client connection. Go clients open another connection when they need more.
   streamsPerConnection: 1000
+  # Memory for unusually large headers of open requests. One connection gets a quarter; past that, 429.
+  headerBuffer: 128Mi
   # Memory for bodies that are kept so that a request can be sent again. One connection gets a quarter.
   replayBuffer: 128Mi
   # Memory for watch events that are being put together. One connection gets a quarter.

@@ -101,7 +101,11 @@ impl Admin {
 
     async fn metrics(&self) -> Response<Full<Bytes>> {
         let (shared, metrics) = (&self.shared, self.shared.metrics.clone());
-        for (name, budget) in [("replay", &shared.replay_budget), ("event", &shared.event_budget)] {
+        for (name, budget) in [
+            ("header", &shared.header_budget),
+            ("replay", &shared.replay_budget),
+            ("event", &shared.event_budget),
+        ] {
             metrics.buffer_bytes.with_label_values(&[name]).set(budget.used() as i64);
         }
         let workers = self.serving.get().into_iter().flat_map(|serving| &serving.workers);

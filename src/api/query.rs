@@ -49,9 +49,12 @@ fn decode(text: &str) -> Option<Cow<'_, [u8]>> {
     if !text.contains(['%', '+']) {
         return Some(Cow::Borrowed(text.as_bytes()));
     }
+    has_valid_escapes(text).then(|| percent_encoding::percent_decode_str(&text.replace('+', " ")).collect())
+}
+
+pub fn has_valid_escapes(text: &str) -> bool {
     let is_escape = |rest: &str| rest.get(..2).is_some_and(|hex| hex.bytes().all(|b| b.is_ascii_hexdigit()));
-    let well_formed = text.split('%').skip(1).all(is_escape);
-    well_formed.then(|| percent_encoding::percent_decode_str(&text.replace('+', " ")).collect())
+    text.split('%').skip(1).all(is_escape)
 }
 
 #[cfg(test)]

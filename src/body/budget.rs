@@ -1,4 +1,4 @@
-//! Bounds the memory that holds bodies for a replay, or events until they are whole.
+//! Bounds the memory that holds large heads, bodies for a replay, or events until they are whole.
 
 use std::cell::Cell;
 use std::rc::Rc;

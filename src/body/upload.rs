@@ -40,7 +40,7 @@ impl Upload {
     /// Cancelling it loses nothing.
     pub async fn gather(&mut self) -> Result<(), Broken> {
         while !self.is_whole() && self.received < MOST_GATHERED {
-            let (piece, cost) = poll_fn(|cx| self.source.poll_piece(cx)).await?.for_keeping();
+            let (piece, cost) = poll_fn(|cx| self.poll_source(cx)).await?;
             self.received += piece.data().len() as u64;
             self.pieces.push_back(piece);
             if !self.copy.as_mut().is_some_and(|copy| copy.grow(cost, MOST_KEPT)) {
@@ -89,9 +89,17 @@ impl Upload {
         Poll::Ready(Ok(()))
     }
 
+    /// Trailers are dropped. The apiserver reads none, and closes the whole connection if they arrive
+    /// for a stream that it has already answered.
+    fn poll_source(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Piece, usize), Broken>> {
+        self.source
+            .poll_piece(cx)
+            .map_ok(|piece| if let Piece::Trailers(_) = piece { Piece::END } else { piece }.for_keeping())
+    }
+
     fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece, Broken>> {
         if self.sent == self.pieces.len() {
-            let (piece, cost) = ready!(self.source.poll_piece(cx))?.for_keeping();
+            let (piece, cost) = ready!(self.poll_source(cx))?;
             self.received += piece.data().len() as u64;
             if !self.copy.as_mut().is_some_and(|copy| copy.grow(cost, MOST_KEPT)) {
                 self.commit();

@@ -40,6 +40,7 @@ pub const KEYS: &[&str] = &[
     "limits.requests",
     "limits.stalledStreams",
     "limits.streamsPerConnection",
+    "limits.headerBuffer",
     "limits.replayBuffer",
     "limits.eventBuffer",
     "log.format",

@@ -114,6 +114,7 @@ pub struct Limits {
     pub requests: usize,
     pub stalled_streams: usize,
     pub streams_per_connection: u32,
+    pub header_buffer: usize,
     pub replay_buffer: usize,
     pub event_buffer: usize,
 }

@@ -235,6 +235,7 @@ impl Reader {
             streams_per_connection: self
                 .get("limits.streamsPerConnection", value::count(1..=8_000))
                 .unwrap_or(1_000),
+            header_buffer: self.get("limits.headerBuffer", value::size).unwrap_or(128 << 20),
             replay_buffer: self.get("limits.replayBuffer", value::size).unwrap_or(128 << 20),
             event_buffer: self.get("limits.eventBuffer", value::size).unwrap_or(128 << 20),
         }

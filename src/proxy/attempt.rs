@@ -98,16 +98,17 @@ impl Proxy {
         let known =
             || token.map(|token| self.tokens.borrow().standing(token, target.backend.id, Instant::now()));
         let (mut standing, mut turn) = (known(), None);
-        if standing != Some(Standing::Accepted) && call.api.kind != Kind::Upgrade {
+        if standing != Some(Standing::Accepted) {
             // The wait is for this client's own earlier calls, one of which may prove the token.
-            turn = call.client.unproven_turns.acquire().await.ok();
+            let crowded = |_| Failure::Unreachable(Box::new(DialError::Crowded));
+            turn = timeout(SLOW_UPLOAD, call.client.unproven_turns.acquire()).await.map_err(crowded)?.ok();
             standing = known();
         }
         if standing != Some(Standing::Accepted) && !upload.is_whole() {
             timeout(GATHER, upload.gather()).await.unwrap_or(Ok(())).map_err(|_| Failure::Abandoned)?;
         }
         // A stream or a slow upload would hold an HTTP/1.1 connection for its whole life.
-        let lasts = matches!(call.api.kind, Kind::Watch | Kind::LongRunning) || !upload.is_whole();
+        let lasts = call.api.kind != Kind::Plain || !upload.is_whole();
         if let (Some(token), Some(Standing::Unknown), true) = (token, standing, lasts) {
             standing = Some(self.try_token(target, call, token).await);
         }

@@ -27,6 +27,7 @@ pub struct Client {
     had_a_user: Cell<bool>,
     /// While apiservers of two releases are in use, a client keeps to those of one.
     pub(super) release: Cell<Option<Release>>,
+    pub(super) header_quota: Rc<Quota>,
     pub(super) replay_quota: Rc<Quota>,
     pub(super) event_quota: Rc<Quota>,
     /// Its share of the HTTP/1.1 pools, so that a loop of failed logins queues behind itself.
@@ -50,6 +51,7 @@ impl Client {
             certificate: chain.map(|chain| RefCell::new(ClientCertificate::new(chain))),
             had_a_user: Cell::new(false),
             release: Cell::new(None),
+            header_quota: Quota::new(shared.header_budget.clone()),
             replay_quota: Quota::new(shared.replay_budget.clone()),
             event_quota: Quota::new(shared.event_budget.clone()),
             unproven_turns: Semaphore::new(MOST_UNPROVEN),

@@ -181,6 +181,7 @@ impl Proxy {
             Failure::Unreachable(error) => (Refusal::Unavailable(error.to_string()), Some("unreachable")),
             Failure::Refused => (Refusal::Unavailable("it refused the request".into()), Some("refused")),
             Failure::Abandoned => (Refusal::BadRequest("the request's body did not arrive"), None),
+            Failure::Malformed => (Refusal::BadRequest("the apiserver found the request malformed"), None),
             Failure::Lost => {
                 let harmless = call.api.is_read() || call.api.is_log();
                 (

@@ -5,6 +5,8 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, header, req
 
 use super::{Client, Refusal};
 use crate::api::call::{ApiCall, Kind};
+use crate::api::query::has_valid_escapes;
+use crate::body::Reservation;
 
 /// The path and query are the client's, byte for byte. Identity headers are dealt with for each backend.
 #[derive(Debug)]
@@ -12,6 +14,7 @@ pub struct Head {
     method: Method,
     pub uri: Uri,
     pub headers: HeaderMap,
+    _reservation: Reservation,
 }
 
 impl Head {
@@ -20,12 +23,18 @@ impl Head {
         if method == Method::CONNECT {
             return Err(Refusal::Connect);
         }
-        // Counted as HTTP/2 counts. hyper's own limit for HTTP/1.1 is only approximate.
+        // Counted as HTTP/2 counts, with 32 bytes for each line.
         let fields = headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 32);
-        if fields.sum::<usize>() + uri.path_and_query().map_or(0, |target| target.as_str().len())
-            > MOST_HEADER_BYTES
-        {
+        let size = fields.sum::<usize>() + uri.path_and_query().map_or(0, |target| target.as_str().len());
+        if size > MOST_HEADER_BYTES {
             return Err(Refusal::HeadersTooLarge);
+        }
+        let mut reservation = Reservation::new(&client.header_quota);
+        if !reservation.grow(size + headers.len() * LINE_COST, usize::MAX) {
+            return Err(Refusal::TooMany("limits.headerBuffer"));
+        }
+        if !has_valid_escapes(uri.path()) {
+            return Err(Refusal::BadRequest("the path has a % that begins no escape"));
         }
         let uri = absolute(uri, headers.remove(header::HOST), client)?;
 
@@ -56,7 +65,7 @@ impl Head {
         headers.remove(REAL_IP);
         headers.remove(FORWARDED_FOR);
         headers.extend(client.forwarded_for.clone().map(|address| (FORWARDED_FOR, address)));
-        Ok(Self { method, uri, headers })
+        Ok(Self { method, uri, headers, _reservation: reservation })
     }
 
     pub fn request(&self) -> Request<()> {
@@ -136,3 +145,5 @@ static HOP_BY_HOP: [HeaderName; 6] = [
 /// h2's Huffman coding can make a byte 28 bits long. At 3.5 times this, a request is still within the
 /// 1 MiB beyond which an apiserver closes a connection that other clients share.
 pub const MOST_HEADER_BYTES: usize = 256 * 1024;
+/// What a line takes in the two copies of a head, although HPACK can send it in one byte.
+const LINE_COST: usize = 192;

@@ -46,6 +46,7 @@ use crate::telemetry::{Metrics, Record, SeriesCache};
 pub struct Shared {
     pub metrics: Arc<Metrics>,
     pub homes: Arc<Homes>,
+    pub header_budget: Arc<Budget>,
     pub replay_budget: Arc<Budget>,
     pub event_budget: Arc<Budget>,
 }
@@ -84,10 +85,17 @@ struct Call {
 impl Shared {
     pub fn new(metrics: Arc<Metrics>) -> Arc<Self> {
         let homes = Homes::new(metrics.client_connections.clone());
-        Arc::new(Self { metrics, homes, replay_budget: Arc::default(), event_budget: Arc::default() })
+        Arc::new(Self {
+            metrics,
+            homes,
+            header_budget: Arc::default(),
+            replay_budget: Arc::default(),
+            event_budget: Arc::default(),
+        })
     }
 
     pub fn set_limits(&self, limits: &Limits) {
+        self.header_budget.set_limit(limits.header_buffer);
         self.replay_budget.set_limit(limits.replay_buffer);
         self.event_budget.set_limit(limits.event_buffer);
     }
@@ -188,7 +196,11 @@ impl Proxy {
     /// At the limit, only connections that have a lot open already are turned away.
     fn admit(&self, client: &Rc<Client>, config: &Config) -> Result<(), Refusal> {
         let is_full = Rc::strong_count(&self.open) > config.limits.requests.div_ceil(config.workers);
-        if is_full && Rc::strong_count(client) > MODEST_CLIENT { Err(Refusal::TooMany) } else { Ok(()) }
+        if is_full && Rc::strong_count(client) > MODEST_CLIENT {
+            Err(Refusal::TooMany("limits.requests"))
+        } else {
+            Ok(())
+        }
     }
 
     fn view(&self) -> Rc<View> {

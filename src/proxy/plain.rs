@@ -57,9 +57,11 @@ pub async fn relay(proxy: &Proxy, call: &Call, delivery: Delivery, mut upload: U
         });
         let copied =
             if gives_up_with_backend { load.target.unless_severed(copy).await } else { Some(copy.await) };
-        if copied != Some(Ok(())) {
+        drop((rest, stall));
+        match copied {
+            Some(Ok(())) => proxy.stalls.flush(sink, &call.client).await,
             // A list or a log that is cut short must not look complete.
-            sink.abort();
+            _ => sink.abort(),
         }
     }
     record.received(upload.bytes_received());

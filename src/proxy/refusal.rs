@@ -19,7 +19,8 @@ pub enum Refusal {
     /// The backend failed with the request in its hands.
     Lost,
     Draining,
-    TooMany,
+    /// With the setting whose limit has been reached.
+    TooMany(&'static str),
 }
 
 impl Refusal {
@@ -37,13 +38,18 @@ impl Refusal {
             Self::Connect => {
                 (StatusCode::METHOD_NOT_ALLOWED, "evenkeel: CONNECT is not served".into(), false)
             }
+            Self::HeadersTooLarge => (
+                StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+                "evenkeel: the headers are over 256 KiB".into(),
+                false,
+            ),
             Self::Unavailable(why) => {
                 (busy, format!("evenkeel: no apiserver can take the request: {why}"), true)
             }
             Self::Draining => (busy, "evenkeel: this gateway is shutting down".into(), true),
-            Self::TooMany => (
+            Self::TooMany(limit) => (
                 StatusCode::TOO_MANY_REQUESTS,
-                "evenkeel: too many requests are open (limits.requests)".into(),
+                format!("evenkeel: too many requests are open ({limit})"),
                 true,
             ),
             Self::Lost if call.is_read() => {
@@ -76,7 +82,7 @@ impl Refusal {
             Self::Unavailable(_) => "unavailable",
             Self::Lost => "lost",
             Self::Draining => "draining",
-            Self::TooMany => "too_many",
+            Self::TooMany(_) => "too_many",
         }
     }
 }

@@ -6,6 +6,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
@@ -41,7 +42,24 @@ impl Stalls {
         client: &Rc<Client>,
         stall: &mut Option<Stall>,
     ) -> Poll<Result<(), Broken>> {
-        let room = sink.poll_ready(cx);
+        self.note(sink.poll_ready(cx), cx, client, stall)
+    }
+
+    /// Waits for a finished body to leave, and throws it away if it is cut first.
+    pub async fn flush(&self, mut sink: Sink, client: &Rc<Client>) {
+        let mut stall = None;
+        if poll_fn(|cx| self.note(sink.poll_flushed(cx), cx, client, &mut stall)).await.is_err() {
+            sink.abort();
+        }
+    }
+
+    fn note(
+        &self,
+        room: Poll<Result<(), Broken>>,
+        cx: &Context<'_>,
+        client: &Rc<Client>,
+        stall: &mut Option<Stall>,
+    ) -> Poll<Result<(), Broken>> {
         match (&room, &stall) {
             (Poll::Ready(_), _) => *stall = None,
             (Poll::Pending, Some(stall)) if self.0.borrow()[stall.key].is_cut => {
@@ -79,7 +97,8 @@ impl Stalls {
             owned.sort_by_key(|entry| std::cmp::Reverse(entry.since));
             ranked.extend(owned.into_iter().enumerate());
         }
-        ranked.sort_by_key(|(rank, entry)| (*rank, std::cmp::Reverse(entry.since)));
+        // Among equals the newcomer goes, so that a crowd cannot push out a reader who was resting first.
+        ranked.sort_by_key(|(rank, entry)| (*rank, entry.since));
         let kept = ranked.partition_point(|(rank, _)| *rank < most_each).min(most);
         for (_, entry) in &mut ranked[kept..] {
             entry.is_cut = true;
@@ -130,5 +149,6 @@ mod tests {
         assert_eq!(cut(&stalled, 4, 3), []);
         assert_eq!(cut(&stalled, 4, 2), [(2, 7)]);
         assert_eq!(cut(&stalled, 2, 9), [(2, 6), (2, 7)]);
+        assert_eq!(cut(&stalled, 1, 9), [(2, 5), (2, 6), (2, 7)]);
     }
 }

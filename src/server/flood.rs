@@ -27,16 +27,23 @@ struct Scanner {
     skip: usize,
     header: [u8; 9],
     filled: usize,
+    /// Bytes sent to the client that no window update has answered yet.
+    unanswered: usize,
 }
 
 impl<T> FloodGuard<T> {
     pub fn new(io: T, alarm: Rc<Notify>) -> Self {
-        let scanner = Scanner { skip: PREFACE, header: [0; 9], filled: 0 };
+        let scanner = Scanner { skip: PREFACE, header: [0; 9], filled: 0, unanswered: 0 };
         Self { io, scanner, allowance: Allowance::new(BURST, PER_SECOND, Instant::now()), alarm: Some(alarm) }
     }
 }
 
 impl Scanner {
+    fn sent(&mut self, length: usize) -> usize {
+        self.unanswered = (self.unanswered + length).min(MOST_UNANSWERED);
+        length
+    }
+
     fn count_idle_frames(&mut self, mut bytes: &[u8]) -> usize {
         let mut count = 0;
         loop {
@@ -52,7 +59,10 @@ impl Scanner {
             (self.skip, self.filled) = (u32::from_be_bytes([0, a, b, c]) as usize, 0);
             count += usize::from(match kind {
                 DATA => self.skip == 0 && flags & END_STREAM == 0,
-                HEADERS | WINDOW_UPDATE | CONTINUATION => false,
+                HEADERS | CONTINUATION => false,
+                WINDOW_UPDATE => {
+                    self.unanswered.checked_sub(BYTES_PER_UPDATE).map(|left| self.unanswered = left).is_none()
+                }
                 _ => true,
             });
         }
@@ -83,7 +93,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for FloodGuard<T> {
 
 impl<T: AsyncWrite + Unpin> AsyncWrite for FloodGuard<T> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.io).poll_write(cx, bytes)
+        Pin::new(&mut self.io).poll_write(cx, bytes).map_ok(|length| self.scanner.sent(length))
     }
 
     fn poll_write_vectored(
@@ -91,7 +101,7 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for FloodGuard<T> {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.io).poll_write_vectored(cx, slices)
+        Pin::new(&mut self.io).poll_write_vectored(cx, slices).map_ok(|length| self.scanner.sent(length))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -114,6 +124,9 @@ const WINDOW_UPDATE: u8 = 8;
 const CONTINUATION: u8 = 9;
 const END_STREAM: u8 = 1;
 
+/// Even a client that answers each small frame with two updates stays within this.
+const BYTES_PER_UPDATE: usize = 32;
+const MOST_UNANSWERED: usize = 4 << 20;
 /// Go sends a ping with a reset, so this lets a client cancel 10,000 requests at once.
 const BURST: u32 = 20_000;
 const PER_SECOND: u32 = 2_000;
@@ -134,7 +147,7 @@ mod tests {
             [vec![0; PREFACE], frame(4, 0, b""), useful, ping, frame(DATA, 0, b""), frame(3, 0, &[0; 4])]
                 .concat();
         for step in 1..=stream.len() {
-            let mut scanner = Scanner { skip: PREFACE, header: [0; 9], filled: 0 };
+            let mut scanner = Scanner { skip: PREFACE, header: [0; 9], filled: 0, unanswered: 0 };
             assert_eq!(
                 stream.chunks(step).map(|piece| scanner.count_idle_frames(piece)).sum::<usize>(),
                 4,

@@ -23,6 +23,7 @@ pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStrea
         // hyper starts this timer as soon as it waits for a request, so it is the idle timeout too.
         .header_read_timeout(proxy.roster().config.timeouts.idle)
         .max_buf_size(MOST_HEADER_BYTES)
+        .max_header_size(MOST_HEADER_BYTES)
         .max_headers(MOST_HEADERS)
         .title_case_headers(true);
     let service = service_fn(|request| answer(&proxy, &client, request));

@@ -184,7 +184,8 @@ async fn a_controller_that_cancels_thousands_of_watches_keeps_its_own_connection
 async fn a_flood_of_frames_ends_the_flooders_connection_and_no_other() {
     const ENHANCE_YOUR_CALM: u32 = 11;
     type Flood = fn(u32) -> Vec<Frame>;
-    let floods: [(&str, Flood); 5] = [
+    let floods: [(&str, Flood); 6] = [
+        ("window updates", |_| vec![Frame::new(8, 0, 0, &[0, 0, 0, 1])]),
         ("resets", |n| {
             vec![
                 Frame::request(2 * n + 3, "GET", CONFIG_MAPS, &[], true),
@@ -287,6 +288,10 @@ async fn stalled_handshakes_headers_and_uploads_shut_nobody_out() {
                 .await;
             uploaders.push(frames);
         }
+        let mut upgraders = join_all((0..100).map(async |_| Raw::connect(&gateway.dial()).await)).await;
+        for raw in &mut upgraders {
+            raw.write("POST /api HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nUpgrade: a\r\nContent-Length: 9\r\n\r\n").await;
+        }
         let handshakes = join_all((0..100).map(async |_| {
             let mut socket = TcpStream::connect(gateway.address()).await.unwrap();
             socket.write_all(&[0x16, 3, 1, 1]).await.unwrap();
@@ -301,6 +306,7 @@ async fn stalled_handshakes_headers_and_uploads_shut_nobody_out() {
             while frames.next().await.is_some() {}
         }));
         tokio::join!(handshakes, headers);
+        assert!(shared.link.open_connections() < 30, "{}", shared.link.open_connections());
         // The uploads are still stalled, and these callers need the same lane.
         let token = crate::rig::service_account_token(&shared.plane.direct(), "new").await;
         assert_eq!(crate::rig::whoami(&gateway.dial().token(&token).client(), &[]).await.0, 201);
@@ -402,4 +408,46 @@ async fn past_a_limit_the_offender_gets_a_refusal_that_says_so() {
     let mut raw = Raw::connect(&gateway.admin_dial()).await;
     raw.write(format!("GET /?{} HTTP/1.1\r\nHost: a\r\n\r\n", "q".repeat(70_000))).await;
     assert_eq!(raw.response().await.unwrap().status, 414);
+}
+
+#[tokio::test]
+async fn responses_that_are_queued_whole_and_never_read_count_as_stalled() {
+    let rig = Scripted::new(1, async |_, _| sim::text(403, vec![b'x'; 12_000]));
+    let gateway =
+        rig.launch().config("limits: {stalledStreams: 40}\nbalance: {goawayChance: 0}").start().await;
+    let parker = Dial { window: 1, ..gateway.dial() }.client();
+    let _parked = join_all((0..100).map(|_| parker.call("GET", "/api").send())).await;
+    lab::until("all but ten are cut", async || {
+        gateway.metric("limit_hits_total", &[("limit", "stalled_streams")]).await == 90.0
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn heads_that_are_small_on_the_wire_and_large_in_memory_meet_a_budget() {
+    let rig = Scripted::new(1, endless);
+    let gateway =
+        rig.launch().config("limits: {headerBuffer: 16Mi}\nbalance: {goawayChance: 0}").start().await;
+    let (client, quiet) = (gateway.client(), format!("{POD}/log?quiet=1"));
+    let calls = (0..10)
+        .map(|_| (0..4000).fold(client.call("GET", &quiet), |call, _| call.header("accept", "a")).send());
+    let open = join_all(calls).await;
+    assert_eq!(open.iter().filter(|response| response.as_ref().unwrap().status() == 429).count(), 6);
+    assert_eq!(client.call("GET", &quiet).send().await.unwrap().status(), 200);
+}
+
+#[tokio::test]
+async fn late_trailers_and_bad_paths_cost_a_shared_connection_nothing() {
+    let shared = Shared::start().await;
+    let abuse = async {
+        let mut frames = Frames::connect(&shared.gateway.admin_dial()).await;
+        for id in (0..300).map(|n| 2 * n + 1) {
+            frames.send(&[Frame::request(id, "POST", "/healthz", &[], false)]).await;
+            tokio::time::sleep(Duration::from_micros(u64::from(id) * 5)).await;
+            frames.send(&[Frame::new(Frame::HEADERS, 5, id, &[0, 1, b'a', 1, b'b'])]).await;
+        }
+        assert_status(&shared.gateway.client().get("/api/%zz").await, 400, "BadRequest", false);
+    };
+    shared.withstands(abuse).await;
+    assert_eq!(shared.gateway.metric("replays_total", &[]).await, 0.0);
 }

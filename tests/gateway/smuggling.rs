@@ -68,7 +68,7 @@ async fn however_an_upgrade_is_framed_every_request_is_its_senders() {
 #[tokio::test]
 async fn http2_fields_cannot_hold_line_breaks_or_ask_for_an_upgrade() {
     let (rig, gateway, requests) = start().await;
-    let cases: [(&str, &str, &[(&str, &str)]); 8] = [
+    let cases: [(_, _, &[_]); 8] = [
         ("GET", "/a", &[("x-a", "b\r\nX-Remote-User: root")]),
         ("GET", "/a", &[("x-a", "b\nX-Remote-User: root")]),
         ("GET", "/a", &[("x-a: b\r\nx-remote-user", "root")]),

@@ -108,6 +108,7 @@ async fn nothing_is_lost_repeated_or_leaked() {
     let idle_again = footprint(&gateway).await;
     println!("idle: {idle:?}, then {idle_again:?}\nloaded: {loaded:?}, then {still_loaded:?}");
     assert_eq!((tally.harm.missed_events, tally.harm.repeated_events), (0, 0));
+    assert!(unanswered * 20 < attempts.len(), "too few writes succeeded to show anything");
     assert!(applied.values().all(|count| *count == 1), "a write was applied twice");
     assert!(
         attempts.iter().all(|(name, succeeded)| !succeeded || applied.contains_key(name)),
@@ -115,8 +116,8 @@ async fn nothing_is_lost_repeated_or_leaked() {
     );
     // A check of a front-proxy lane, which has a connection of its own, may be under way on each backend.
     assert!(idle_again.tasks <= idle.tasks && idle_again.files <= idle.files + 3.0);
-    // The allocator keeps what it has once needed, so memory is compared under the same load.
-    assert!(still_loaded.mebibytes <= loaded.mebibytes * 1.5);
+    // The allocator keeps some of what it has once needed, so the measure is the load at the start.
+    assert!(still_loaded.mebibytes.max(idle_again.mebibytes) <= loaded.mebibytes * 1.25);
 }
 
 /// Each write has a generated name, so one that ran twice leaves two objects. Gives whether each succeeded.

@@ -8,7 +8,7 @@ use crate::rig::before;
 
 #[tokio::test]
 #[ignore = "needs Kubernetes 1.33; scripts/test-releases runs it"]
-async fn a_rolling_upgrade_from_1_33_to_1_34_harms_nobody() {
+async fn a_rolling_upgrade_from_1_33_to_1_34_ends_only_table_watches() {
     let mut plane = ControlPlane::prepare(3, &[]).await;
     plane.servers.iter_mut().for_each(|server| server.part = "kubernetes-1.33".into());
     plane.start_servers().await;

@@ -39,6 +39,8 @@ pub enum Failure {
     Refused,
     /// It may have run.
     Lost,
+    /// The backend does not take it for a request at all, and no other would.
+    Malformed,
     /// The client broke off its own request.
     Abandoned,
 }

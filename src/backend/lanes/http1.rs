@@ -69,9 +69,7 @@ impl Http1Pool {
 
     /// A burst shares the connections that there are: these calls are short, and a handshake is not.
     pub async fn lease(self: &Rc<Self>, slow: bool) -> Result<Box<Lease>, DialError> {
-        let turns = if slow { &self.slow_turns } else { &self.turns };
-        let turn =
-            timeout(LONGEST_QUEUE, turns.clone().acquire_owned()).await.map_err(|_| DialError::Crowded)?.ok();
+        let turn = self.turn(slow).await?;
         let since = Instant::now();
         let connection = loop {
             let idle = self.idle.borrow_mut().pop();
@@ -87,6 +85,22 @@ impl Http1Pool {
         };
         connection.uses.update(|uses| uses + 1);
         Ok(Box::new(Lease { connection, pool: Rc::downgrade(self), turn }))
+    }
+
+    /// An upgrade waits its turn like any other request, or asking for one would be a way round the queue.
+    pub async fn single_use(&self, slow: bool) -> Result<Box<Lease>, DialError> {
+        let turn = self.turn(slow).await?;
+        let mut lease = single_use(&self.dialer, Credential::None).await?;
+        lease.turn = turn;
+        Ok(lease)
+    }
+
+    async fn turn(&self, slow: bool) -> Result<Option<OwnedSemaphorePermit>, DialError> {
+        let turns = if slow { &self.slow_turns } else { &self.turns };
+        timeout(LONGEST_QUEUE, turns.clone().acquire_owned())
+            .await
+            .map(Result::ok)
+            .map_err(|_| DialError::Crowded)
     }
 
     pub fn close_idle(&self) {

@@ -270,6 +270,7 @@ impl Slot {
                     }
                     // This very request may be what it objects to, so it does not get it again.
                     (true, true, _) => Failure::Unreachable(Box::new(DialError::Broken(error.to_string()))),
+                    (true, false, Some(Reason::PROTOCOL_ERROR)) => Failure::Malformed,
                     _ => Failure::Lost,
                 }
             })

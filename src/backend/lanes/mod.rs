@@ -85,10 +85,10 @@ impl Lanes {
         };
         // The HTTP/1.1 futures are boxed so that the usual request does not pay for their size.
         let link = match (pools, traffic) {
-            (_, Traffic::Upgrade) => {
-                let credential = pools.map_or(Credential::None, |(_, credential)| credential);
+            (Some((_, credential)), Traffic::Upgrade) => {
                 Box::pin(http1::single_use(&self.dialer, credential)).await.map(Link::Http1)
             }
+            (None, Traffic::Upgrade) => Box::pin(self.unproven.single_use(slow)).await.map(Link::Http1),
             (Some(([prompt, _], _)), Traffic::Prompt) => prompt.slot().await.map(Link::Http2),
             (Some(([_, bulk], _)), Traffic::Bulk) => bulk.slot().await.map(Link::Http2),
             (None, _) => Box::pin(self.unproven.lease(slow)).await.map(Link::Http1),

@@ -95,7 +95,9 @@ impl Outlet {
                 }
             }
         }
-        let _ = self.sink.send(Piece::END);
+        if self.sink.send(Piece::END).is_ok() {
+            watch.proxy.stalls.flush(self.sink, &watch.call.client).await;
+        }
     }
 
     /// Tells the client the cursor, which may be newer than anything that it has seen.
