@@ -11,12 +11,15 @@ use tokio::task::JoinSet;
 
 use super::health::{self, Condition};
 use super::{Backend, BackendId, Member, Roster};
-use crate::config::{Config, MOST_BACKENDS};
+use crate::config::{BackendConfig, Config, MOST_BACKENDS};
 use crate::telemetry::Metrics;
 use crate::tls::Pki;
 
 /// It lives on the control thread, so that busy workers cannot delay a probe.
-pub struct Cluster(Rc<Board>);
+pub struct Cluster {
+    board: Rc<Board>,
+    discovered: RefCell<Vec<BackendConfig>>,
+}
 
 /// Where probes write their findings.
 pub(super) struct Board {
@@ -46,26 +49,47 @@ impl Cluster {
             metrics,
             epoch: Instant::now(),
         };
-        let cluster = Self(Rc::new(board));
+        let cluster = Self { board: Rc::new(board), discovered: RefCell::default() };
         cluster.reconfigure(config, pki);
         cluster
     }
 
     pub fn roster(&self) -> watch::Receiver<Arc<Roster>> {
-        self.0.published.subscribe()
+        self.board.published.subscribe()
+    }
+
+    /// To be called at intervals, even with the same list.
+    pub fn set_discovered(&self, backends: Vec<BackendConfig>) {
+        *self.discovered.borrow_mut() = backends;
+        let (config, pki) = self.board.settings();
+        self.reconfigure(config, pki);
     }
 
     /// Backends that stay keep their state and their connections.
     pub fn reconfigure(&self, config: Arc<Config>, pki: Arc<Pki>) {
-        let board = &self.0;
+        let board = &self.board;
         let mut draft = board.draft.borrow_mut();
+        // The static list is the way to boot, and the way back if all that was discovered has gone.
+        let mut backends = self.discovered.borrow().clone();
+        if !draft
+            .members
+            .iter()
+            .any(|member| member.takes_anyone() && backends.contains(&member.backend.config))
+        {
+            let unlisted =
+                |fixed: &&BackendConfig| backends.iter().all(|found| found.endpoint != fixed.endpoint);
+            backends = config.backends.iter().filter(unlisted).chain(&backends).cloned().collect();
+        }
+        let is_new = !Arc::ptr_eq(&config, &draft.config) || !Arc::ptr_eq(&pki, &draft.pki);
         let (now, at_start) = (Instant::now(), draft.members.is_empty());
         for member in &mut draft.members {
-            let stays = config.backends.contains(&member.backend.config);
+            let stays = backends.contains(&member.backend.config);
             member.removed = if stays { None } else { member.removed.or(Some(now)) };
-            member.backend.vet_now.notify_one();
+            if is_new {
+                member.backend.vet_now.notify_one();
+            }
         }
-        for wanted in &config.backends {
+        for wanted in &backends {
             if draft.members.iter().all(|member| member.backend.config != *wanted) {
                 let backend = Arc::new(Backend::new(wanted.clone(), &board.metrics));
                 let mut tasks = JoinSet::new();
@@ -91,7 +115,7 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        self.0.probes.take();
+        self.board.probes.take();
     }
 }
 

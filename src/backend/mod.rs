@@ -18,7 +18,7 @@ use tokio::sync::{Notify, watch};
 pub use caches::Listing;
 pub use cluster::Cluster;
 pub use dial::DialError;
-pub use health::{Condition, Pass};
+pub use health::{Condition, Line, PROBE_HEADER, Pass};
 pub use lanes::{Answer, Download, Failure, Outbound, Traffic};
 pub use roster::{Member, Roster};
 pub use target::{Load, Target};

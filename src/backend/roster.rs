@@ -55,9 +55,10 @@ impl Roster {
 
     /// Whether the first probes are in.
     pub fn is_settled(&self) -> bool {
-        self.members
-            .iter()
-            .all(|member| member.condition != Condition::Unknown && member.usable == member.takes_anyone())
+        !self.members.is_empty()
+            && self.members.iter().all(|member| {
+                member.condition != Condition::Unknown && member.usable == member.takes_anyone()
+            })
     }
 
     /// Why no backend can take a caller, for an operator to read.

@@ -11,7 +11,7 @@ pub struct Allowance {
 }
 
 impl Allowance {
-    pub fn new(burst: u32, per_second: u32, now: Instant) -> Self {
+    pub fn new(burst: u32, per_second: impl Into<f64>, now: Instant) -> Self {
         Self { burst: burst.into(), per_second: per_second.into(), left: burst.into(), as_of: now }
     }
 
@@ -31,6 +31,18 @@ impl Allowance {
         self.refill(now);
         self.left -= 1.0;
         Duration::from_secs_f64((-self.left / self.per_second).max(0.0))
+    }
+
+    /// As `book`, unless the wait would be longer than `patience`. Then the error is that wait.
+    pub fn book_within(&mut self, now: Instant, patience: Duration) -> Result<Duration, Duration> {
+        let wait = self.book(now);
+        self.left += f64::from(u8::from(wait > patience));
+        if wait > patience { Err(wait) } else { Ok(wait) }
+    }
+
+    pub fn is_full(&mut self, now: Instant) -> bool {
+        self.refill(now);
+        self.left >= self.burst
     }
 
     pub fn set_rate(&mut self, per_second: u32) {

@@ -12,8 +12,9 @@ pub struct Tenant {
     pub weight: f64,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Shedder {
+    transit_ticks: u32,
     /// For each client that was sent away and has not come back: its weight as a multiple of the mean,
     /// and the ticks for which it is still expected. A quiet one returns only with its next request, and
     /// must not be made up for by sending others.
@@ -27,9 +28,15 @@ pub struct Shedder {
 struct Round {
     ticks: u32,
     starting_skew: f64,
+    has_sent: bool,
 }
 
 impl Shedder {
+    /// A client that has been sent away is expected for `transit_ticks`.
+    pub fn new(transit_ticks: u32) -> Self {
+        Self { transit_ticks, in_transit: VecDeque::new(), round: None, resting: 0, fruitless_rounds: 0 }
+    }
+
     /// Returns indexes into `tenants`. `arrivals` counts the connections that are new since the last tick.
     pub fn tick(
         &mut self,
@@ -54,7 +61,8 @@ impl Shedder {
             if helps {
                 loads[place] -= weight;
                 loads[emptiest] += weight;
-                self.in_transit.push_back((weight / typical, TRANSIT_TICKS));
+                self.in_transit.push_back((weight / typical, self.transit_ticks));
+                self.round.iter_mut().for_each(|round| round.has_sent = true);
             }
             helps
         };
@@ -87,11 +95,11 @@ impl Shedder {
         }
         match &mut self.round {
             None if skew <= START_SKEW => {}
-            None => self.round = Some(Round { ticks: 0, starting_skew: skew }),
+            None => self.round = Some(Round { ticks: 0, starting_skew: skew, has_sent: false }),
             Some(_) if skew <= STOP_SKEW => (self.round, self.fruitless_rounds) = (None, 0),
             Some(round) if round.ticks < ROUND_TICKS => round.ticks += 1,
-            Some(round) if skew < round.starting_skew * 0.9 => {
-                *round = Round { ticks: 0, starting_skew: skew }
+            Some(round) if !round.has_sent || skew < round.starting_skew * 0.9 => {
+                *round = Round { ticks: 0, starting_skew: skew, has_sent: false }
             }
             // The GOAWAYs moved nobody, as behind a VIP that always leads back here.
             Some(_) => {
@@ -120,8 +128,6 @@ const STOP_SKEW: f64 = 0.04;
 const TICKS_TO_MOVE_ALL: usize = 20;
 const ROUND_TICKS: u32 = 8;
 const FIRST_REST_TICKS: u32 = 20;
-/// A reflector renews its watch within ten minutes.
-const TRANSIT_TICKS: u32 = 600;
 
 #[cfg(test)]
 mod tests {
@@ -139,7 +145,7 @@ mod tests {
             [0, 1, 2].map(|p| tenants.iter().filter(|t| t.place == p).map(|t| t.weight).sum())
         };
         let (mut shedder, mut random, mut sent) =
-            (Shedder::default(), fastrand::Rng::with_seed(7), Vec::new());
+            (Shedder::new(600), fastrand::Rng::with_seed(7), Vec::new());
         let mut arrivals = 0;
         for _ in 0..300 {
             let mut leaving = shedder.tick(&loads_of(&tenants), &tenants, arrivals, &mut random);

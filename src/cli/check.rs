@@ -12,7 +12,9 @@ pub fn run(args: &Args) -> Outcome {
     if !expired.is_empty() {
         return Err(expired.into());
     }
-    let backends: Vec<_> = config.backends.iter().map(|backend| backend.endpoint.to_string()).collect();
+    let discovered = config.discovery.as_ref().map(|_| "what discovery finds".to_owned());
+    let backends: Vec<_> =
+        config.backends.iter().map(|backend| backend.endpoint.to_string()).chain(discovered).collect();
     let summary = format!("{} in front of {}", config.listen, backends.join(", "));
     Ok(writeln!(std::io::stdout(), "The config and the key files are valid: {summary}")?)
 }

@@ -1,6 +1,7 @@
 //! The command line. Each subcommand has a file.
 
 mod check;
+mod explain;
 mod run;
 mod settings;
 
@@ -23,12 +24,16 @@ enum Command {
     Run(run::Args),
     /// Validate what `run` takes, and the key files, and start nothing
     Check(run::Args),
+    /// Show the class, the rule, the limit and the backends that would apply to a request
+    #[command(after_help = explain::EXAMPLES)]
+    Explain(explain::Args),
 }
 
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::run(&args),
         Command::Check(args) => check::run(&args),
+        Command::Explain(args) => explain::run(&args),
     };
     outcome.map_or_else(
         |error| {

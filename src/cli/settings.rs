@@ -62,6 +62,25 @@ pub struct Settings {
     #[arg(long, value_name = "FILE", help_heading = KEYS)]
     front_proxy_key: Option<String>,
 
+    /// Find backends by resolving this name, at intervals
+    #[arg(long, value_name = "NAME:PORT", help_heading = CLUSTER)]
+    discover_dns: Option<String>,
+    /// Find backends in this Service's EndpointSlices, starting from those given with --backend
+    #[arg(long, value_name = "NAMESPACE/SERVICE", help_heading = CLUSTER)]
+    discover_endpoint_slices: Option<String>,
+    /// Share the load with the cluster's other gateways; needs deploy/rbac.yaml
+    #[arg(long, help_heading = CLUSTER)]
+    balance_replicas: bool,
+    /// List this gateway as an endpoint of the kubernetes Service; needs deploy/rbac.yaml
+    #[arg(long, help_heading = CLUSTER)]
+    publish_endpoints: bool,
+    /// The address to list there
+    #[arg(long, value_name = "IP[:PORT]", help_heading = CLUSTER)]
+    advertise_address: Option<String>,
+    /// A range of balancers that send the PROXY protocol; repeat it for each
+    #[arg(long, value_name = "CIDR", help_heading = CLUSTER)]
+    proxy_protocol_from: Vec<String>,
+
     /// [default: text]
     #[arg(long, value_name = "text|json", help_heading = LOGS)]
     log_format: Option<String>,
@@ -74,6 +93,7 @@ pub struct Settings {
 }
 
 const KEYS: &str = "Key files";
+const CLUSTER: &str = "Discovery and several gateways";
 const LOGS: &str = "Logs";
 
 impl Settings {
@@ -97,6 +117,12 @@ impl Settings {
             ("--backend-ca", "pki.backendCA", text(&self.backend_ca)),
             ("--front-proxy-cert", "pki.frontProxyCert", text(&self.front_proxy_cert)),
             ("--front-proxy-key", "pki.frontProxyKey", text(&self.front_proxy_key)),
+            ("--discover-dns", "discovery.dns", text(&self.discover_dns)),
+            ("--discover-endpoint-slices", "discovery.endpointSlices", text(&self.discover_endpoint_slices)),
+            ("--balance-replicas", "replicas.balance", switch(self.balance_replicas)),
+            ("--publish-endpoints", "replicas.publishEndpoints", switch(self.publish_endpoints)),
+            ("--advertise-address", "replicas.advertiseAddress", text(&self.advertise_address)),
+            ("--proxy-protocol-from", "proxyProtocol.trustedSources", self.proxy_protocol_from.clone()),
             ("--log-format", "log.format", text(&self.log_format)),
             ("--log-level", "log.level", text(&self.log_level)),
             ("--access-log", "log.access", switch(self.access_log)),

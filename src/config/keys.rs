@@ -16,6 +16,14 @@ pub const KEYS: &[&str] = &[
     "pki.frontProxyKey",
     "backends",
     "serverName",
+    "discovery.dns",
+    "discovery.endpointSlices",
+    "discovery.interval",
+    "replicas.balance",
+    "replicas.publishEndpoints",
+    "replicas.advertiseAddress",
+    "proxyProtocol.trustedSources",
+    "rules",
     "balance.mode",
     "balance.slowStart",
     "balance.goawayChance",
@@ -47,6 +55,23 @@ pub const KEYS: &[&str] = &[
     "log.level",
     "log.access",
 ];
+
+/// The keys of an entry of `rules`, and of its `match` and its `limit`.
+pub const RULE_KEYS: &[&str] = &["name", "match", "backends", "fallback", "limit", "deny", "log", "dryRun"];
+pub const MATCH_KEYS: &[&str] = &[
+    "verbs",
+    "apiGroups",
+    "resources",
+    "names",
+    "namespaces",
+    "paths",
+    "users",
+    "groups",
+    "userAgents",
+    "sources",
+    "unpaginated",
+];
+pub const LIMIT_KEYS: &[&str] = &["rate", "burst", "inFlight", "per", "queue", "queueTimeout"];
 
 /// The keys that `section` holds.
 pub fn keys_in(section: &str) -> impl Iterator<Item = &'static str> {

@@ -4,6 +4,9 @@ mod backend;
 mod keys;
 mod problem;
 mod read;
+mod read_cluster;
+mod read_rules;
+mod rule;
 mod sources;
 mod value;
 mod yaml;
@@ -15,8 +18,9 @@ use std::time::Duration;
 use http::HeaderName;
 
 pub use backend::{BackendConfig, Endpoint};
-pub use keys::KEYS;
+pub use keys::{KEYS, LIMIT_KEYS, MATCH_KEYS, RULE_KEYS};
 pub use problem::{Origin, Problem, Problems};
+pub use rule::{Fallback, Limit, Matcher, Pattern, Rule};
 pub use sources::{Flag, Invalid, Sources};
 
 /// The request path keeps sets of backends in one machine word.
@@ -30,7 +34,13 @@ pub struct Config {
     pub admin_listen: Option<SocketAddr>,
     pub workers: usize,
     pub pki: PkiFiles,
+    /// Empty only with discovery by DNS.
     pub backends: Vec<BackendConfig>,
+    pub discovery: Option<Discovery>,
+    pub replicas: Replicas,
+    /// The sources that have to send a PROXY protocol header, and the only ones that may.
+    pub proxy_protocol_from: Vec<ipnet::IpNet>,
+    pub rules: Vec<Rule>,
     pub balance: Balance,
     pub health: Health,
     pub identity: Identity,
@@ -38,6 +48,26 @@ pub struct Config {
     pub timeouts: Timeouts,
     pub limits: Limits,
     pub log: Log,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Discovery {
+    pub source: DiscoverySource,
+    pub interval: Duration,
+    pub server_name: rustls::pki_types::ServerName<'static>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum DiscoverySource {
+    Dns(Endpoint),
+    Slices { namespace: String, service: String },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Replicas {
+    pub balance: bool,
+    /// The address to publish as an endpoint of the `kubernetes` Service.
+    pub publish: Option<SocketAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

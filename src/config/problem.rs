@@ -52,8 +52,10 @@ impl Problems {
     }
 
     fn push(&mut self, problem: Problem) {
-        let place = self.0.partition_point(|earlier| earlier.origin <= problem.origin);
-        self.0.insert(place, problem);
+        if !self.0.contains(&problem) {
+            let place = self.0.partition_point(|earlier| earlier.origin <= problem.origin);
+            self.0.insert(place, problem);
+        }
     }
 }
 

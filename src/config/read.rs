@@ -44,7 +44,10 @@ impl Reader {
         }
         let cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4));
         let workers = self.get("workers", value::count(1..=256)).map_or_else(cores, |count| count as usize);
-        let (pki, backends) = (self.pki(), self.backends());
+        let (pki, replicas) = (self.pki(), self.replicas(listen));
+        let (backends, discovery) = (self.backends(), self.discovery(&replicas));
+        let rules = self.rules(discovery.is_none().then_some(&backends));
+        let proxy_protocol_from = self.list("proxyProtocol.trustedSources", value::range);
         let (balance, health, identity) = (self.balance(), self.health(), self.identity());
         let (watches, timeouts, limits, log) = (self.watches(), self.timeouts(), self.limits(), self.log());
         match (listen, pki) {
@@ -54,6 +57,10 @@ impl Reader {
                 workers,
                 pki,
                 backends,
+                discovery,
+                replicas,
+                proxy_protocol_from,
+                rules,
                 balance,
                 health,
                 identity,
@@ -109,13 +116,15 @@ impl Reader {
         })
     }
 
+    /// A kubelet's certificate can come from the same CA and carry a node's address, but never the default.
+    pub(super) fn server_name(&mut self) -> Option<ServerName<'static>> {
+        self.get("serverName", value::server_name)
+            .or_else(|| value::server_name("kubernetes.default.svc").ok())
+    }
+
     fn backends(&mut self) -> Vec<BackendConfig> {
-        // A kubelet's certificate can come from the same CA and carry a node's address, but never this name.
-        let default_name = self
-            .get("serverName", value::server_name)
-            .or_else(|| value::server_name("kubernetes.default.svc").ok());
-        let items = self.items("backends");
-        if items.is_empty() {
+        let (default_name, items) = (self.server_name(), self.items("backends"));
+        if items.is_empty() && self.node("discovery.dns").is_none() {
             self.missing("backends", "list the apiservers under backends, or give --backend for each");
         }
         if let Some(surplus) = items.get(MOST_BACKENDS) {
@@ -252,7 +261,7 @@ impl Reader {
         }
     }
 
-    fn millis(&mut self, key: &'static str, least: u64, default: u64) -> Duration {
+    pub(super) fn millis(&mut self, key: &'static str, least: u64, default: u64) -> Duration {
         self.get(key, value::duration(Duration::from_millis(least))).unwrap_or(Duration::from_millis(default))
     }
 
@@ -268,7 +277,7 @@ impl Reader {
         Some((base.join(path), origin))
     }
 
-    fn get<T>(&mut self, key: &'static str, parse: impl Fn(&str) -> Parsed<T>) -> Option<T> {
+    pub(super) fn get<T>(&mut self, key: &'static str, parse: impl Fn(&str) -> Parsed<T>) -> Option<T> {
         let node = self.node(key)?;
         self.scalar(key, &node, parse)
     }
@@ -283,14 +292,19 @@ impl Reader {
     }
 
     /// A lone value counts as a list of one.
-    fn items(&self, key: &'static str) -> Vec<Node> {
+    pub(super) fn items(&self, key: &'static str) -> Vec<Node> {
         match self.node(key) {
             Some(Node { value: Value::List(items), .. }) => items,
             other => Vec::from_iter(other),
         }
     }
 
-    fn scalar<T>(&mut self, key: &str, node: &Node, parse: impl Fn(&str) -> Parsed<T>) -> Option<T> {
+    pub(super) fn scalar<T>(
+        &mut self,
+        key: &str,
+        node: &Node,
+        parse: impl Fn(&str) -> Parsed<T>,
+    ) -> Option<T> {
         let (fault, remedy) = match &node.value {
             Value::Text(text) => match parse(text.trim()) {
                 Ok(value) => return Some(value),
@@ -309,12 +323,12 @@ impl Reader {
     }
 
     /// A key with nothing after it counts as not set.
-    fn node(&self, key: &'static str) -> Option<Node> {
+    pub(super) fn node(&self, key: &'static str) -> Option<Node> {
         debug_assert!(KEYS.contains(&key), "{key} is missing from KEYS");
         self.settings.get(key).filter(|node| !matches!(node.value, Value::Null)).cloned()
     }
 
-    fn missing(&mut self, key: &str, remedy: &str) {
+    pub(super) fn missing(&mut self, key: &str, remedy: &str) {
         self.problems.add(&self.whole, key, "not set", remedy);
     }
 }

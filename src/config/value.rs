@@ -19,6 +19,12 @@ pub fn address(text: &str) -> Parsed<SocketAddr> {
     .ok_or_else(|| "write an IP address and a port, such as 0.0.0.0:8443 or [::1]:8443".into())
 }
 
+/// A lone address is a range of one.
+pub fn range(text: &str) -> Parsed<ipnet::IpNet> {
+    let range = text.parse().or_else(|_| text.parse::<std::net::IpAddr>().map(ipnet::IpNet::from));
+    range.map_err(|_| "write an address or a range, such as 10.0.0.0/24".into())
+}
+
 pub fn boolean(text: &str) -> Parsed<bool> {
     match text.to_ascii_lowercase().as_str() {
         "true" | "yes" | "on" => Ok(true),

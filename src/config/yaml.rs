@@ -127,6 +127,9 @@ impl Builder<'_> {
             return Err((line, "it is nested too deeply or expands too far".into()));
         }
         let (value, anchor) = match event {
+            Event::Scalar(.., Some(tag)) if !tag.is_yaml_core_schema() => {
+                return Err((line, "a value that begins with ! has to be in quotes".into()));
+            }
             Event::Scalar(text, ScalarStyle::Plain, anchor, _) if matches!(&*text, "" | "~" | "null") => {
                 (Value::Null, anchor)
             }

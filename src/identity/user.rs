@@ -44,6 +44,10 @@ impl User {
         Self { groups: vec![HeaderValue::from_static("system:masters")], ..Self::gateway() }
     }
 
+    pub fn groups(&self) -> impl Iterator<Item = String> {
+        self.groups.iter().map(|group| String::from_utf8_lossy(group.as_bytes()).into_owned())
+    }
+
     pub fn name(&self) -> Cow<'_, str> {
         String::from_utf8_lossy(self.name.as_bytes())
     }

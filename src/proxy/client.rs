@@ -32,6 +32,8 @@ pub struct Client {
     pub(super) event_quota: Rc<Quota>,
     /// Its share of the HTTP/1.1 pools, so that a loop of failed logins queues behind itself.
     pub(super) unproven_turns: Semaphore,
+    /// Held while a rule looks up whose token it has.
+    pub(super) lookup: tokio::sync::Mutex<()>,
 }
 
 impl Client {
@@ -55,6 +57,7 @@ impl Client {
             replay_quota: Quota::new(shared.replay_budget.clone()),
             event_quota: Quota::new(shared.event_budget.clone()),
             unproven_turns: Semaphore::new(MOST_UNPROVEN),
+            lookup: tokio::sync::Mutex::default(),
         })
     }
 

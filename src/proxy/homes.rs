@@ -8,14 +8,11 @@ use slab::Slab;
 use tokio::sync::Notify;
 
 use crate::backend::{Backend, BackendId};
-use crate::balance::shed::{Shedder, Tenant};
 
 /// The lock is taken when a client connects or leaves, and once a second.
 pub struct Homes {
     residents: Mutex<Slab<Arc<Resident>>>,
     count: IntGauge,
-    /// Connections that have found a home since the last tick.
-    arrivals: AtomicU64,
     /// What a connection is taken to weigh before it has shown otherwise.
     mean_weight: AtomicU64,
 }
@@ -33,10 +30,25 @@ struct Resident {
     requests: AtomicU64,
     /// A moving average, in thousandths of a request a second.
     weight: AtomicU64,
+    /// The censuses that it has been in.
+    age: AtomicU64,
     /// A `BackendId`, or zero.
     home: AtomicU64,
     retirement: OnceLock<Retirement>,
     on_retirement: Notify,
+}
+
+pub struct Census {
+    pub clients: Vec<Counted>,
+    /// How many are in it for the first time.
+    pub arrivals: usize,
+}
+
+pub struct Counted {
+    /// In requests a second.
+    pub weight: f64,
+    pub home: BackendId,
+    resident: Arc<Resident>,
 }
 
 /// Why a client is told to reconnect.
@@ -44,6 +56,7 @@ struct Resident {
 pub enum Retirement {
     Chance,
     Overload,
+    Replicas,
     Certificate,
     Idle,
     Drain,
@@ -51,8 +64,7 @@ pub enum Retirement {
 
 impl Homes {
     pub fn new(count: IntGauge) -> Arc<Self> {
-        let (arrivals, mean_weight) = (AtomicU64::new(0), AtomicU64::new(1000));
-        Arc::new(Self { residents: Mutex::default(), count, arrivals, mean_weight })
+        Arc::new(Self { residents: Mutex::default(), count, mean_weight: AtomicU64::new(1000) })
     }
 
     pub fn enter(self: &Arc<Self>) -> Presence {
@@ -65,34 +77,34 @@ impl Homes {
         self.residents().iter().for_each(|(_, resident)| resident.retire(reason));
     }
 
-    /// Runs once a second in `connection` mode: brings each backend's load up to date, and with a
-    /// `shedder` retires clients of those that have too much.
-    pub fn tick(&self, backends: &[&Backend], shedder: Option<&mut Shedder>) {
-        let residents = self.residents();
-        let mut loads = vec![0.0; backends.len()];
-        let (mut tenants, mut handles) = (Vec::new(), Vec::new());
-        for (_, resident) in residents.iter().filter(|(_, resident)| resident.retirement.get().is_none()) {
-            let sample = resident.requests.swap(0, Relaxed) * 1000 + QUIET_WEIGHT;
-            let Some(place) = backends.iter().position(|b| b.id.0 == resident.home.load(Relaxed)) else {
+    /// To be taken once a second. It leaves out connections that are retired or have made no request.
+    pub fn census(&self) -> Census {
+        let (mut clients, mut arrivals) = (Vec::new(), 0);
+        for (_, resident) in
+            self.residents().iter().filter(|(_, resident)| resident.retirement.get().is_none())
+        {
+            let (requests, age) = (resident.requests.swap(0, Relaxed), resident.age.load(Relaxed));
+            if requests == 0 && age == 0 {
                 continue;
-            };
-            let weight = (resident.weight.load(Relaxed) * (SMOOTHING - 1) + sample) / SMOOTHING;
+            }
+            // The mean stands in for one sample, so that a young connection soon shows its own weight.
+            let (before, span) =
+                (if age == 0 { &self.mean_weight } else { &resident.weight }, SMOOTHING.min(age + 2));
+            let weight = (before.load(Relaxed) * (span - 1) + requests * 1000 + QUIET_WEIGHT) / span;
             resident.weight.store(weight, Relaxed);
-            loads[place] += weight as f64;
-            tenants.push(Tenant { place, weight: weight as f64 });
-            handles.push(resident);
+            resident.age.store(age + 1, Relaxed);
+            arrivals += usize::from(age == 0);
+            clients.push(Counted {
+                weight: weight as f64 / 1000.0,
+                home: BackendId(resident.home.load(Relaxed)),
+                resident: resident.clone(),
+            });
         }
-        if !tenants.is_empty() {
-            self.mean_weight.store((loads.iter().sum::<f64>() / tenants.len() as f64) as u64, Relaxed);
+        if !clients.is_empty() {
+            let mean = clients.iter().map(|client| client.weight).sum::<f64>() / clients.len() as f64;
+            self.mean_weight.store((mean * 1000.0) as u64, Relaxed);
         }
-        let arrivals = self.arrivals.swap(0, Relaxed) as usize;
-        let leaving =
-            shedder.map(|shedder| shedder.tick(&loads, &tenants, arrivals, &mut fastrand::Rng::new()));
-        for index in leaving.unwrap_or_default() {
-            loads[tenants[index].place] -= tenants[index].weight;
-            handles[index].retire(Retirement::Overload);
-        }
-        backends.iter().zip(loads).for_each(|(backend, load)| backend.homed_load.store(load as u64, Relaxed));
+        Census { clients, arrivals }
     }
 
     fn residents(&self) -> MutexGuard<'_, Slab<Arc<Resident>>> {
@@ -112,7 +124,6 @@ impl Presence {
     pub fn settle_on(&self, backend: &Backend) {
         if self.resident.home.swap(backend.id.0, Relaxed) == 0 {
             self.resident.weight.store(self.homes.mean_weight.load(Relaxed), Relaxed);
-            self.homes.arrivals.fetch_add(1, Relaxed);
         }
         backend.homed_load.fetch_add(self.resident.weight.load(Relaxed), Relaxed);
     }
@@ -144,6 +155,12 @@ impl Drop for Presence {
     }
 }
 
+impl Counted {
+    pub fn retire(&self, reason: Retirement) {
+        self.resident.retire(reason);
+    }
+}
+
 impl Resident {
     fn retire(&self, reason: Retirement) {
         if self.retirement.set(reason).is_ok() {
@@ -158,6 +175,7 @@ impl Retirement {
         match self {
             Self::Chance => "chance",
             Self::Overload => "overload",
+            Self::Replicas => "replicas",
             Self::Certificate => "certificate",
             Self::Idle => "idle",
             Self::Drain => "drain",

@@ -4,6 +4,7 @@ mod attempt;
 mod canary;
 mod client;
 mod dispatch;
+mod govern;
 mod head;
 mod held;
 mod homes;
@@ -19,7 +20,7 @@ mod watch;
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
 use http::Request;
@@ -29,23 +30,26 @@ use tokio::task::spawn_local;
 pub use self::client::Client;
 use self::head::Head;
 pub use self::head::MOST_HEADER_BYTES;
-pub use self::homes::{Homes, Presence, Retirement};
+pub use self::homes::{Census, Homes, Presence, Retirement};
 use self::refusal::Refusal;
 pub use self::reply::Reply;
 use self::reply::Responder;
 use self::tokens::Tokens;
 use crate::api::call::{ApiCall, Kind};
-use crate::backend::{Roster, Target};
+use crate::backend::{PROBE_HEADER, Roster, Target};
 use crate::balance::allowance::Allowance;
 use crate::body::{Budget, Source, Upload};
-use crate::config::{Config, Limits};
+use crate::config::Config;
 use crate::identity::{Caller, StripList};
+use crate::policy::Policy;
 use crate::telemetry::{Metrics, Record, SeriesCache};
 
 /// What all workers share.
 pub struct Shared {
     pub metrics: Arc<Metrics>,
     pub homes: Arc<Homes>,
+    /// Workers take it up with the next roster.
+    policy: RwLock<Arc<Policy>>,
     pub header_budget: Arc<Budget>,
     pub replay_budget: Arc<Budget>,
     pub event_budget: Arc<Budget>,
@@ -58,6 +62,7 @@ pub struct Proxy {
     view: RefCell<Rc<View>>,
     turn: Cell<u64>,
     tokens: RefCell<Tokens>,
+    owners: RefCell<govern::Owners>,
     read_replays: RefCell<Allowance>,
     series: SeriesCache,
     watches: watch::Registry,
@@ -71,6 +76,8 @@ struct View {
     roster: Arc<Roster>,
     targets: Vec<Rc<Target>>,
     strip: StripList,
+    /// `None` where there are no rules.
+    policy: Option<Arc<Policy>>,
 }
 
 /// One request, with all that is needed to send it any number of times.
@@ -79,6 +86,7 @@ struct Call {
     caller: Caller,
     api: ApiCall,
     head: Head,
+    grant: Option<Box<govern::Grant>>,
     _counted: Rc<()>,
 }
 
@@ -88,13 +96,16 @@ impl Shared {
         Arc::new(Self {
             metrics,
             homes,
+            policy: RwLock::default(),
             header_budget: Arc::default(),
             replay_budget: Arc::default(),
             event_budget: Arc::default(),
         })
     }
 
-    pub fn set_limits(&self, limits: &Limits) {
+    pub fn configure(&self, Config { limits, rules, .. }: &Config) {
+        let mut policy = self.policy.write().unwrap_or_else(PoisonError::into_inner);
+        *policy = Arc::new(Policy::new(rules, &policy));
         self.header_budget.set_limit(limits.header_buffer);
         self.replay_budget.set_limit(limits.replay_buffer);
         self.event_budget.set_limit(limits.event_buffer);
@@ -105,10 +116,11 @@ impl Proxy {
     pub fn new(shared: Arc<Shared>, mut rosters: Receiver<Arc<Roster>>) -> Rc<Self> {
         let (roster, now) = (rosters.borrow_and_update().clone(), Instant::now());
         Rc::new(Self {
-            view: RefCell::new(Rc::new(View::new(roster, &[]))),
+            view: RefCell::new(Rc::new(View::new(roster, &shared, &[]))),
             rosters: RefCell::new(rosters),
             turn: Cell::new(0),
             tokens: RefCell::new(Tokens::new(now)),
+            owners: RefCell::default(),
             read_replays: RefCell::new(dispatch::read_replays(now)),
             series: SeriesCache::new(shared.metrics.clone()),
             watches: watch::Registry::default(),
@@ -125,7 +137,10 @@ impl Proxy {
         let view = self.view();
         let (request, body) = request.into_parts();
         let api = ApiCall::classify(&request.method, &request.uri, &request.headers);
-        let caller = client.identify(&request.headers, &view.roster.pki, &self.shared.metrics);
+        let caller = match api.path() == "/readyz" && request.headers.contains_key(PROBE_HEADER) {
+            true => Err(Refusal::NotAnApiserver),
+            false => client.identify(&request.headers, &view.roster.pki, &self.shared.metrics),
+        };
         client.count_request(view.roster.config.balance.goaway_chance);
 
         let mut record = Record::start(Instant::now());
@@ -142,14 +157,38 @@ impl Proxy {
             Ok(admitted) => admitted,
             Err(refusal) => return responder.refuse(self, &api, &refusal),
         };
-        let call = Call { client: client.clone(), caller, api, head, _counted: self.open.clone() };
-        let upload = || Upload::new(body, &client.replay_quota);
+        let call =
+            Call { client: client.clone(), caller, api, head, grant: None, _counted: self.open.clone() };
+        match &view.policy {
+            None => self.relay(call, body, responder),
+            Some(policy) => {
+                drop(spawn_local(self.clone().relay_if_granted(policy.clone(), call, body, responder)))
+            }
+        }
+    }
+
+    async fn relay_if_granted(
+        self: Rc<Self>,
+        policy: Arc<Policy>,
+        call: Call,
+        body: Source,
+        mut responder: Responder,
+    ) {
+        match responder.unless_gone(self.govern(&policy, &call)).await {
+            None => responder.abandoned(&self, &call.api),
+            Some(Err(refusal)) => responder.refuse(&self, &call.api, &refusal),
+            Some(Ok(grant)) => self.relay(Call { grant: Some(Box::new(grant)), ..call }, body, responder),
+        }
+    }
+
+    fn relay(self: &Rc<Self>, call: Call, body: Source, responder: Responder) {
+        let upload = Upload::new(body, &call.client.replay_quota);
         match call.api.kind {
             Kind::Plain | Kind::LongRunning => {
-                spawn_local(plain::forward(self.clone(), call, upload(), responder))
+                spawn_local(plain::forward(self.clone(), call, upload, responder))
             }
             Kind::Watch => spawn_local(watch::start(self.clone(), call, responder)),
-            Kind::Upgrade => spawn_local(tunnel::open(self.clone(), call, upload(), responder)),
+            Kind::Upgrade => spawn_local(tunnel::open(self.clone(), call, upload, responder)),
         };
     }
 
@@ -164,7 +203,7 @@ impl Proxy {
         }
         let (old, roster) = (self.view(), self.rosters.borrow_mut().borrow_and_update().clone());
         old.targets.iter().for_each(|target| target.update(&roster));
-        *self.view.borrow_mut() = Rc::new(View::new(roster, &old.targets));
+        *self.view.borrow_mut() = Rc::new(View::new(roster, &self.shared, &old.targets));
         self.watches.nudge_all();
     }
 
@@ -209,7 +248,8 @@ impl Proxy {
 }
 
 impl View {
-    fn new(roster: Arc<Roster>, known: &[Rc<Target>]) -> Self {
+    fn new(roster: Arc<Roster>, shared: &Shared, known: &[Rc<Target>]) -> Self {
+        let policy = shared.policy.read().unwrap_or_else(PoisonError::into_inner).clone();
         let targets = roster.members.iter().map(|member| {
             known.iter().find(|target| target.backend.id == member.backend.id).cloned().unwrap_or_else(|| {
                 let target = Target::new(member, &roster);
@@ -219,6 +259,7 @@ impl View {
         });
         Self {
             targets: targets.collect(),
+            policy: Some(policy).filter(|policy| !policy.is_empty()),
             strip: StripList::default().with_configured(&roster.config.identity),
             roster,
         }

@@ -19,6 +19,12 @@ pub enum Refusal {
     /// The backend failed with the request in its hands.
     Lost,
     Draining,
+    /// By the rule of this name.
+    Denied(String),
+    /// By the rule of this name, for about this long.
+    Limited(String, std::time::Duration),
+    /// Another gateway, or this one, has probed it as a backend.
+    NotAnApiserver,
     /// With the setting whose limit has been reached.
     TooMany(&'static str),
 }
@@ -43,6 +49,15 @@ impl Refusal {
                 "evenkeel: the headers are over 256 KiB".into(),
                 false,
             ),
+            Self::Denied(rule) => {
+                (StatusCode::FORBIDDEN, format!("evenkeel: denied by the rule {rule}"), false)
+            }
+            Self::Limited(rule, _) => {
+                (StatusCode::TOO_MANY_REQUESTS, format!("evenkeel: limited by the rule {rule}"), true)
+            }
+            Self::NotAnApiserver => {
+                (StatusCode::LOOP_DETECTED, "evenkeel: a gateway cannot be a backend".into(), false)
+            }
             Self::Unavailable(why) => {
                 (busy, format!("evenkeel: no apiserver can take the request: {why}"), true)
             }
@@ -62,7 +77,9 @@ impl Refusal {
                 false,
             ),
         };
-        let body = Status::new(code, message).to_json(retry.then_some(1)) + "\n";
+        let wait = if let Self::Limited(_, wait) = self { wait.as_secs_f64().ceil() as u32 } else { 1 };
+        let retry_after = retry.then_some(wait.max(1));
+        let body = Status::new(code, message).to_json(retry_after) + "\n";
         let mut response = Response::new(Bytes::from(body));
         *response.status_mut() = code;
         let length = response.body().len();
@@ -70,7 +87,7 @@ impl Refusal {
         headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache, private"));
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         headers.insert(header::CONTENT_LENGTH, length.into());
-        headers.extend(retry.then(|| (header::RETRY_AFTER, HeaderValue::from(1))));
+        headers.extend(retry_after.map(|seconds| (header::RETRY_AFTER, seconds.into())));
         response
     }
 
@@ -82,6 +99,8 @@ impl Refusal {
             Self::Unavailable(_) => "unavailable",
             Self::Lost => "lost",
             Self::Draining => "draining",
+            Self::Denied(_) | Self::Limited(..) => "rule",
+            Self::NotAnApiserver => "loop",
             Self::TooMany(_) => "too_many",
         }
     }

@@ -10,7 +10,7 @@ use crate::api::call::Kind;
 use crate::api::version::Version;
 use crate::backend::{BackendId, Load, Target};
 use crate::balance::pick::{self, Candidate};
-use crate::config::Mode;
+use crate::config::{Fallback, Mode};
 use crate::identity::Caller;
 
 /// What a choice has to respect beyond the call itself.
@@ -35,7 +35,7 @@ impl Proxy {
     /// The load counts from now, so that calls that arrive together spread out.
     pub(super) fn route(&self, call: &Call, wish: Wish<'_>) -> Option<Load> {
         let (view, now) = (self.view(), Instant::now());
-        let able = Set::all(&view).filter(|target| can_take(target, call));
+        let able = Set::able(&view, call);
         let mut set = able.filter(|target| !wish.not.contains(&target.backend.id));
         if let Caller::Token(token) = call.caller {
             let tokens = self.tokens.borrow();
@@ -49,7 +49,12 @@ impl Proxy {
             Mode::Source => {
                 pick::by_source(call.client.address.ip(), set.iter().map(|(i, t)| (i, t.backend.name_hash)))?
             }
-            Mode::Connection if !wish.rebalancing => self.home(call, able, set, now)?,
+            // A rule's backends must not become the home of all the client's other requests.
+            Mode::Connection
+                if !wish.rebalancing && call.grant.as_ref().is_none_or(|grant| grant.route.is_none()) =>
+            {
+                self.home(call, able, set, now)?
+            }
             Mode::Request | Mode::Connection => self.least_busy(call, set, now)?,
         };
         let target = view.targets[index].clone();
@@ -58,7 +63,8 @@ impl Proxy {
 
     /// The backends that could take this call now.
     pub(super) fn able_targets(&self, call: &Call) -> Vec<Rc<Target>> {
-        self.view().targets.iter().filter(|target| can_take(target, call)).cloned().collect()
+        let view = self.view();
+        Set::able(&view, call).iter().map(|(index, _)| view.targets[index].clone()).collect()
     }
 
     fn least_busy(&self, call: &Call, set: Set<'_>, now: Instant) -> Option<usize> {
@@ -123,6 +129,14 @@ fn can_take(target: &Target, call: &Call) -> bool {
 impl<'a> Set<'a> {
     fn all(view: &'a View) -> Self {
         Self { view, members: u64::MAX }
+    }
+
+    /// The backends that can take the call, and that its rule allows.
+    fn able(view: &'a View, call: &Call) -> Self {
+        let able = Self::all(view).filter(|target| can_take(target, call));
+        let Some(rule) = call.grant.as_ref().and_then(|grant| grant.route.as_ref()) else { return able };
+        let is_named = |target: &Target| rule.config.backends.contains(&target.backend.config.endpoint);
+        if rule.config.fallback == Fallback::Any { able.prefer(is_named) } else { able.filter(is_named) }
     }
 
     fn iter(self) -> impl Iterator<Item = (usize, &'a Target)> + Clone {

@@ -10,20 +10,27 @@ use tokio_rustls::server::TlsStream;
 
 use super::socket::ClientSocket;
 use super::workers::Arrival;
-use super::{http1, http2};
+use super::{http1, http2, proxy_protocol};
 use crate::proxy::{Client, Proxy};
 
 pub type ClientStream = TlsStream<ClientSocket>;
 
 /// The connection goes on in a new task, which has room for only the protocol that it speaks.
-pub async fn open(proxy: Rc<Proxy>, Arrival { socket, address, presence, seat }: Arrival) {
-    let Ok((socket, local)) = ClientSocket::new(socket, seat) else { return };
+pub async fn open(proxy: Rc<Proxy>, Arrival { socket, mut address, presence, seat }: Arrival) {
+    let Ok((mut socket, local)) = ClientSocket::new(socket, seat) else { return };
     let roster = proxy.roster();
-    let handshake = timeout(
-        roster.config.timeouts.handshake,
-        TlsAcceptor::from(roster.pki.server.clone()).accept(socket),
-    );
-    let stream = match handshake.await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+    let handshake = async {
+        // From anyone else, a header is not TLS, and the handshake fails.
+        if roster.config.proxy_protocol_from.iter().any(|range| range.contains(&address.ip().to_canonical()))
+        {
+            address = proxy_protocol::read_header(&mut socket).await?.unwrap_or(address);
+        }
+        TlsAcceptor::from(roster.pki.server.clone()).accept(socket).await
+    };
+    let stream = match timeout(roster.config.timeouts.handshake, handshake)
+        .await
+        .unwrap_or_else(|elapsed| Err(elapsed.into()))
+    {
         Ok(stream) => stream,
         Err(error) => {
             proxy.shared.metrics.tls_failures.with_label_values(&["client", cause(&error)]).inc();
@@ -49,6 +56,7 @@ fn cause(error: &io::Error) -> &'static str {
             "incompatible"
         }
         (_, Some(_)) => "malformed",
+        (ErrorKind::InvalidData, None) => "proxy_header",
         (_, None) => "closed",
     }
 }

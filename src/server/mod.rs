@@ -9,6 +9,7 @@ mod handshakes;
 mod http1;
 mod http2;
 mod listeners;
+mod proxy_protocol;
 mod reload;
 mod shedding;
 mod signals;
@@ -17,6 +18,7 @@ mod takeover;
 mod workers;
 
 use std::net::SocketAddr;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -33,6 +35,7 @@ use crate::admin::{Admin, Serving};
 use crate::backend::Cluster;
 use crate::config::{Config, Problems, Sources};
 use crate::proxy::{Retirement, Shared};
+use crate::replicas::{self, Replica};
 use crate::telemetry::Metrics;
 use crate::telemetry::log::Logger;
 
@@ -69,7 +72,7 @@ async fn serve(
     let mut signals = Signals::listen()?;
     listeners::raise_file_limit();
     let shared = Shared::new(Arc::new(Metrics::new()?));
-    shared.set_limits(&config.limits);
+    shared.configure(&config);
     let admin = Admin::new(shared.clone());
     let mut admin_task = JoinSet::new();
 
@@ -84,7 +87,9 @@ async fn serve(
         return Ok(());
     };
 
-    let cluster = Cluster::start(config.clone(), keys.pki.clone(), shared.metrics.clone());
+    let cluster = Rc::new(Cluster::start(config.clone(), keys.pki.clone(), shared.metrics.clone()));
+    let (mut discovery, discovering) = (JoinSet::new(), cluster.clone());
+    discovery.spawn_local(async move { replicas::keep_discovering(&discovering).await });
     let mut roster = cluster.roster();
     let workers = Workers::start(config.workers, &shared, &roster)?;
     let listeners = match (predecessor, early_admin) {
@@ -107,25 +112,35 @@ async fn serve(
     let _ = admin.serving.set(Serving { roster: roster.clone(), workers: workers.handles() });
     tracing::info!(listen = %listeners.clients.local_addr()?, workers = config.workers, version = env!("CARGO_PKG_VERSION"), "serving");
 
-    let mut reloader = Reloader { sources, config, keys, cluster, shared: &shared, logger };
+    let mut reloader = Reloader { sources, config, keys, cluster: &cluster, shared: &shared, logger };
     let Signals { stop, reload } = &mut signals;
+    let replica = Replica::new(roster.clone(), shared.metrics.clone());
     let stopped = async {
-        stop.next().await;
+        tokio::select! {
+            () = stop.next() => {}
+            () = replica.keep_in_touch() => {}
+        }
         admin.draining.set(true);
         let delay = roster.borrow().config.timeouts.drain_delay;
         tracing::info!("told to stop");
-        // Whatever balances over the gateways needs time to see /readyz fail.
-        stop.unless_repeated(sleep(delay)).await;
+        // Whatever balances over the gateways needs time to see that this one is going.
+        let withdraw =
+            async { sleep(if replica.leave().await { delay.max(KUBE_PROXY) } else { delay }).await };
+        stop.unless_repeated(withdraw).await;
     };
     tokio::select! {
         () = stopped => {}
         () = takeover::offer(&listeners) => admin_task.shutdown().await,
         () = workers.keep_accepting(&listeners.clients, &shared, &roster) => {}
         () = reloader.keep_reloading(reload) => {}
-        () = shedding::keep_shedding(&shared.homes, &roster) => {}
+        () = shedding::keep_shedding(&shared.homes, &replica, &roster) => {}
     }
     drop(listeners);
-    signals.stop.unless_repeated(drain(&workers, &shared, reloader.config.timeouts.drain)).await;
+    // After a signal the Lease is gone already, and there is nothing to hand over.
+    let finish = async {
+        tokio::join!(replica.hand_over(), drain(&workers, &shared, reloader.config.timeouts.drain)).1
+    };
+    signals.stop.unless_repeated(finish).await;
     Ok(())
 }
 
@@ -153,3 +168,5 @@ fn local_runtime() -> std::io::Result<LocalRuntime> {
 }
 
 const FIRST_PROBES: Duration = Duration::from_secs(1);
+/// Time for kube-proxy to act on a change of the endpoints.
+const KUBE_PROXY: Duration = Duration::from_secs(2);

@@ -17,7 +17,7 @@ pub struct Reloader<'a> {
     pub sources: Sources,
     pub config: Arc<Config>,
     pub keys: Keys,
-    pub cluster: Cluster,
+    pub cluster: &'a Cluster,
     pub shared: &'a Shared,
     pub logger: &'a Logger,
 }
@@ -114,7 +114,7 @@ impl Reloader<'_> {
         }
         self.config = config;
         self.logger.set_level(self.config.log.level);
-        self.shared.set_limits(&self.config.limits);
+        self.shared.configure(&self.config);
         self.cluster.reconfigure(self.config.clone(), self.keys.pki.clone());
     }
 }

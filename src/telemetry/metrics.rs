@@ -26,6 +26,8 @@ pub struct Metrics {
     pub replays: IntCounterVec,
     pub refusals: IntCounterVec,
     pub limit_hits: IntCounterVec,
+    pub rule_matches: IntCounterVec,
+    pub replica_peers: IntGauge,
     pub watch_moves: IntCounterVec,
     pub watch_ends: IntCounterVec,
     pub watch_refreshes: IntCounterVec,
@@ -106,6 +108,13 @@ impl Metrics {
                 "Connections and streams closed at a limit.",
                 &["limit"],
             )?,
+            // A rule's name has no underscore, and no outcome ends in another.
+            rule_matches: counters(
+                "rule_matches_total",
+                "Requests that a rule matched.",
+                &["rule", "outcome"],
+            )?,
+            replica_peers: gauge("replica_peers", "Other gateways that this one shares its load with.")?,
             watch_moves: counters(
                 "watch_moves_total",
                 "Watches carried on over a new backend stream.",

@@ -107,7 +107,11 @@ pub fn certificate_subject(input: &[u8]) {
 pub fn config(input: &[u8]) {
     match (Sources { file: Some("evenkeel.yaml".into()), flags: Vec::new() }).parse(input) {
         Ok(config) => {
-            assert!(!config.backends.is_empty() && config.workers > 0 && !config.health.interval.is_zero())
+            assert!(
+                (!config.backends.is_empty() || config.discovery.is_some())
+                    && config.workers > 0
+                    && !config.health.interval.is_zero()
+            )
         }
         Err(invalid) => {
             assert!(!invalid.problems.is_empty());

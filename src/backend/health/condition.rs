@@ -19,6 +19,8 @@ pub enum Condition {
     NotReady(String),
     /// It is frozen, or the network drops its packets.
     Unresponsive,
+    /// Sending requests there could make a loop.
+    Gateway,
     /// No new connection can be made. Those that are open may still work.
     Down(DialError),
 }
@@ -28,6 +30,8 @@ impl Condition {
     pub fn from_readyz(status: StatusCode, body: &[u8]) -> Self {
         if status.is_success() {
             return Self::Ready;
+        } else if status == StatusCode::LOOP_DETECTED {
+            return Self::Gateway;
         }
         let body = String::from_utf8_lossy(body);
         let failed: Vec<_> =
@@ -50,7 +54,7 @@ impl Condition {
     }
 
     pub(in crate::backend) fn may_hide_a_restart(&self) -> bool {
-        matches!(self, Self::Starting | Self::Unresponsive | Self::Down(_))
+        matches!(self, Self::Starting | Self::Unresponsive | Self::Gateway | Self::Down(_))
     }
 
     /// The good probes in a row that end this condition. A fresh process is let in at once; one that
@@ -69,6 +73,7 @@ impl fmt::Display for Condition {
             Self::Stopping => f.write_str("it is shutting down"),
             Self::NotReady(checks) => write!(f, "its /readyz fails: {checks}"),
             Self::Unresponsive => f.write_str("it does not answer"),
+            Self::Gateway => f.write_str("it is this gateway or another, not an apiserver"),
             Self::Down(error) => error.fmt(f),
         }
     }

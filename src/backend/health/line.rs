@@ -39,11 +39,15 @@ impl Line {
     pub async fn call(
         &mut self,
         request: Request<()>,
-        body: &'static str,
+        body: impl Into<Bytes>,
     ) -> Result<Response<Bytes>, DialError> {
         self.sender.ready().await.map_err(broken)?;
-        let (head, body) =
-            self.sender.send_request(request.map(|()| body.into())).await.map_err(broken)?.into_parts();
+        let (head, body) = self
+            .sender
+            .send_request(request.map(|()| Full::new(body.into())))
+            .await
+            .map_err(broken)?
+            .into_parts();
         let body = Limited::new(body, MOST_BODY).collect().await.map_err(broken)?;
         Ok(Response::from_parts(head, body.to_bytes()))
     }
@@ -51,16 +55,16 @@ impl Line {
     pub async fn closed(&mut self) {
         self.driver.join_next().await;
     }
-}
 
-pub fn request(backend: &Backend, method: Method, target: &'static str) -> Request<()> {
-    let mut request = Request::new(());
-    (*request.method_mut(), *request.uri_mut()) = (method, Uri::from_static(target));
-    let headers = request.headers_mut();
-    headers.extend(HeaderValue::from_str(&backend.name).map(|host| (header::HOST, host)));
-    headers.insert(header::USER_AGENT, HeaderValue::from_static(crate::USER_AGENT));
-    headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    request
+    pub fn request(backend: &Backend, method: Method, target: Uri) -> Request<()> {
+        let mut request = Request::new(());
+        (*request.method_mut(), *request.uri_mut()) = (method, target);
+        let headers = request.headers_mut();
+        headers.extend(HeaderValue::from_str(&backend.name).map(|host| (header::HOST, host)));
+        headers.insert(header::USER_AGENT, HeaderValue::from_static(crate::USER_AGENT));
+        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        request
+    }
 }
 
 /// A timeout that counts only time in which this thread ran, so that a stall of the gateway's own is

@@ -8,6 +8,8 @@ mod probe;
 mod vet;
 
 pub use condition::Condition;
+pub use line::Line;
+pub use probe::PROBE_HEADER;
 pub(super) use probe::keep_probing;
 pub use vet::Pass;
 pub(super) use vet::{YOUNG, keep_vetting};

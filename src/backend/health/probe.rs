@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use http::{Method, Response, StatusCode};
+use http::{HeaderName, Method, Response, StatusCode, Uri};
 use tokio::time::sleep;
 
 use super::Condition;
@@ -90,7 +90,9 @@ impl Prober<'_> {
     async fn ask_once(&mut self, config: &Config, pki: &Arc<Pki>) -> Result<Response<Bytes>, DialError> {
         let request = || {
             // Without the etcd check, a lost etcd fails `etcd-readiness` in 2 s; with it, in 4.
-            let request = line::request(self.backend, Method::GET, "/readyz?exclude=etcd");
+            let mut request =
+                Line::request(self.backend, Method::GET, Uri::from_static("/readyz?exclude=etcd"));
+            request.headers_mut().insert(PROBE_HEADER, 1.into());
             let dialect = Dialect::new(&config.identity, None, StripList::default());
             if self.anonymous { request } else { dialect.assert(&User::gateway(), request).into_request() }
         };
@@ -119,6 +121,9 @@ impl Prober<'_> {
         }
     }
 }
+
+/// A gateway has the same certificate as an apiserver, and would pass a probe on. With this it says 508.
+pub const PROBE_HEADER: HeaderName = HeaderName::from_static("evenkeel-probe");
 
 /// Probes come faster while a backend is out, so that it is back soon after it is ready.
 const WHILE_OUT: Duration = Duration::from_millis(250);

@@ -128,8 +128,13 @@ async fn vet(
         let mut strip = known.clone().with_configured(identity);
         let dialect = Dialect::new(identity, None, strip.clone());
         let mut call = async |user: User, method, target, body| {
-            line.call(dialect.assert(&user, line::request(backend, method, target)).into_request(), body)
-                .await
+            line.call(
+                dialect
+                    .assert(&user, Line::request(backend, method, http::Uri::from_static(target)))
+                    .into_request(),
+                body,
+            )
+            .await
         };
 
         let review = call(User::gateway(), Method::POST, review::PATH, review::BODY).await?;

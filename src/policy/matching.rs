@@ -1,0 +1,180 @@
+//! Whether a request fits a rule.
+
+use std::net::IpAddr;
+
+use http::Uri;
+
+use crate::api::call::{ApiCall, Verb};
+use crate::api::query::Query;
+use crate::config::{Matcher, Pattern, Rule};
+
+/// All that a rule can ask of a request but who sent it.
+pub struct Facts<'a> {
+    pub call: &'a ApiCall,
+    pub uri: &'a Uri,
+    pub user_agent: &'a str,
+    pub source: IpAddr,
+}
+
+/// The caller as an apiserver has confirmed it, or as its certificate names it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Who {
+    /// Empty for a token that no apiserver has confirmed.
+    pub name: String,
+    pub groups: Vec<String>,
+}
+
+impl Facts<'_> {
+    pub(super) fn fit(&self, rule: &Rule) -> bool {
+        let (matcher, resource) = (&rule.matcher, self.call.resource());
+        let about_resources = [&matcher.api_groups, &matcher.resources, &matcher.names, &matcher.namespaces];
+        let fits_target = match resource {
+            None => {
+                // With both kinds of list, a rule covers what either names.
+                let wants_resources = about_resources.iter().any(|list| !list.is_empty());
+                (!wants_resources || !matcher.paths.is_empty()) && fits(&matcher.paths, [self.call.path()])
+            }
+            Some(resource) => {
+                let full = [resource.plural, resource.subresource].join("/");
+                let full = full.trim_end_matches('/');
+                let is_named =
+                    matcher.resources.iter().any(|pattern| !pattern.negated && pattern.value == full);
+                let values = [resource.group, full, resource.name, resource.namespace];
+                (matcher.paths.is_empty() || about_resources.iter().any(|list| !list.is_empty()))
+                    && about_resources.iter().zip(values).all(|(list, value)| fits(list, [value]))
+                    && (is_named
+                        || !self.is_heartbeat(resource.group, full)
+                        || !(rule.deny || rule.limit.is_some()))
+            }
+        };
+        fits_target
+            && fits(&matcher.verbs, [&*self.call.verb.as_str().to_ascii_lowercase()])
+            && fits(&matcher.user_agents, [self.user_agent])
+            && allows(&matcher.sources, |range| range.contains(&self.source))
+            && matcher
+                .unpaginated
+                .is_none_or(|wanted| self.call.verb == Verb::List && self.is_unpaginated() == wanted)
+    }
+
+    pub fn is_unpaginated(&self) -> bool {
+        let limit = Query::of(self.uri)
+            .first("limit")
+            .and_then(|text| str::from_utf8(&text).ok()?.parse::<i64>().ok());
+        self.call.verb == Verb::List && limit.is_none_or(|limit| limit <= 0)
+    }
+
+    /// Holding one of these up loses a leader its lease, or gets a node's pods evicted.
+    fn is_heartbeat(&self, group: &str, resource: &str) -> bool {
+        matches!(
+            (group, resource, self.call.verb),
+            ("coordination.k8s.io", "leases", Verb::Get | Verb::Create | Verb::Update | Verb::Patch)
+                | ("", "nodes/status", Verb::Update | Verb::Patch)
+        )
+    }
+}
+
+impl Who {
+    /// With the group that an apiserver adds.
+    pub fn authenticated(name: String, mut groups: Vec<String>) -> Self {
+        groups.push(
+            if name == "system:anonymous" { "system:unauthenticated" } else { "system:authenticated" }.into(),
+        );
+        Self { name, groups }
+    }
+
+    pub fn anonymous() -> Self {
+        Self::authenticated("system:anonymous".into(), Vec::new())
+    }
+
+    pub(super) fn fits(&self, matcher: &Matcher) -> bool {
+        fits(&matcher.users, [&*self.name]) && fits(&matcher.groups, self.groups.iter().map(String::as_str))
+    }
+}
+
+fn fits<'a>(patterns: &[Pattern<String>], values: impl IntoIterator<Item = &'a str> + Clone) -> bool {
+    allows(patterns, |pattern| values.clone().into_iter().any(|value| glob(pattern, value)))
+}
+
+/// No negated pattern may hit, and if there are others, one of those has to.
+fn allows<T>(patterns: &[Pattern<T>], hits: impl Fn(&T) -> bool) -> bool {
+    let mut plain = patterns.iter().filter(|pattern| !pattern.negated).peekable();
+    (plain.peek().is_none() || plain.any(|pattern| hits(&pattern.value)))
+        && !patterns.iter().any(|pattern| pattern.negated && hits(&pattern.value))
+}
+
+/// `*` stands for any text. It never backtracks, because the value is a client's.
+fn glob(pattern: &str, value: &str) -> bool {
+    let Some((first, rest)) = pattern.split_once('*') else { return pattern == value };
+    let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let inner = value.strip_prefix(first).and_then(|value| value.strip_suffix(last));
+    inner
+        .and_then(|inner| middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1)))
+        .is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Sources;
+
+    fn matches(rule: &str, request: &str) -> bool {
+        let file = format!(
+            "{{apiVersion: evenkeel/v1, listen: ':1', pki: {{dir: a}}, backends: [a], rules: [{{name: a, {rule}}}]}}"
+        );
+        let config = Sources { file: Some("a".into()), flags: Vec::new() }.parse(file.as_bytes()).unwrap();
+        let (method, uri) = request
+            .split_once(' ')
+            .map(|(method, uri)| (method.parse().unwrap(), uri.parse().unwrap()))
+            .unwrap();
+        let call = ApiCall::classify(&method, &uri, &http::HeaderMap::new());
+        let facts =
+            Facts { call: &call, uri: &uri, user_agent: "operator/v1.2", source: [10, 1, 2, 3].into() };
+        facts.fit(&config.rules[0])
+            && Who::authenticated("alice".into(), vec!["dev".into()]).fits(&config.rules[0].matcher)
+    }
+
+    #[test]
+    fn each_field_matches_with_wildcards_and_negation() {
+        const SCALE: &str = "PUT /apis/apps/v1/namespaces/team-a/deployments/web/scale";
+        for (matcher, request, expected) in [
+            ("", "GET /version", true),
+            ("verbs: [LIST, update], apiGroups: [apps], names: web", SCALE, true),
+            ("resources: [deployments]", SCALE, false),
+            ("resources: ['*/scale'], namespaces: ['team-*', '!*-b']", SCALE, true),
+            ("namespaces: ['team-*', '!t*m*a']", SCALE, false),
+            ("apiGroups: ['']", "GET /api/v1/pods", true),
+            ("namespaces: ['!kube-system']", "GET /version", false),
+            ("paths: ['/openapi/*']", "GET /openapi/v3/api", true),
+            ("paths: ['*']", "GET /api/v1/pods", false),
+            ("resources: [secrets]", "GET /api/v1/%73ecrets/", true),
+            ("users: ['ali*'], groups: ['system:authenticated']", SCALE, true),
+            ("groups: ['*', '!dev']", SCALE, false),
+            ("userAgents: ['operator/*'], sources: [10.0.0.0/8, '!10.9.0.0/16']", SCALE, true),
+            ("sources: ['!10.1.2.3']", SCALE, false),
+            ("unpaginated: true", "GET /api/v1/pods?limit=0&limit=5", true),
+            ("unpaginated: true", "GET /api/v1/pods?limit=500", false),
+            ("unpaginated: true", "GET /api/v1/pods?watch=1", false),
+        ] {
+            assert_eq!(
+                matches(&format!("match: {{{matcher}}}"), request),
+                expected,
+                "{matcher} on {request}"
+            );
+        }
+    }
+
+    #[test]
+    fn heartbeats_are_limited_only_by_a_rule_that_names_them() {
+        let heartbeats = [
+            ("leases", "PUT /apis/coordination.k8s.io/v1/namespaces/a/leases/b"),
+            ("nodes/status", "PATCH /api/v1/nodes/a/status"),
+        ];
+        for (resource, request) in heartbeats {
+            for action in ["deny: true", "limit: {rate: 1}"] {
+                assert!(!matches(&format!("match: {{resources: ['*']}}, {action}"), request));
+                assert!(matches(&format!("match: {{resources: [{resource}]}}, {action}"), request));
+            }
+            assert!(matches("match: {}, log: true", request));
+        }
+    }
+}

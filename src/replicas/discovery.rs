@@ -1,0 +1,86 @@
+//! Finds backends in DNS or in EndpointSlices.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use super::api::{Api, ApiError};
+use super::endpoints;
+use crate::backend::Cluster;
+use crate::config::{BackendConfig, DiscoverySource, Endpoint};
+
+/// Ends only when it is dropped.
+pub async fn keep_discovering(cluster: &Cluster) {
+    let (mut roster, mut source) = (cluster.roster(), None);
+    let (mut api, mut found) = (Api::new(roster.clone()), BTreeSet::new());
+    let mut complaint = None;
+    loop {
+        let discovery = roster.borrow_and_update().config.discovery.clone();
+        // What one source has said is no answer for another.
+        if std::mem::replace(&mut source, discovery.as_ref().map(|discovery| discovery.source.clone()))
+            != source
+        {
+            found.clear();
+        }
+        let Some(discovery) = discovery else {
+            cluster.set_discovered(Vec::new());
+            let _ = roster.changed().await;
+            continue;
+        };
+        let answer = match &discovery.source {
+            DiscoverySource::Dns(name) => resolve(name).await,
+            DiscoverySource::Slices { namespace, service } => {
+                let listed = list(&mut api, namespace, service).await;
+                api.note(listed.as_ref().err());
+                listed.map_err(|_| None)
+            }
+        };
+        match answer {
+            Ok(addresses) if !addresses.is_empty() => (found, complaint) = (addresses, None),
+            Err(None) => {}
+            other => {
+                let reason = other.err().flatten().unwrap_or("the answer is empty".into());
+                if complaint.replace(reason.clone()).as_ref() != Some(&reason) {
+                    tracing::warn!(
+                        reason = reason.as_str(),
+                        "discovery found no backend; the last good list stays in use"
+                    );
+                }
+            }
+        }
+        let backend = |address: &SocketAddr| BackendConfig {
+            endpoint: Endpoint { host: address.ip().to_string(), port: address.port() },
+            server_name: discovery.server_name.clone(),
+        };
+        cluster.set_discovered(found.iter().map(backend).collect());
+        tokio::time::sleep(if found.is_empty() {
+            discovery.interval.min(AT_FIRST)
+        } else {
+            discovery.interval
+        })
+        .await;
+    }
+}
+
+async fn resolve(name: &Endpoint) -> Result<BTreeSet<SocketAddr>, Option<String>> {
+    match tokio::time::timeout(
+        Duration::from_secs(10),
+        tokio::net::lookup_host((name.host.as_str(), name.port)),
+    )
+    .await
+    {
+        Ok(Ok(addresses)) => Ok(addresses.collect()),
+        Ok(Err(error)) => Err(Some(format!("{}: {error}", name.host))),
+        Err(_) => Err(Some(format!("{}: the resolver does not answer", name.host))),
+    }
+}
+
+async fn list(api: &mut Api, namespace: &str, service: &str) -> Result<BTreeSet<SocketAddr>, ApiError> {
+    let selector = format!("labelSelector=kubernetes.io%2Fservice-name%3D{service}");
+    let slices = api
+        .get(&format!("/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices?{selector}"))
+        .await?;
+    Ok(slices["items"].as_array().into_iter().flatten().flat_map(endpoints::in_slice).collect())
+}
+
+const AT_FIRST: Duration = Duration::from_secs(1);
