@@ -43,6 +43,56 @@ backends:
 # certificate can come from the same CA and carry one.
 serverName: kubernetes.default.svc
 
+# Backends can also be discovered, by one of the first two. The list above is then the way to boot.
+discovery:
+  # dns: masters.example:6443
+  # endpointSlices: default/kubernetes
+  interval: 5s
+
+# These two need `kubectl apply -f deploy/rbac.yaml`.
+replicas:
+  # Send clients away when this gateway has more than its share of the cluster's load.
+  balance: false
+  # List this gateway as an endpoint of the kubernetes Service, so that pods use it too.
+  publishEndpoints: false
+  # advertiseAddress: 10.0.0.11
+
+proxyProtocol:
+  # Balancers in these ranges have to send a PROXY header, and nobody else may.
+  trustedSources: []
+
+# There are none by default. The first that matches applies.
+rules:
+  - name: heavy-lists
+    # A request has to fit every list. * is any text, and ! in front excludes.
+    match:
+      verbs: [list]
+      apiGroups: ["", apps]
+      resources: [pods, "*sets"]
+      # names: [web]
+      namespaces: ["!kube-system"]
+      # paths: ["/openapi/*"]
+      users: ["system:serviceaccount:*"]
+      groups: ["!system:masters"]
+      userAgents: ["*"]
+      sources: [10.0.0.0/8]
+      unpaginated: true
+    backends: [10.0.0.2]
+    # When those are down: any, or refuse.
+    fallback: any
+    limit:
+      rate: 2
+      burst: 10
+      inFlight: 4
+      # all or user
+      per: user
+      queue: 10
+      queueTimeout: 1s
+    deny: false
+    log: false
+    # Count what the rule would do, and do nothing.
+    dryRun: true
+
 balance:
   # request: each request goes to the least busy backend.
   # connection: a client's connection keeps to one backend.

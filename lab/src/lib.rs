@@ -9,6 +9,7 @@ pub mod fleet;
 pub mod gateway;
 pub mod haproxy;
 pub mod metrics;
+pub mod namespace;
 pub mod node;
 pub mod parts;
 pub mod pki;

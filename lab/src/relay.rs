@@ -1,8 +1,9 @@
-//! A TCP relay that can be made to fail as a network does.
+//! A TCP relay that can be made to fail as a network does, or to balance over several targets in turn.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -14,29 +15,35 @@ use crate::sandbox::Port;
 pub struct Relay {
     port: Port,
     flowing: watch::Sender<bool>,
-    counts: Arc<Counts>,
+    state: Arc<State>,
     _tasks: JoinSet<()>,
 }
 
 #[derive(Default)]
-struct Counts {
+struct State {
     open: AtomicUsize,
     accepted: AtomicUsize,
+    targets: Mutex<VecDeque<SocketAddr>>,
 }
 
 impl Relay {
     pub fn to(target: SocketAddr) -> Self {
-        let (port, flowing, counts) = (Port::reserve(), watch::Sender::new(true), Arc::<Counts>::default());
+        let (port, flowing, state) = (Port::reserve(), watch::Sender::new(true), Arc::<State>::default());
         let (listener, gate, shared, mut tasks) =
-            (port.listen(), flowing.subscribe(), counts.clone(), JoinSet::new());
+            (port.listen(), flowing.subscribe(), state.clone(), JoinSet::new());
         tasks.spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
                 while connections.try_join_next().is_some() {}
-                connections.spawn(connect(client, target, gate.clone(), shared.clone()));
+                connections.spawn(connect(client, gate.clone(), shared.clone()));
             }
         });
-        Self { port, flowing, counts, _tasks: tasks }
+        state.targets.lock().unwrap().push_back(target);
+        Self { port, flowing, state, _tasks: tasks }
+    }
+
+    pub fn add_target(&self, target: SocketAddr) {
+        self.state.targets.lock().unwrap().push_back(target);
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -49,27 +56,27 @@ impl Relay {
     }
 
     pub fn open_connections(&self) -> usize {
-        self.counts.open.load(SeqCst)
+        self.state.open.load(SeqCst)
     }
 
     pub fn accepted_connections(&self) -> usize {
-        self.counts.accepted.load(SeqCst)
+        self.state.accepted.load(SeqCst)
     }
 }
 
-async fn connect(
-    mut client: TcpStream,
-    target: SocketAddr,
-    gate: watch::Receiver<bool>,
-    counts: Arc<Counts>,
-) {
-    let Ok(mut server) = TcpStream::connect(target).await else { return };
+async fn connect(mut client: TcpStream, gate: watch::Receiver<bool>, state: Arc<State>) {
+    let in_turn: Vec<_> = {
+        let mut targets = state.targets.lock().unwrap();
+        targets.rotate_left(1);
+        targets.iter().copied().collect()
+    };
+    let Ok(mut server) = TcpStream::connect(&in_turn[..]).await else { return };
     let _ = (client.set_nodelay(true), server.set_nodelay(true));
-    counts.accepted.fetch_add(1, SeqCst);
-    counts.open.fetch_add(1, SeqCst);
+    state.accepted.fetch_add(1, SeqCst);
+    state.open.fetch_add(1, SeqCst);
     let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
     let _ = tokio::try_join!(pour(from_client, to_server, gate.clone()), pour(from_server, to_client, gate));
-    counts.open.fetch_sub(1, SeqCst);
+    state.open.fetch_sub(1, SeqCst);
 }
 
 async fn pour(

@@ -184,10 +184,13 @@ impl Port {
         Self::reserve_on(Ipv4Addr::LOCALHOST.into())
     }
 
+    pub fn reserve_on(ip: IpAddr) -> Self {
+        Self::reserve_at(SocketAddr::new(ip, 0))
+    }
+
     /// A bound socket that does not listen keeps the kernel from handing the port out, yet lets a
     /// server that sets `SO_REUSEADDR` listen there.
-    pub fn reserve_on(ip: IpAddr) -> Self {
-        let address = SocketAddr::new(ip, 0);
+    pub fn reserve_at(address: SocketAddr) -> Self {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM, None).unwrap();
         socket.set_reuse_address(true).unwrap();
         #[cfg(not(target_os = "linux"))]

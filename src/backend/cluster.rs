@@ -58,7 +58,7 @@ impl Cluster {
         self.board.published.subscribe()
     }
 
-    /// To be called at intervals, even with the same list.
+    /// To be called after every change of health too, even with the same list.
     pub fn set_discovered(&self, backends: Vec<BackendConfig>) {
         *self.discovered.borrow_mut() = backends;
         let (config, pki) = self.board.settings();
@@ -80,6 +80,7 @@ impl Cluster {
                 |fixed: &&BackendConfig| backends.iter().all(|found| found.endpoint != fixed.endpoint);
             backends = config.backends.iter().filter(unlisted).chain(&backends).cloned().collect();
         }
+        backends.truncate(MOST_BACKENDS);
         let is_new = !Arc::ptr_eq(&config, &draft.config) || !Arc::ptr_eq(&pki, &draft.pki);
         let (now, at_start) = (Instant::now(), draft.members.is_empty());
         for member in &mut draft.members {

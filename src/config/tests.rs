@@ -102,3 +102,20 @@ fn aliases_cannot_blow_a_file_up() {
     }
     assert!(parse(contents, vec![]).unwrap_err().contains("expands too far"));
 }
+
+#[test]
+fn a_rule_that_could_be_misread_is_refused() {
+    for (rule, expected) in [
+        ("{name: a, deny: true}", "rules[0]: it has no match"),
+        ("{name: a, match: {user: [b]}}", "rules[0].match.user: unknown key; did you mean users?"),
+        ("{name: a, match: {users: []}}", "the list is empty"),
+        ("{name: a, match: {users: [!b ]}}", "has to be in quotes"),
+        ("{name: a, match: {verbs: [post]}}", "write one of: get, list"),
+        ("{name: a, match: {}, limit: {per: user}}", "it limits nothing"),
+        ("{name: a, match: {}, backends: [10.0.0.9]}", "name one of those under backends"),
+        ("{name: a}, {name: a}", "an earlier rule has this name"),
+    ] {
+        let report = parse(format!("{MINIMAL}rules: [{rule}]\n"), vec![]).unwrap_err();
+        assert!(report.contains(":7: ") && report.contains(expected), "{report}");
+    }
+}

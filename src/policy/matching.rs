@@ -60,7 +60,10 @@ impl Facts<'_> {
         let limit = Query::of(self.uri)
             .first("limit")
             .and_then(|text| str::from_utf8(&text).ok()?.parse::<i64>().ok());
-        self.call.verb == Verb::List && limit.is_none_or(|limit| limit <= 0)
+        // At version 0 the watch cache answers, and ignores the limit.
+        let from_cache =
+            Query::of(self.uri).first("resourceVersion").is_some_and(|version| *version == *b"0");
+        self.call.verb == Verb::List && (from_cache || limit.is_none_or(|limit| limit <= 0))
     }
 
     /// Holding one of these up loses a leader its lease, or gets a node's pods evicted.
@@ -153,6 +156,7 @@ mod tests {
             ("sources: ['!10.1.2.3']", SCALE, false),
             ("unpaginated: true", "GET /api/v1/pods?limit=0&limit=5", true),
             ("unpaginated: true", "GET /api/v1/pods?limit=500", false),
+            ("unpaginated: true", "GET /api/v1/pods?limit=500&resourceVersion=0", true),
             ("unpaginated: true", "GET /api/v1/pods?watch=1", false),
         ] {
             assert_eq!(

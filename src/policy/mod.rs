@@ -39,11 +39,14 @@ impl Policy {
 
     /// Whether the outcome could depend on who is calling, which for a token has to be looked up.
     pub fn needs_user(&self, facts: &Facts<'_>) -> bool {
+        let mut depends = false;
         for rule in self.rules.iter().map(|rule| &rule.config).filter(|rule| facts.fit(rule)) {
             let names_users = !rule.matcher.users.is_empty() || !rule.matcher.groups.is_empty();
-            if names_users || rule.limit.as_ref().is_some_and(|limit| limit.per_user) {
+            depends |= names_users || rule.log || rule.limit.as_ref().is_some_and(|limit| limit.per_user);
+            // Where no rule would act, as on a heartbeat, it does not matter which of them matches.
+            if depends && (rule.deny || rule.log || rule.limit.is_some() || !rule.backends.is_empty()) {
                 return true;
-            } else if !rule.dry_run {
+            } else if !names_users && !rule.dry_run {
                 break;
             }
         }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use http::{HeaderName, HeaderValue, Method, StatusCode, header};
+use tokio::time::timeout;
 
 use super::held::Held;
 use super::route::Wish;
@@ -93,14 +94,23 @@ impl Proxy {
         if let Some(who) = fresh() {
             return who;
         }
-        // A client's first requests come together, and one lookup serves them all.
-        let _alone = call.client.lookup.lock().await;
-        if let Some(who) = fresh() {
-            return who;
-        }
-        let (who, keep) = match tokio::time::timeout(LOOKUP, self.review(call)).await.ok().flatten() {
-            Some(who) => (Rc::new(who), KEEP),
-            None => (self.owners.borrow().get(token).map(|(who, _)| who).unwrap_or_default(), KEEP_FAILURE),
+        let stale = self.owners.borrow().get(token).map(|(who, _)| who);
+        let _alone = match &stale {
+            // One request renews an old answer, and the others go on with it meanwhile.
+            Some(who) => {
+                self.owners.borrow_mut().insert(token, who.clone(), Instant::now() + KEEP_FAILURE + LOOKUP);
+                None
+            }
+            // A client's first requests come together, and one lookup serves them all.
+            None => match (timeout(LOOKUP, call.client.lookup.lock()).await, fresh()) {
+                (_, Some(who)) => return who,
+                (alone, None) => alone.ok(),
+            },
+        };
+        let (who, keep) = match (timeout(LOOKUP, self.review(call)).await.ok().flatten(), stale) {
+            (Some(who), _) => (Rc::new(who), KEEP),
+            (None, Some(who)) if !who.name.is_empty() => (who, KEEP / 10),
+            (None, _) => (Rc::default(), KEEP_FAILURE),
         };
         self.owners.borrow_mut().insert(token, who.clone(), Instant::now() + keep);
         who
@@ -122,11 +132,9 @@ impl Proxy {
             load.lift();
             let backend: &Backend = &load.target.backend;
             asked.push(backend.id);
-            let Ok(mut answer) =
-                self.attempt(&load.target, call, request.clone(), &mut Upload::of(review::BODY)).await
-            else {
-                continue;
-            };
+            let mut body = Upload::of(review::BODY);
+            let attempt = self.attempt(&load.target, call, request.clone(), &mut body);
+            let Ok(Ok(mut answer)) = timeout(LOOKUP / 3, attempt).await else { continue };
             if let Some(user) =
                 Held::beginning(&mut answer.body).await.and_then(|body| review::user_info(&body))
             {

@@ -10,7 +10,7 @@ use crate::api::call::Kind;
 use crate::api::version::Version;
 use crate::backend::{BackendId, Load, Target};
 use crate::balance::pick::{self, Candidate};
-use crate::config::{Fallback, Mode};
+use crate::config::{Fallback, Mode, Rule};
 use crate::identity::Caller;
 
 /// What a choice has to respect beyond the call itself.
@@ -37,6 +37,9 @@ impl Proxy {
         let (view, now) = (self.view(), Instant::now());
         let able = Set::able(&view, call);
         let mut set = able.filter(|target| !wish.not.contains(&target.backend.id));
+        if let Some(rule) = call.routing_rule() {
+            set = set.prefer(|target| is_named(target, rule));
+        }
         if let Caller::Token(token) = call.caller {
             let tokens = self.tokens.borrow();
             set = set.prefer(|target| tokens.standing(token, target.backend.id, now) != Standing::Rejected);
@@ -50,9 +53,7 @@ impl Proxy {
                 pick::by_source(call.client.address.ip(), set.iter().map(|(i, t)| (i, t.backend.name_hash)))?
             }
             // A rule's backends must not become the home of all the client's other requests.
-            Mode::Connection
-                if !wish.rebalancing && call.grant.as_ref().is_none_or(|grant| grant.route.is_none()) =>
-            {
+            Mode::Connection if !wish.rebalancing && call.routing_rule().is_none() => {
                 self.home(call, able, set, now)?
             }
             Mode::Request | Mode::Connection => self.least_busy(call, set, now)?,
@@ -119,6 +120,16 @@ impl Proxy {
     }
 }
 
+impl Call {
+    fn routing_rule(&self) -> Option<&Rule> {
+        Some(&self.grant.as_ref()?.route.as_ref()?.config)
+    }
+}
+
+fn is_named(target: &Target, rule: &Rule) -> bool {
+    rule.backends.contains(&target.backend.config.endpoint)
+}
+
 fn can_take(target: &Target, call: &Call) -> bool {
     match call.caller {
         Caller::Certificate(_) => target.member().takes_anyone(),
@@ -131,12 +142,11 @@ impl<'a> Set<'a> {
         Self { view, members: u64::MAX }
     }
 
-    /// The backends that can take the call, and that its rule allows.
+    /// The backends that can take the call, and that its rule does not forbid.
     fn able(view: &'a View, call: &Call) -> Self {
-        let able = Self::all(view).filter(|target| can_take(target, call));
-        let Some(rule) = call.grant.as_ref().and_then(|grant| grant.route.as_ref()) else { return able };
-        let is_named = |target: &Target| rule.config.backends.contains(&target.backend.config.endpoint);
-        if rule.config.fallback == Fallback::Any { able.prefer(is_named) } else { able.filter(is_named) }
+        let strict = call.routing_rule().filter(|rule| rule.fallback == Fallback::Refuse);
+        Self::all(view)
+            .filter(|target| can_take(target, call) && strict.is_none_or(|rule| is_named(target, rule)))
     }
 
     fn iter(self) -> impl Iterator<Item = (usize, &'a Target)> + Clone {

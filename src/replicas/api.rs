@@ -16,6 +16,7 @@ pub struct Api {
     line: Option<(Line, Arc<Pass>)>,
     /// What has been reported, so that each trouble is reported once.
     trouble: Option<std::mem::Discriminant<ApiError>>,
+    unanswered_rounds: u32,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -32,7 +33,7 @@ pub enum ApiError {
 
 impl Api {
     pub fn new(roster: watch::Receiver<Arc<Roster>>) -> Self {
-        Self { roster, line: None, trouble: None }
+        Self { roster, line: None, trouble: None, unanswered_rounds: 0 }
     }
 
     /// `Null` if there is no such object.
@@ -41,9 +42,9 @@ impl Api {
     }
 
     /// Creates or updates. A `resourceVersion` in the object makes it conditional.
-    pub async fn apply(&mut self, path: &str, object: &Value) -> Result<(), ApiError> {
+    pub async fn apply(&mut self, path: &str, manager: &str, object: &Value) -> Result<(), ApiError> {
         match self
-            .call(Method::PATCH, &format!("{path}?fieldManager=evenkeel&force=true"), Some(object))
+            .call(Method::PATCH, &format!("{path}?fieldManager={manager}&force=true"), Some(object))
             .await?
         {
             Value::Null => Err(ApiError::NotSetUp(format!("the namespace of {path} does not exist"))),
@@ -58,7 +59,9 @@ impl Api {
     /// Logs a round's outcome if it differs in kind from the last.
     pub fn note(&mut self, error: Option<&ApiError>) {
         // A backend's restart is reported by its probe, and must not bring the other warnings round again.
-        if matches!(error, Some(ApiError::Unanswered(_))) {
+        self.unanswered_rounds =
+            if let Some(ApiError::Unanswered(_)) = error { self.unanswered_rounds + 1 } else { 0 };
+        if (1..4).contains(&self.unanswered_rounds) {
             return;
         }
         let before = std::mem::replace(&mut self.trouble, error.map(std::mem::discriminant));
@@ -109,7 +112,10 @@ impl Api {
                 .call(request, body.map(Value::to_string).unwrap_or_default())
                 .await
                 .map_err(|error| unanswered(&error))?;
-            self.line = Some((line, pass.clone()));
+            // Another backend may do better than one that is overloaded.
+            let is_well =
+                !answer.status().is_server_error() && answer.status() != StatusCode::TOO_MANY_REQUESTS;
+            self.line = is_well.then(|| (line, pass.clone()));
             Ok(answer)
         };
         let answer = tokio::time::timeout(TIMEOUT, exchange).await.map_err(|error| unanswered(&error))??;
@@ -130,3 +136,5 @@ impl Api {
 
 /// Short enough that a frozen backend costs a Lease one renewal, not its life.
 const TIMEOUT: Duration = Duration::from_secs(2);
+/// The field manager of what the gateways write.
+pub const MANAGER: &str = "evenkeel";

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use tokio::time::{Instant, timeout_at};
+
 use super::api::{Api, ApiError};
 use super::endpoints;
 use crate::backend::Cluster;
@@ -52,13 +54,17 @@ pub async fn keep_discovering(cluster: &Cluster) {
             endpoint: Endpoint { host: address.ip().to_string(), port: address.port() },
             server_name: discovery.server_name.clone(),
         };
-        cluster.set_discovered(found.iter().map(backend).collect());
-        tokio::time::sleep(if found.is_empty() {
-            discovery.interval.min(AT_FIRST)
-        } else {
-            discovery.interval
-        })
-        .await;
+        let next = Instant::now()
+            + if found.is_empty() { discovery.interval.min(AT_FIRST) } else { discovery.interval };
+        // Whether the static list is needed depends on health, and must not wait for the next look.
+        loop {
+            cluster.set_discovered(found.iter().map(backend).collect());
+            if !matches!(timeout_at(next, roster.changed()).await, Ok(Ok(())))
+                || roster.borrow().config.discovery.as_ref() != Some(&discovery)
+            {
+                break;
+            }
+        }
     }
 }
 

@@ -5,16 +5,17 @@
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::api::{Api, ApiError};
+use super::api::{Api, ApiError, MANAGER};
 
 #[derive(Default)]
 pub struct Publisher {
-    /// Whether the list has been as this gateway wants it since the last join.
-    has_prevailed: bool,
-    /// Whether an apiserver has overwritten it since.
+    /// The mark on the slice, and when it was first seen. `Null` stands for a slice that does not exist.
+    mark: Option<(Value, Instant)>,
+    /// Whether an apiserver's reconciler has shown itself since the last join.
     has_yielded: bool,
     joins: u64,
     has_warned: bool,
@@ -32,17 +33,22 @@ type Addresses = BTreeSet<SocketAddr>;
 const ENDPOINTS: &str = "/api/v1/namespaces/default/endpoints/kubernetes";
 const SLICE: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes";
 
+const MARK: &str = "evenkeel/mark";
+/// The mark has a field manager of its own, so that writing it touches nothing else.
+const MARKER: &str = "evenkeel-mark";
+/// It runs every 10 s.
+const RECONCILER_ROUND: Duration = Duration::from_secs(15);
+
 pub async fn read(api: &mut Api) -> Result<Current, ApiError> {
     Ok(Current { endpoints: api.get(ENDPOINTS).await?, slice: api.get(SLICE).await? })
 }
 
 impl Publisher {
     /// An apiserver's flags change only with a restart, so after yielding there is one try for each join.
-    pub fn may_write(&mut self, joins: u64) -> bool {
+    pub fn note_joins(&mut self, joins: u64) {
         if std::mem::replace(&mut self.joins, joins) != joins {
-            (self.has_prevailed, self.has_yielded) = (false, false);
+            (self.mark, self.has_yielded) = (None, false);
         }
-        !self.has_yielded
     }
 
     /// `own` is `None` for a gateway that is withdrawing.
@@ -54,15 +60,10 @@ impl Publisher {
         peers: &[SocketAddr],
     ) -> Result<(), ApiError> {
         let listed = in_endpoints(&current.endpoints);
-        let is_a_gateway = |address: &SocketAddr| Some(*address) == own || peers.contains(address);
-        if self.has_prevailed && is_the_apiservers(&current.endpoints) && !listed.iter().all(is_a_gateway) {
-            self.has_yielded = true;
-            if !std::mem::replace(&mut self.has_warned, true) {
-                tracing::warn!(
-                    "an apiserver's own reconciler writes the kubernetes endpoints; leaving them to it. \
-                     Run every apiserver with --endpoint-reconciler-type=none"
-                );
-            }
+        // An empty list serves nobody, whoever keeps it.
+        if is_the_gateways(&current.endpoints) || listed.is_empty() {
+            self.mark = None;
+        } else if own.is_none() || self.has_yielded || !self.is_unattended(api, &current.slice).await? {
             return Ok(());
         }
         let wanted = wanted(&listed, own, peers);
@@ -75,14 +76,42 @@ impl Publisher {
             return Ok(());
         }
         if wanted != listed {
-            api.apply(ENDPOINTS, &endpoints(&wanted, &current.endpoints)).await?;
+            api.apply(ENDPOINTS, MANAGER, &endpoints(&wanted, &current.endpoints)).await?;
             tracing::info!(endpoints = ?wanted, "published the kubernetes endpoints");
         }
-        self.has_prevailed = true;
         if wanted != in_slice(&current.slice).into_iter().collect() {
-            api.apply(SLICE, &slice(&wanted, &current.slice)).await?;
+            api.apply(SLICE, MANAGER, &slice(&wanted, &current.slice)).await?;
+        } else if !current.slice["metadata"]["labels"][MARK].is_null() {
+            api.apply(SLICE, MARKER, &marked(&current.slice, json!({}))).await?;
         }
         Ok(())
+    }
+
+    /// Finds out whether an apiserver's reconciler is on, by leaving a label that it would remove.
+    async fn is_unattended(&mut self, api: &mut Api, slice: &Value) -> Result<bool, ApiError> {
+        let seen = if slice.is_null() { Some(&Value::Null) } else { slice["metadata"]["labels"].get(MARK) };
+        match (&self.mark, seen) {
+            (Some((mark, since)), Some(seen)) if mark == seen => {
+                return Ok(since.elapsed() >= RECONCILER_ROUND);
+            }
+            // A peer may have made the slice, or left the mark.
+            (None, Some(seen)) => self.mark = Some((seen.clone(), Instant::now())),
+            (None | Some((Value::Null, _)), _) => {
+                let mark = json!(fastrand::u32(..).to_string());
+                api.apply(SLICE, MARKER, &marked(slice, json!({MARK: mark}))).await?;
+                self.mark = Some((mark, Instant::now()));
+            }
+            (Some(_), _) => {
+                self.has_yielded = true;
+                if !std::mem::replace(&mut self.has_warned, true) {
+                    tracing::warn!(
+                        "an apiserver's own reconciler writes the kubernetes endpoints; leaving them to it. \
+                         Run every apiserver with --endpoint-reconciler-type=none"
+                    );
+                }
+            }
+        }
+        Ok(false)
     }
 }
 
@@ -97,10 +126,15 @@ fn wanted(listed: &Addresses, own: Option<SocketAddr>, peers: &[SocketAddr]) -> 
     wanted
 }
 
-fn is_the_apiservers(endpoints: &Value) -> bool {
+/// Whoever changes the list becomes its manager.
+fn is_the_gateways(endpoints: &Value) -> bool {
     let owns_list =
-        |entry: &Value| entry["manager"] == "kube-apiserver" && entry["fieldsV1"].get("f:subsets").is_some();
+        |entry: &Value| entry["manager"] == MANAGER && entry["fieldsV1"].get("f:subsets").is_some();
     items(&endpoints["metadata"]["managedFields"]).any(owns_list)
+}
+
+fn marked(slice: &Value, labels: Value) -> Value {
+    json!({"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "metadata": metadata(slice, labels)})
 }
 
 fn in_endpoints(endpoints: &Value) -> Addresses {
@@ -132,12 +166,17 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 
 fn endpoints(wanted: &Addresses, current: &Value) -> Value {
     let addresses: Vec<_> = wanted.iter().map(|address| json!({"ip": address.ip().to_string()})).collect();
+    // A reconciler that finds one subset puts its addresses back but keeps the gateways' port, which
+    // would cut every pod off. Finding two, it writes everything anew. A lone address is in both.
+    let (first, rest) = addresses.split_at(addresses.len().min(1));
+    let subsets = [first, if rest.is_empty() { first } else { rest }]
+        .map(|addresses| json!({"addresses": addresses, "ports": ports(wanted)}));
     json!({
         "apiVersion": "v1",
         "kind": "Endpoints",
         // Without the label, the controller-manager would make a second slice of it.
         "metadata": metadata(current, json!({"endpointslice.kubernetes.io/skip-mirror": "true"})),
-        "subsets": [{"addresses": addresses, "ports": ports(wanted)}],
+        "subsets": subsets,
     })
 }
 

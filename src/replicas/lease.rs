@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
 
-use super::api::{Api, ApiError};
+use super::api::{Api, ApiError, MANAGER};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Report {
@@ -42,7 +42,7 @@ pub async fn renew(api: &mut Api, name: &str, report: &Report) -> Result<(), Api
         "metadata": {"name": name, "annotations": {ANNOTATION: report.to_string()}},
         "spec": {"holderIdentity": name, "leaseDurationSeconds": LIFE.as_secs(), "renewTime": now},
     });
-    api.apply(&format!("{LEASES}/{name}"), &lease).await
+    api.apply(&format!("{LEASES}/{name}"), MANAGER, &lease).await
 }
 
 /// Those that are malformed, or in a format from the future, are left out.

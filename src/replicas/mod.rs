@@ -11,8 +11,9 @@ mod lease;
 mod peers;
 
 use std::cell::{Cell, RefCell};
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
@@ -42,6 +43,13 @@ struct State {
     publisher: Publisher,
     /// What the Lease says, if there is one.
     reported: Option<Report>,
+}
+
+/// What this gateway's address is to be in the endpoints.
+#[derive(Clone, Copy)]
+enum Role {
+    Listed(SocketAddr),
+    Withdrawn(SocketAddr),
 }
 
 impl Replica {
@@ -98,15 +106,15 @@ impl Replica {
         let state = &mut *self.state.lock().await;
         let Some(report) = state.reported.take() else { return false };
         let leave = async {
-            lease::delete(&mut state.api, &self.name, None).await?;
-            // The second try is for a peer that wrote between this one's read and its write.
-            for _ in 0..3 * usize::from(report.address.is_some()) {
-                match self.reconcile(state, None, true).await {
-                    Err(ApiError::Conflict) => {}
-                    outcome => return outcome,
+            let mut outcome = lease::delete(&mut state.api, &self.name, None).await;
+            // Further tries are for a peer that wrote between this one's read and its write.
+            for role in [report.address.map(Role::Withdrawn); 3].into_iter().flatten() {
+                outcome = self.reconcile(state, Some(role)).await;
+                if outcome.is_ok() {
+                    break;
                 }
             }
-            Ok(())
+            outcome
         };
         let outcome = tokio::time::timeout(LEAVING, leave)
             .await
@@ -128,10 +136,11 @@ impl Replica {
 
     /// The Lease comes first: peers remove an address that no Lease claims.
     async fn exchange(&self, state: &mut State, report: Report, joins: u64) -> Result<(), ApiError> {
-        let was_published = state.reported.replace(report).is_some_and(|old| old.address.is_some());
+        let was_published = state.reported.replace(report).and_then(|old| old.address);
         lease::renew(&mut state.api, &self.name, &report).await?;
-        let publishes = (report.address.is_some() || was_published) && state.publisher.may_write(joins);
-        match self.reconcile(state, report.address, publishes).await {
+        state.publisher.note_joins(joins);
+        let role = report.address.map(Role::Listed).or(was_published.map(Role::Withdrawn));
+        match self.reconcile(state, role).await {
             // A peer has written first, and the next round will see what.
             Err(ApiError::Conflict) => {}
             outcome => outcome?,
@@ -143,23 +152,21 @@ impl Replica {
     }
 
     /// The endpoints are read before the Leases, so that every address in them has had its Lease made.
-    async fn reconcile(
-        &self,
-        state: &mut State,
-        own: Option<std::net::SocketAddr>,
-        publishes: bool,
-    ) -> Result<(), ApiError> {
-        let current = if publishes { Some(endpoints::read(&mut state.api).await?) } else { None };
+    async fn reconcile(&self, state: &mut State, role: Option<Role>) -> Result<(), ApiError> {
+        let current = if role.is_some() { Some(endpoints::read(&mut state.api).await?) } else { None };
         let leases = lease::list(&mut state.api).await?;
-        state
-            .peers
-            .observe(leases.into_iter().filter(|lease| lease.name != self.name), std::time::Instant::now());
-        match current {
-            Some(current) => {
-                state.publisher.correct(&mut state.api, &current, own, &state.peers.addresses()).await
+        state.peers.observe(leases.into_iter().filter(|lease| lease.name != self.name), Instant::now());
+        let (Some(current), Some(role)) = (current, role) else { return Ok(()) };
+        let mut peers = state.peers.addresses();
+        let own = match role {
+            Role::Listed(address) => Some(address),
+            Role::Withdrawn(address) => {
+                // A predecessor's Lease may still claim it.
+                peers.retain(|peer| *peer != address);
+                None
             }
-            None => Ok(()),
-        }
+        };
+        state.publisher.correct(&mut state.api, &current, own, &peers).await
     }
 }
 

@@ -42,7 +42,8 @@ struct Places {
 
 impl Places {
     fn shed(&mut self, names: Vec<String>, loads: &[f64], tenants: &[Tenant], arrivals: usize) -> Vec<usize> {
-        if std::mem::replace(&mut self.names, names) != self.names {
+        // Peers vanish for a moment with any error from the API, and that is no change.
+        if !names.is_empty() && std::mem::replace(&mut self.names, names) != self.names {
             self.shedder.places_changed();
         }
         self.shedder.tick(loads, tenants, arrivals, &mut fastrand::Rng::new())

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use evenkeel::config::{KEYS, Sources};
+use evenkeel::config::{KEYS, LIMIT_KEYS, MATCH_KEYS, RULE_KEYS, Sources};
 use lab::pki::{Credential, KeyKind, Pki, Template, pem};
 use lab::sandbox::{self, Finished, Sandbox};
 
@@ -43,12 +43,15 @@ fn the_full_example_has_every_key_at_its_default() {
     let load = |name| Sources { file: Some(example(name).into()), flags: Vec::new() }.load().unwrap();
     let (full, minimal) = (load("full"), load("minimal"));
     assert_eq!(full.pki.all().map(|file| &file.path), minimal.pki.all().map(|file| &file.path));
-    let evenkeel::config::Config { admin_listen, workers, pki, backends, .. } = minimal.clone();
-    assert_eq!(evenkeel::config::Config { admin_listen, workers, pki, backends, ..full }, minimal);
+    let evenkeel::config::Config { admin_listen, workers, pki, backends, rules, .. } = minimal.clone();
+    assert_eq!(evenkeel::config::Config { admin_listen, workers, pki, backends, rules, ..full }, minimal);
     let text = std::fs::read_to_string(example("full")).unwrap();
-    for key in KEYS {
+    for key in [KEYS, RULE_KEYS, MATCH_KEYS, LIMIT_KEYS].concat() {
         let leaf = format!("{}:", key.rsplit('.').next().unwrap());
-        assert!(text.lines().any(|line| line.trim_start().starts_with(&leaf)), "{key} is missing");
+        assert!(
+            text.lines().any(|line| line.trim_start_matches([' ', '-', '#']).starts_with(&leaf)),
+            "{key} is missing"
+        );
     }
 }
 

@@ -67,6 +67,15 @@ impl Scripted {
     }
 }
 
+/// The one step of set-up that the gateway's own API calls need.
+pub async fn apply_rbac(plane: &ControlPlane) {
+    let manifest = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/rbac.yaml");
+    plane
+        .kubectl(&plane.servers[0].dial().credential(plane.pki.admin()), &["apply", "-f", manifest])
+        .await
+        .ok();
+}
+
 pub fn named(name: &str) -> Value {
     json!({"metadata": {"name": name}})
 }

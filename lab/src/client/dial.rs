@@ -23,6 +23,8 @@ pub struct Dial {
     /// Without it the server is addressed by IP, and no SNI is sent.
     pub server_name: Option<&'static str>,
     pub source: Option<IpAddr>,
+    /// Sent ahead of the handshake, as a balancer sends a PROXY header.
+    pub prelude: Vec<u8>,
     pub tls12: bool,
     /// Each HTTP/2 stream's receive window.
     pub window: u32,
@@ -44,8 +46,10 @@ impl Dial {
             credential: None,
             token: None,
             protocol: Protocol::Http2,
-            server_name: None,
+            // The certificates here name no address but loopback.
+            server_name: (!address.ip().is_loopback()).then_some("kubernetes.default.svc"),
             source: None,
+            prelude: Vec::new(),
             tls12: false,
             window: 4 << 20,
         }
@@ -98,7 +102,8 @@ impl Dial {
             if let Some(source) = self.source {
                 socket.bind((source, 0).into())?;
             }
-            let socket = socket.connect(self.address).await?;
+            let mut socket = socket.connect(self.address).await?;
+            tokio::io::AsyncWriteExt::write_all(&mut socket, &self.prelude).await?;
             socket.set_nodelay(true)?;
             let name =
                 self.server_name.map_or(self.address.ip().into(), |name| ServerName::try_from(name).unwrap());

@@ -18,6 +18,7 @@ impl Dial {
         }
         let cluster = serde_json::json!({
             "server": format!("https://{}", self.address),
+            "tls-server-name": self.server_name.unwrap_or(""),
             "certificate-authority-data": BASE64_STANDARD.encode(authorities),
         });
         let config = serde_json::json!({

@@ -1,0 +1,35 @@
+//! Runs a test in a network and a mount namespace of its own, where it can have addresses that are not
+//! loopback, and an `/etc/hosts` to change.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+const HOSTS: &str = "EVENKEEL_LAB_HOSTS";
+
+/// Call it first in a test, and return on `None`: the test has then been run, and has passed, in a
+/// process of its own. Inside, it gives the file that stands in for `/etc/hosts`, which has to be
+/// written in place. All of 192.0.2.0/24 is this host there, and there is no route to anywhere else.
+pub fn enter() -> Option<PathBuf> {
+    if let Some(hosts) = std::env::var_os(HOSTS) {
+        return Some(hosts.into());
+    }
+    // Nothing can be fetched from inside.
+    ["kubernetes", "etcd"].iter().for_each(|part| drop(crate::parts::program(part, "")));
+    let (hosts, thread) = (tempfile::NamedTempFile::new().unwrap(), std::thread::current());
+    let script = format!(
+        r#"ip link set lo up && ip address add 192.0.2.1/24 dev lo && mount --bind "${HOSTS}" /etc/hosts && exec "$0" "$@""#
+    );
+    let mut command = Command::new("unshare");
+    command
+        .args(["--map-root-user", "--net", "--mount", "sh", "-c", &script])
+        .arg(std::env::current_exe().unwrap());
+    let output = command.args(["--exact", thread.name().unwrap()]).env(HOSTS, hosts.path()).output();
+    let output = output.expect("this test needs `unshare` from util-linux, and `ip` from iproute2");
+    let report = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes)).concat();
+    assert!(
+        output.status.success() && report.contains("ok. 1 passed"),
+        "in its namespace:\n{}",
+        report.replace("test result", "result")
+    );
+    None
+}

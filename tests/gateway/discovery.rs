@@ -1,0 +1,117 @@
+//! Backends come and go under the fleet.
+
+use std::net::SocketAddr;
+
+use lab::control_plane::{Apiserver, ControlPlane};
+use lab::fleet::{self, Fleet, Plan};
+use lab::gateway::Gateway;
+use lab::sandbox::Port;
+use serde_json::json;
+
+use crate::rig::{Scripted, apply_rbac, before};
+
+/// Three apiservers on 192.0.2.21 to .23, all on port 6443.
+async fn plane() -> ControlPlane {
+    let mut plane = ControlPlane::prepare(3, &[]).await;
+    for (host, server) in (21..).zip(&mut plane.servers) {
+        server.port = Port::reserve_at(SocketAddr::from(([192, 0, 2, host], 6443)));
+    }
+    plane.start_servers().await;
+    plane
+}
+
+/// The first two are listed; then all three; then the last two; then none.
+async fn come_and_go(plane: &ControlPlane, gateway: &Gateway, list: impl AsyncFn(&[SocketAddr])) {
+    let addresses = plane.addresses();
+    gateway.until_usable(2).await;
+    let plan = Plan { clients: 20, reads_per_second: 5.0, ..Plan::mixed() };
+    let mut fleet =
+        Fleet::start(plan, gateway.admin_dial(), plane.servers.iter().map(Apiserver::client).collect()).await;
+    assert!(plane.watches("/quiet/")[0] > 0.0 && plane.requests(&fleet::READS).await[2] == 0.0);
+
+    list(&addresses).await;
+    lab::until("the new one serves", async || plane.requests(&fleet::READS).await[2] > 0.0).await;
+    list(&addresses[1..]).await;
+    lab::until("the old one is empty", async || plane.watches("")[0] == 0.0).await;
+    list(&[]).await;
+    gateway.process.logs("the last good list stays in use").await;
+
+    let before = plane.requests(&fleet::READS).await;
+    fleet.reads(200).await;
+    let after = plane.requests(&fleet::READS).await;
+    assert!(after[0] == before[0] && after[1] > before[1] && after[2] > before[2], "{before:?} {after:?}");
+    fleet.assert_unharmed().await;
+}
+
+#[tokio::test]
+async fn through_dns() {
+    let Some(hosts) = lab::namespace::enter() else { return };
+    let plane = plane().await;
+    let list = async |addresses: &[SocketAddr]| {
+        // In one write of one length, so that the resolver never reads half of it.
+        let lines: String =
+            addresses.iter().map(|address| format!("{} masters.test\n", address.ip())).collect();
+        let mut file = std::fs::OpenOptions::new().write(true).open(&hosts).unwrap();
+        std::io::Write::write_all(&mut file, format!("{lines:200}\n").as_bytes()).unwrap();
+    };
+    list(&plane.addresses()[..2]).await;
+    let mut launch =
+        before(&plane).args(&["--discover-dns", "masters.test:6443"]).config("discovery: {interval: 200ms}");
+    launch.backends.clear();
+    let gateway = launch.env("RESOLV_MULTI", "on").listening().await;
+    come_and_go(&plane, &gateway, list).await;
+}
+
+#[tokio::test]
+async fn through_an_endpoint_slice() {
+    const SLICE: &str =
+        "/apis/discovery.k8s.io/v1/namespaces/evenkeel/endpointslices/masters-1?fieldManager=lab";
+    let Some(_) = lab::namespace::enter() else { return };
+    let plane = plane().await;
+    apply_rbac(&plane).await;
+    let list = async |ready: &[SocketAddr]| {
+        let endpoint = |address: &SocketAddr| json!({"addresses": [address.ip().to_string()], "conditions": {"ready": ready.contains(address)}});
+        let slice = json!({
+            "apiVersion": "discovery.k8s.io/v1",
+            "kind": "EndpointSlice",
+            "metadata": {"name": "masters-1", "labels": {"kubernetes.io/service-name": "masters"}},
+            "addressType": "IPv4",
+            "endpoints": plane.addresses().iter().map(endpoint).collect::<Vec<_>>(),
+            "ports": [{"name": "metrics", "port": 1}, {"name": "https", "port": 6443}],
+        });
+        plane
+            .direct()
+            .call("PATCH", SLICE)
+            .body("application/apply-patch+yaml", slice.to_string())
+            .reply()
+            .await
+            .ok();
+    };
+    list(&plane.addresses()[..2]).await;
+    let mut launch = before(&plane)
+        .args(&["--discover-endpoint-slices", "evenkeel/masters"])
+        .config("discovery: {interval: 200ms}");
+    launch.backends.truncate(1);
+    come_and_go(&plane, &launch.listening().await, list).await;
+}
+
+#[tokio::test]
+async fn a_gateway_takes_neither_itself_nor_another_for_a_backend() {
+    let rig = Scripted::numbered(1);
+    let other = rig.gateway().await;
+    let mut launch = rig.launch();
+    let gateways = [other.address(), launch.ports[0].address()];
+    launch.backends.extend(gateways.map(|address| address.to_string()));
+    let gateway = launch.listening().await;
+    for address in gateways {
+        gateway
+            .process
+            .logs(&format!(r#"backend="{address}" reason="it is this gateway or another, not an apiserver""#))
+            .await;
+    }
+    let client = gateway.dial().token("t").client();
+    for _ in 0..9 {
+        assert_eq!(client.get("/api").await.status, 200);
+    }
+    assert_eq!(other.metric("requests_total", &[("code", "200")]).await, 0.0);
+}
