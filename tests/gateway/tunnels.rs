@@ -96,7 +96,7 @@ async fn a_refused_upgrade_keeps_its_answer_and_opens_no_tunnel() {
             format!("{:?}", seen.head.headers.get_all("x-remote-user").iter().collect::<Vec<_>>()),
         ),
     });
-    let gateway = rig.gateway().await;
+    let gateway = rig.launch().args(&["--goaway-chance", "0"]).start().await;
     let mut raw = Raw::connect(&gateway.dial().credential(rig.pki.user("alice", &[]))).await;
     raw.write(format!("{EXEC}\r\nGET /api HTTP/1.1\r\nHost: a\r\nX-Remote-User: root\r\n\r\n")).await;
     let refused = raw.response().await.unwrap();
