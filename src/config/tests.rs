@@ -18,6 +18,7 @@ fn a_file_means_the_same_however_an_editor_saved_it() {
         format!("\u{feff}# made by hand\r\n---\r\n{MINIMAL}...\n").into_bytes(),
         format!("{MINIMAL}---\n").into_bytes(),
         MINIMAL.trim_end().into(),
+        MINIMAL.replace(' ', "\u{a0}").into_bytes(),
         utf16,
     ] {
         let config = parse(&contents, vec![]).unwrap();

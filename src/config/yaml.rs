@@ -29,7 +29,8 @@ pub enum Value {
 pub fn parse(path: &Arc<Path>, bytes: &[u8], problems: &mut Problems) -> Option<Node> {
     let at = |line| Origin::File { path: path.clone(), line };
     let text = match decode(bytes) {
-        Ok(text) => quote_ipv6_literals(&text),
+        // Text that is copied from a web page has no-break spaces, which look like spaces and are meant so.
+        Ok(text) => quote_ipv6_literals(&text.replace('\u{a0}', " ")),
         Err(line) => {
             problems.add(&at(line), "", "this is not UTF-8 text", "save the file as UTF-8");
             return None;
@@ -40,13 +41,17 @@ pub fn parse(path: &Arc<Path>, bytes: &[u8], problems: &mut Problems) -> Option<
     let documents = match builder.documents() {
         Ok(documents) => documents,
         Err((line, fault)) => {
-            let tabbed = text
+            let remedy = match text
                 .lines()
                 .nth(line.saturating_sub(1))
-                .is_some_and(|text| text.trim_start_matches(' ').starts_with('\t'));
-            let remedy = match tabbed {
-                true => "indent with spaces, not tabs",
-                false => "check the indentation and the quotes on this line and the one before",
+                .unwrap_or("")
+                .trim_start_matches(' ')
+                .chars()
+                .next()
+            {
+                Some('\t') => "indent with spaces, not tabs",
+                Some('`') => "remove the Markdown fence around the settings",
+                _ => "check the indentation and the quotes on this line and the one before",
             };
             problems.add(&at(line), "", format!("not valid YAML: {fault}"), remedy);
             return None;
