@@ -18,6 +18,7 @@ mod policy;
 mod proxy;
 mod replicas;
 mod server;
+mod setup;
 mod telemetry;
 pub mod tls;
 

@@ -9,7 +9,7 @@ mod read_rules;
 mod rule;
 mod sources;
 mod value;
-mod yaml;
+pub(crate) mod yaml;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;

@@ -25,6 +25,33 @@ pub enum Value {
     Map(Vec<(String, Node)>),
 }
 
+impl Node {
+    /// The node that these keys lead to.
+    pub fn at(&self, keys: &[&str]) -> Option<&Self> {
+        keys.iter().try_fold(self, |node, key| match &node.value {
+            Value::Map(entries) => entries.iter().find(|(name, _)| name == key).map(|(_, node)| node),
+            _ => None,
+        })
+    }
+
+    pub fn text_at(&self, keys: &[&str]) -> Option<&str> {
+        if let Value::Text(text) = &self.at(keys)?.value { Some(text) } else { None }
+    }
+
+    /// Empty for anything but a list.
+    pub fn items(&self) -> &[Self] {
+        if let Value::List(items) = &self.value { items } else { &[] }
+    }
+}
+
+/// For another program's file, where only the syntax can be wrong.
+pub fn parse_alone(path: &Path, text: &str) -> Result<Node, String> {
+    let mut problems = Problems::default();
+    parse(&path.into(), text.as_bytes(), &mut problems)
+        .filter(|_| problems.is_empty())
+        .ok_or_else(|| problems.to_string())
+}
+
 /// `None` for a file that is not YAML at all.
 pub fn parse(path: &Arc<Path>, bytes: &[u8], problems: &mut Problems) -> Option<Node> {
     let at = |line| Origin::File { path: path.clone(), line };

@@ -2,7 +2,7 @@
 
 mod chain;
 mod handshake;
-mod pem;
+pub(crate) mod pem;
 mod pki;
 
 use std::sync::{Arc, LazyLock};

@@ -15,6 +15,12 @@ pub struct Unusable {
     pub remedy: &'static str,
 }
 
+impl Unusable {
+    pub fn at(&self, path: &std::path::Path) -> String {
+        format!("{} {}; {}", path.display(), self.fault, self.remedy)
+    }
+}
+
 const DAMAGED: Unusable =
     Unusable { fault: "has a PEM block that is cut short or damaged", remedy: "copy the file again" };
 
@@ -35,19 +41,22 @@ pub fn certificates(file: &[u8]) -> Result<Vec<CertificateDer<'static>>, Unusabl
 }
 
 /// The first key, in PKCS#1, SEC1 or PKCS#8.
-pub fn private_key(file: &[u8]) -> Result<Arc<dyn SigningKey>, Unusable> {
+pub fn private_key_der(file: &[u8]) -> Result<PrivateKeyDer<'static>, Unusable> {
     let encrypted = ["BEGIN ENCRYPTED PRIVATE KEY", "Proc-Type: 4,ENCRYPTED"];
     if encrypted.iter().any(|mark| memchr::memmem::find(file, mark.as_bytes()).is_some()) {
         return Err(Unusable { fault: "is encrypted", remedy: "remove the passphrase with `openssl pkey`" });
     }
-    let key = PrivateKeyDer::from_pem_slice(&tidy(file)).map_err(|error| match error {
+    PrivateKeyDer::from_pem_slice(&tidy(file)).map_err(|error| match error {
         pem::Error::NoItemsFound => Unusable {
             fault: "holds no private key",
             remedy: "give a PEM file with a PKCS#1, SEC1 or PKCS#8 key",
         },
         _ => DAMAGED,
-    })?;
-    PROVIDER.key_provider.load_private_key(key).map_err(|_| Unusable {
+    })
+}
+
+pub fn private_key(file: &[u8]) -> Result<Arc<dyn SigningKey>, Unusable> {
+    PROVIDER.key_provider.load_private_key(private_key_der(file)?).map_err(|_| Unusable {
         fault: "holds a key that cannot be used",
         remedy: "use RSA of 2048 bits or more, ECDSA on P-256, P-384 or P-521, or Ed25519",
     })

@@ -24,6 +24,7 @@ mod replicas;
 mod rig;
 mod rotation;
 mod rules;
+mod setup;
 mod smuggling;
 mod soak;
 mod telemetry;

@@ -1,0 +1,75 @@
+//! `evenkeel certs`
+
+use std::path::PathBuf;
+
+use rustls::pki_types::ServerName;
+
+use super::Outcome;
+use crate::setup::certificates::{Authority, names_in};
+use crate::setup::files::{self, PUBLIC, SECRET};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A master's folder with ca.crt, ca.key, front-proxy-ca.crt, front-proxy-ca.key and apiserver.crt
+    #[arg(long, value_name = "DIR", default_value = "/etc/kubernetes/pki")]
+    ca_dir: PathBuf,
+    /// Where to write a folder for --pki-dir. It gets no CA key
+    #[arg(long, short, value_name = "DIR")]
+    output: PathBuf,
+    /// A name or address for the serving certificate, beside those of apiserver.crt; repeat it for each
+    #[arg(long, value_name = "NAME", value_parser = |name: &str| ServerName::try_from(name).map(|_| name.to_owned()))]
+    san: Vec<String>,
+    /// It has to be among the apiservers' --requestheader-allowed-names
+    #[arg(long, value_name = "NAME", default_value = "front-proxy-client", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    front_proxy_name: String,
+    /// How long the certificates last, if the CAs do
+    #[arg(long, default_value_t = 365, value_parser = clap::value_parser!(u16).range(1..))]
+    days: u16,
+    /// Replace files that exist
+    #[arg(long)]
+    force: bool,
+}
+
+pub const EXAMPLES: &str = "\
+Example, on a master:
+  evenkeel certs --san lb.example --san 10.0.0.11 --output certs";
+
+pub fn run(args: &Args) -> Outcome {
+    if args
+        .output
+        .canonicalize()
+        .is_ok_and(|output| args.ca_dir.canonicalize().is_ok_and(|ca_dir| ca_dir == output))
+    {
+        return Err(
+            "--output is the CAs' own folder, and the apiserver's keys would be replaced; choose another"
+                .into(),
+        );
+    }
+    let mut names = [names_in(&args.ca_dir.join("apiserver.crt"))?, args.san.clone()].concat();
+    names.sort();
+    names.dedup();
+    if names.is_empty() {
+        return Err("the serving certificate would have no name; give --san".into());
+    }
+    let serving = Authority::load(&args.ca_dir, "ca")?.issue("evenkeel", names.clone(), args.days)?;
+    let front_proxy = Authority::load(&args.ca_dir, "front-proxy-ca")?.issue(
+        &args.front_proxy_name,
+        Vec::new(),
+        args.days,
+    )?;
+    let made = [
+        ("ca.crt", files::read(&args.ca_dir.join("ca.crt"))?, PUBLIC),
+        ("apiserver.key", serving.key, SECRET),
+        ("apiserver.crt", serving.certificate, PUBLIC),
+        ("front-proxy-client.key", front_proxy.key, SECRET),
+        ("front-proxy-client.crt", front_proxy.certificate, PUBLIC),
+    ];
+    made.iter().try_for_each(|(name, ..)| files::check_free(&args.output.join(name), args.force))?;
+    std::fs::create_dir_all(&args.output)
+        .map_err(|error| format!("cannot make {}: {error}", args.output.display()))?;
+    made.iter().try_for_each(|(name, contents, mode)| {
+        files::write(&args.output.join(name), contents, *mode, args.force)
+    })?;
+    eprintln!("Wrote {}, for {names:?}. Its front-proxy key can act as any user.", args.output.display());
+    Ok(())
+}

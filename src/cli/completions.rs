@@ -1,0 +1,23 @@
+//! `evenkeel completions`
+
+use std::io::Write;
+
+use clap::CommandFactory;
+
+use super::{Cli, Outcome};
+
+#[derive(clap::Args)]
+pub struct Args {
+    shell: clap_complete::Shell,
+}
+
+pub const EXAMPLES: &str = "\
+Example:
+  evenkeel completions bash > /etc/bash_completion.d/evenkeel";
+
+pub fn run(args: &Args) -> Outcome {
+    // Given stdout itself, the generator would panic on a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(args.shell, &mut Cli::command(), "evenkeel", &mut script);
+    Ok(std::io::stdout().write_all(&script)?)
+}

@@ -1,0 +1,43 @@
+//! Reads and writes files, with errors that name them. A write is atomic.
+
+use std::fs::{self, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
+
+pub const PUBLIC: u32 = 0o644;
+pub const SECRET: u32 = 0o600;
+
+pub fn read(path: &Path) -> Result<String, String> {
+    fs::read_to_string(path).map_err(|error| format!("cannot read {}: {error}", path.display()))
+}
+
+/// To be asked of every file before the first is written, so that a refusal leaves nothing half done.
+pub fn check_free(path: &Path, force: bool) -> Result<(), String> {
+    if force || path.symlink_metadata().is_err() { Ok(()) } else { Err(exists(path)) }
+}
+
+/// A file that is replaced keeps its owner, and a link keeps pointing at it.
+pub fn write(path: &Path, contents: &str, mode: u32, force: bool) -> Result<(), String> {
+    let write = || -> io::Result<()> {
+        let path = if force { path.canonicalize().unwrap_or(path.into()) } else { path.into() };
+        let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new("")))?;
+        file.write_all(contents.as_bytes())?;
+        file.as_file().set_permissions(Permissions::from_mode(mode))?;
+        if let Some(old) = path.metadata().ok().filter(|_| force) {
+            std::os::unix::fs::fchown(file.as_file(), Some(old.uid()), Some(old.gid()))?;
+        }
+        file.as_file().sync_all()?;
+        if force { file.persist(&path) } else { file.persist_noclobber(&path) }
+            .map(drop)
+            .map_err(|failed| failed.error)
+    };
+    write().map_err(|error| match error.kind() {
+        ErrorKind::AlreadyExists => exists(path),
+        _ => format!("cannot write {}: {error}", path.display()),
+    })
+}
+
+fn exists(path: &Path) -> String {
+    format!("{} exists; add --force to replace it", path.display())
+}

@@ -1,0 +1,68 @@
+//! Reads what a kubeadm master's `/etc/kubernetes` says about its apiserver.
+
+use std::path::Path;
+
+use super::draft::Draft;
+use super::files;
+use crate::config::Endpoint;
+use crate::config::yaml::{self, Node};
+
+pub fn read(dir: &Path, knows_others: bool) -> Result<Draft, String> {
+    let path = dir.join("manifests/kube-apiserver.yaml");
+    let manifest = yaml::parse_alone(&path, &files::read(&path)?)?;
+    let containers = manifest.at(&["spec", "containers"]).map_or(&[][..], Node::items);
+    let lists =
+        containers.iter().flat_map(|container| ["command", "args"].map(|key| container.at(&[key]))).flatten();
+    let words: Vec<_> = lists.flat_map(Node::items).filter_map(|word| word.text_at(&[])).collect();
+    let flag = |name: &str| {
+        words.iter().rev().find_map(|word| word.strip_prefix("--")?.strip_prefix(name)?.strip_prefix('='))
+    };
+
+    let host =
+        flag("advertise-address").ok_or(format!("{} has no --advertise-address", path.display()))?.to_owned();
+    let own = Endpoint { host, port: flag("secure-port").and_then(|port| port.parse().ok()).unwrap_or(6443) };
+    let mut draft = Draft { backends: vec![own.to_string()], ..Draft::default() };
+    draft.notes.extend(
+        (!knows_others)
+            .then(|| "only this master's apiserver is known; add the others with --backend".into()),
+    );
+
+    // Clients dial the port of controlPlaneEndpoint, unless the apiserver on this host has that port.
+    let admin = dir.join("admin.conf");
+    let server = files::read(&admin).and_then(|text| super::kubeconfig::server(&admin, &text, None));
+    let port = server
+        .ok()
+        .and_then(|url| Endpoint::parse(&url).ok())
+        .map(|endpoint| endpoint.port)
+        .filter(|port| *port != own.port);
+    draft.listen = format!("0.0.0.0:{}", port.unwrap_or(8443));
+    draft.notes.extend(
+        port.is_none()
+            .then(|| "clients do not use port 8443 yet; `evenkeel kubeconfig` points them at it".into()),
+    );
+
+    for (name, key, usual) in [
+        ("tls-cert-file", "servingCert", "apiserver.crt"),
+        ("tls-private-key-file", "servingKey", "apiserver.key"),
+        ("client-ca-file", "clientCA", "ca.crt"),
+        ("proxy-client-cert-file", "frontProxyCert", "front-proxy-client.crt"),
+        ("proxy-client-key-file", "frontProxyKey", "front-proxy-client.key"),
+    ] {
+        if let Some(file) = flag(name).filter(|file| Path::new(file) != dir.join("pki").join(usual)) {
+            draft.set("pki", key, file);
+        }
+    }
+    for (name, key, usual) in [
+        ("username-headers", "userHeader", "X-Remote-User"),
+        ("group-headers", "groupHeader", "X-Remote-Group"),
+    ] {
+        let headers: Vec<_> =
+            flag(&format!("requestheader-{name}")).into_iter().flat_map(|list| list.split(',')).collect();
+        if let Some(first) =
+            headers.first().filter(|_| !headers.iter().any(|header| header.eq_ignore_ascii_case(usual)))
+        {
+            draft.set("identity", key, *first);
+        }
+    }
+    Ok(draft)
+}

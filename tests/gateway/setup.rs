@@ -1,0 +1,135 @@
+//! The set-up commands, judged by whether their output works.
+
+use std::os::unix::fs::PermissionsExt;
+
+use lab::client::Dial;
+use lab::control_plane::{ControlPlane, kubeadm};
+use lab::haproxy::HaProxy;
+use lab::parts;
+use lab::pki::Pki;
+use lab::sandbox::{self, Finished, Port, Sandbox};
+
+use crate::rig::{BINARY, whoami};
+
+async fn evenkeel(sandbox: &Sandbox, args: &str) -> Finished {
+    let mut command = sandbox.command(BINARY);
+    command.args(args.split(' '));
+    sandbox::run(command).await
+}
+
+fn mode(path: std::path::PathBuf) -> u32 {
+    path.metadata().unwrap().permissions().mode() & 0o777
+}
+
+#[tokio::test]
+async fn an_haproxy_config_becomes_a_gateway_with_its_own_certificates_that_kubectl_uses() {
+    let (plane, port) = (ControlPlane::start_with(2, &[]).await, Port::reserve());
+    let (sandbox, address) = (&plane.sandbox, port.address());
+    std::fs::write(sandbox.path("haproxy.cfg"), HaProxy::config(address, &plane.addresses())).unwrap();
+    let kubeconfig = kubeadm::kubeconfig(sandbox, "super-admin", plane.addresses()[0]).await;
+    let before = std::fs::read_to_string(&kubeconfig).unwrap();
+
+    evenkeel(sandbox, "certs --ca-dir pki --san lb.example --output own").await.ok();
+    let init = evenkeel(sandbox, "init --haproxy haproxy.cfg --pki-dir own --output evenkeel.yaml").await;
+    assert!(init.success && init.stderr.is_empty(), "{init:?}");
+    evenkeel(sandbox, &format!("kubeconfig {} --server {address} --in-place", kubeconfig.display()))
+        .await
+        .ok();
+    let gateway = sandbox.spawn(
+        "gateway",
+        sandbox.command(BINARY).args(["run", "--config", "evenkeel.yaml", "--admin-listen", "127.0.0.1:0"]),
+    );
+    gateway.logs("serving listen").await;
+
+    let mut kubectl = sandbox.command(parts::program("kubernetes", "kubectl"));
+    kubectl.arg("--kubeconfig").arg(&kubeconfig).args(["auth", "whoami"]);
+    assert!(sandbox::run(kubectl).await.ok().contains("kubernetes-super-admin"));
+    let by_name = Dial { server_name: Some("lb.example"), ..Dial::to(address, &plane.pki) }
+        .credential(plane.pki.admin());
+    assert_eq!(whoami(&by_name.client(), &[]).await.1["username"], "admin");
+
+    assert_eq!(
+        std::fs::read_to_string(&kubeconfig).unwrap(),
+        before.replace(&plane.addresses()[0].to_string(), &address.to_string())
+    );
+    assert_eq!(
+        [kubeconfig, sandbox.path("own/apiserver.key"), sandbox.path("own/front-proxy-client.key")].map(mode),
+        [0o600; 3]
+    );
+    assert_eq!(std::fs::read_dir(sandbox.path("own")).unwrap().count(), 5);
+}
+
+#[tokio::test]
+async fn a_kubeadm_folder_gives_a_config_that_passes_check() {
+    let sandbox = Sandbox::new();
+    let pki = kubeadm::make_pki(&sandbox).await;
+    let command = [
+        "kube-apiserver".to_owned(),
+        "--advertise-address=fd00::1".into(),
+        format!("--client-ca-file={}/front-proxy-ca.crt", pki.dir.display()),
+        format!("--tls-cert-file={}/apiserver.crt", pki.dir.display()),
+        "--requestheader-group-headers=X-Team".into(),
+    ];
+    std::fs::create_dir(sandbox.path("manifests")).unwrap();
+    std::fs::write(
+        sandbox.path("manifests/kube-apiserver.yaml"),
+        format!("spec:\n  containers:\n  - command: {command:?}\n"),
+    )
+    .unwrap();
+    std::fs::write(
+        sandbox.path("admin.conf"),
+        "clusters: [{name: a, cluster: {server: 'https://vip:16443'}}]",
+    )
+    .unwrap();
+
+    let config = evenkeel(&sandbox, "init --kubeadm-dir . --backend [fd00::1] --backend 10.0.0.2").await.ok();
+    assert!(
+        config.contains("groupHeader: \"X-Team\"")
+            && config.contains("clientCA")
+            && !config.contains("servingCert"),
+        "{config}"
+    );
+    let checked =
+        evenkeel(&sandbox, &format!("check --config {}", sandbox.write("config", config).display()))
+            .await
+            .ok();
+    assert!(checked.ends_with("0.0.0.0:16443 in front of [fd00::1]:6443, 10.0.0.2:6443\n"), "{checked}");
+}
+
+#[tokio::test]
+async fn nothing_is_replaced_unless_asked_and_a_refusal_writes_nothing() {
+    let sandbox = Sandbox::new();
+    Pki::generate(sandbox.path("pki"));
+    std::fs::create_dir(sandbox.path("own")).unwrap();
+    let write = |name: &str, text: &str| std::fs::write(sandbox.path(name), text).unwrap();
+    write("haproxy.cfg", "listen a\n bind :1\n server a 10.0.0.1:2\n");
+    write("kubeconfig", "clusters: [{name: a, cluster: {server: 'https://a:1'}}]");
+    for (command, file) in [
+        ("certs --ca-dir pki --output own", "own/front-proxy-client.crt"),
+        ("init --haproxy haproxy.cfg --output taken", "taken"),
+        ("kubeconfig kubeconfig --server b:2 --output taken", "taken"),
+    ] {
+        write(file, "precious");
+        let (entries, refused) =
+            (std::fs::read_dir(sandbox.path("own")).unwrap().count(), evenkeel(&sandbox, command).await);
+        assert!(
+            !refused.success && refused.stderr.contains(&format!("{file} exists; add --force")),
+            "{refused:?}"
+        );
+        assert_eq!(std::fs::read_to_string(sandbox.path(file)).unwrap(), "precious");
+        assert_eq!(std::fs::read_dir(sandbox.path("own")).unwrap().count(), entries);
+        evenkeel(&sandbox, &format!("{command} --force")).await.ok();
+        assert_ne!(std::fs::read_to_string(sandbox.path(file)).unwrap(), "precious");
+    }
+    assert!(!evenkeel(&sandbox, "certs --ca-dir pki --output ./pki --force").await.success);
+}
+
+#[tokio::test]
+async fn bash_completes_a_flag() {
+    let sandbox = Sandbox::new();
+    let script = sandbox.write("completions", evenkeel(&sandbox, "completions bash").await.ok());
+    let complete = r#". "$0"; COMP_WORDS=(evenkeel run --take); COMP_CWORD=2; _evenkeel evenkeel --take run; echo "${COMPREPLY[@]}""#;
+    let mut bash = sandbox.command("bash");
+    bash.args(["-c", complete]).arg(script);
+    assert_eq!(sandbox::run(bash).await.ok(), "--takeover\n");
+}
