@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::rc::Rc;
 
+use tokio::io::AsyncBufReadExt;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
@@ -37,12 +38,20 @@ pub async fn open(proxy: Rc<Proxy>, Arrival { socket, mut address, presence, sea
             return tracing::debug!(client = %address, reason = error.to_string().as_str(), "TLS handshake failed");
         }
     };
-    let tls = stream.get_ref().1;
-    let client = Client::new(&proxy.shared, presence, [address, local], tls.peer_certificates());
-    // As in Go, a client that names no protocol speaks HTTP/1.1.
-    match tls.alpn_protocol() {
-        Some(b"h2") => spawn_local(http2::serve(proxy, client, Box::new(stream))),
-        _ => spawn_local(http1::serve(proxy, client, Box::new(stream))),
+    let mut stream = Box::new(stream);
+    let is_http2 = match stream.get_ref().1.alpn_protocol() {
+        Some(protocol) => protocol == b"h2",
+        // A client that names no protocol nearly always speaks HTTP/1.1, but may open with HTTP/2's preface.
+        None => match timeout(roster.config.timeouts.idle, stream.fill_buf()).await {
+            Ok(Ok(first)) => first.starts_with(b"PRI "),
+            _ => return,
+        },
+    };
+    let client =
+        Client::new(&proxy.shared, presence, [address, local], stream.get_ref().1.peer_certificates());
+    match is_http2 {
+        true => spawn_local(http2::serve(proxy, client, stream)),
+        false => spawn_local(http1::serve(proxy, client, stream)),
     };
 }
 

@@ -84,7 +84,7 @@ impl Metrics {
             HistogramOpts::from(opts("request_duration_seconds", "Time until the response begins."))
                 .buckets(vec![0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0]);
         let (backend, reason) = (&["backend"], &["reason"]);
-        Ok(Self {
+        let metrics = Self {
             requests: counters(
                 "requests_total",
                 "Client requests, counted when the response begins.",
@@ -164,7 +164,24 @@ impl Metrics {
                 backend,
             )?,
             registry,
-        })
+        };
+        metrics.start_at_zero();
+        Ok(metrics)
+    }
+
+    /// `rate()` misses a series' first increase, and in a failover that is the one that matters.
+    fn start_at_zero(&self) {
+        for (counters, values) in [
+            (&self.goaways, "chance overload replicas certificate idle drain"),
+            (&self.replays, "unreachable refused lost shutting_down token front_proxy missing_api"),
+            (&self.refusals, "unavailable lost"),
+            (&self.watch_moves, "broken ended unready drained expired rebalance"),
+            (&self.watch_ends, "client timeout expired no_backend"),
+            (&self.watch_refreshes, "fresh stale"),
+            (&self.reloads, "ok failed"),
+        ] {
+            values.split(' ').for_each(|value| drop(counters.with_label_values(&[value])));
+        }
     }
 
     pub fn backend(&self, name: &str) -> BackendMetrics {

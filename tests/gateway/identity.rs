@@ -1,6 +1,6 @@
 //! The apiserver has to see the same user through the gateway as on a direct call.
 
-use lab::client::{Dial, Protocol, Raw};
+use lab::client::{Dial, Frame, Frames, Protocol, Raw};
 use lab::control_plane::{ControlPlane, TOKEN};
 use lab::pki::{Credential, Template};
 use serde_json::json;
@@ -206,4 +206,14 @@ async fn a_client_that_names_no_host_is_served() {
     let mut raw = Raw::connect(&gateway.admin_dial()).await;
     raw.write("GET /healthz HTTP/1.0\r\n\r\n").await;
     assert_eq!(raw.response().await.unwrap().status, 200);
+}
+
+#[tokio::test]
+async fn http2_works_without_alpn() {
+    let rig = rig::Scripted::numbered(1);
+    let gateway = rig.gateway().await;
+    let mut frames = Frames::connect(&gateway.admin_dial().protocol(Protocol::Http1WithoutAlpn)).await;
+    frames.send(&[Frame::request(1, "GET", "/api", &[], true)]).await;
+    while frames.next().await.expect("the connection was closed").kind != Frame::HEADERS {}
+    assert_eq!(rig.count("GET /api"), 1);
 }
