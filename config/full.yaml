@@ -9,6 +9,9 @@ admin:
   # /metrics, /livez and /readyz, in plain HTTP with no authentication.
   # Open it to the network for Prometheus or a load balancer's health check.
   listen: 127.0.0.1:9643
+  # The status page, drain and undrain show user names or change state, and answer only to this host.
+  # Anyone in a range that is listed here, such as 10.0.9.0/24, can use them too.
+  trustedSources: []
 
 # Threads that serve clients. Each has its own backend connections.
 # The default is one for each core, at most 4.

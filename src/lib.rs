@@ -13,6 +13,7 @@ pub mod balance;
 mod body;
 pub mod cli;
 pub mod config;
+mod doctor;
 pub mod identity;
 mod policy;
 mod proxy;
@@ -20,6 +21,7 @@ mod replicas;
 mod server;
 mod setup;
 mod telemetry;
+mod text;
 pub mod tls;
 
 /// On the gateway's own calls.

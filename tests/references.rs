@@ -25,6 +25,38 @@ fn every_key_and_flag_is_documented() {
 }
 
 #[test]
+fn every_command_has_an_example_and_every_example_in_the_guides_parses() {
+    let command = evenkeel::cli::Cli::command();
+    let docs = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/docs"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    let pages = docs.filter(|path| path.extension().is_some_and(|kind| kind == "md"));
+    let mut texts: Vec<_> = pages.map(|path| std::fs::read_to_string(path).unwrap()).collect();
+    texts.extend(command.get_subcommands().map(|command| command.get_after_help().unwrap().to_string()));
+    let text = texts.join("\n").replace("\\\n", "");
+    let lines =
+        text.lines().map(str::trim).filter(|line| line.starts_with("evenkeel ") && !line.contains("..."));
+    let mut shown = std::collections::HashSet::new();
+    for line in lines {
+        let words: Vec<_> = line
+            .split(['#', '>'])
+            .next()
+            .unwrap()
+            .split_whitespace()
+            .map(|word| word.trim_matches('\''))
+            .collect();
+        command.clone().try_get_matches_from(&words).unwrap_or_else(|error| panic!("{line}: {error}"));
+        shown.insert(words[1]);
+    }
+    assert_eq!(shown.len(), command.get_subcommands().count());
+    let doctor = command.find_subcommand("doctor").unwrap().get_arguments().take(4);
+    assert_all_in(
+        include_str!("../docs/doctor.md"),
+        doctor.map(|flag| format!("--{}", flag.get_long().unwrap())),
+    );
+}
+
+#[test]
 fn every_metric_is_documented_and_the_dashboard_uses_no_other() {
     let declarations = ["counters(", "gauges(", "gauge(", "opts("]
         .map(|call| include_str!("../src/telemetry/metrics.rs").split(call).skip(1));

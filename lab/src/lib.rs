@@ -3,6 +3,7 @@
 //! It shares no code with the gateway, so that it can serve as a check on it. A failure here is a
 //! failed test, and so it panics.
 
+pub mod browser;
 pub mod client;
 pub mod control_plane;
 pub mod fleet;
@@ -13,6 +14,7 @@ pub mod namespace;
 pub mod node;
 pub mod parts;
 pub mod pki;
+pub mod prometheus;
 pub mod relay;
 pub mod sandbox;
 pub mod scenario;

@@ -1,92 +1,149 @@
-//! The admin listener: `/metrics`, `/livez` and `/readyz`, in plain HTTP.
+//! The admin listener's routes, in plain HTTP: probes, metrics, the status page and drains.
 
-use std::cell::{Cell, OnceCell};
+mod access;
+pub mod client;
+mod history;
+mod listener;
+pub mod report;
+
+use std::cell::{Cell, OnceCell, RefCell};
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::Full;
 use hyper::body::Incoming;
-use hyper::server::conn::http1;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
-use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
-use tokio::task::JoinSet;
-use tower::ServiceBuilder;
-use tower_http::set_header::SetResponseHeaderLayer;
-use tower_http::timeout::TimeoutLayer;
+use tokio::time::MissedTickBehavior;
 
-use crate::backend::Roster;
+use self::history::History;
+use self::report::{BackendStatus, Health, Status};
+use crate::api::query::Query;
+use crate::backend::{Cluster, DrainError, Member, Roster};
+use crate::config::Endpoint;
 use crate::proxy::Shared;
+use crate::tls::unix_now;
 
 pub struct Admin {
     shared: Arc<Shared>,
     /// Unset while the gateway waits for its key files.
     pub serving: OnceCell<Serving>,
     pub draining: Cell<bool>,
+    history: RefCell<History>,
 }
 
 pub struct Serving {
+    pub cluster: Rc<Cluster>,
     pub roster: watch::Receiver<Arc<Roster>>,
     pub workers: Vec<Handle>,
 }
 
+type Page = Response<Full<Bytes>>;
+
 impl Admin {
     pub fn new(shared: Arc<Shared>) -> Rc<Self> {
-        Rc::new(Self { shared, serving: OnceCell::new(), draining: Cell::new(false) })
+        Rc::new(Self {
+            shared,
+            serving: OnceCell::new(),
+            draining: Cell::new(false),
+            history: RefCell::default(),
+        })
     }
 
-    /// Dropping the future closes its connections.
-    pub async fn serve(self: Rc<Self>, listener: Rc<TcpListener>) {
-        let mut connections = JoinSet::new();
+    /// Ends only when it is dropped.
+    pub async fn keep_history(&self, mut roster: watch::Receiver<Arc<Roster>>) {
+        let mut seconds = tokio::time::interval(Duration::from_secs(1));
+        seconds.set_missed_tick_behavior(MissedTickBehavior::Skip);
         loop {
-            let Ok((socket, _)) = listener.accept().await else {
-                tokio::time::sleep(Duration::from_millis(100)).await;
-                continue;
-            };
-            while connections.try_join_next().is_some() {}
-            if connections.len() >= MOST_CONNECTIONS {
-                // A probe or a scrape can try again; those that hoard connections must not shut it out.
-                connections.shutdown().await;
+            self.history.borrow_mut().note_changes(&roster.borrow_and_update(), unix_now());
+            tokio::select! {
+                Ok(()) = roster.changed() => {}
+                _ = seconds.tick() => {
+                    self.history.borrow_mut().sample(&roster.borrow(), &self.shared.metrics, unix_now());
+                    self.shared.callers.age(Instant::now());
+                }
             }
-            let admin = self.clone();
-            let service = ServiceBuilder::new()
-                .layer(SetResponseHeaderLayer::overriding(
-                    header::X_CONTENT_TYPE_OPTIONS,
-                    HeaderValue::from_static("nosniff"),
-                ))
-                .layer(SetResponseHeaderLayer::overriding(
-                    header::CACHE_CONTROL,
-                    HeaderValue::from_static("no-store"),
-                ))
-                .layer(TimeoutLayer::with_status_code(StatusCode::GATEWAY_TIMEOUT, TIMEOUT))
-                .service_fn(move |request| admin.clone().answer(request));
-            let mut builder = http1::Builder::new();
-            builder.timer(TokioTimer::new()).header_read_timeout(TIMEOUT);
-            connections.spawn_local(
-                builder.serve_connection(TokioIo::new(socket), TowerToHyperService::new(service)),
-            );
         }
     }
 
-    async fn answer(self: Rc<Self>, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
-        Ok(match (request.method(), request.uri().path()) {
-            (&Method::GET | &Method::HEAD, "/livez") => text(StatusCode::OK, "ok"),
-            (&Method::GET | &Method::HEAD, "/readyz") => match self.unreadiness() {
+    async fn answer(self: Rc<Self>, request: Request<Incoming>, peer: IpAddr) -> Result<Page, Infallible> {
+        let path = request.uri().path();
+        let wanted = if matches!(path, "/drain" | "/undrain") { Method::POST } else { Method::GET };
+        if request.method() != wanted && (request.method(), &wanted) != (&Method::HEAD, &Method::GET) {
+            return Ok(text(StatusCode::METHOD_NOT_ALLOWED, format!("only {wanted} is served here")));
+        }
+        Ok(match path {
+            "/livez" => text(StatusCode::OK, "ok"),
+            "/readyz" => match self.unreadiness() {
                 None => text(StatusCode::OK, "ok"),
                 Some(why) => text(StatusCode::SERVICE_UNAVAILABLE, why),
             },
-            (&Method::GET | &Method::HEAD, "/metrics") => self.metrics().await,
-            (_, "/livez" | "/readyz" | "/metrics") => {
-                text(StatusCode::METHOD_NOT_ALLOWED, "only GET is served here")
-            }
-            _ => text(StatusCode::NOT_FOUND, "try /metrics, /livez or /readyz"),
+            "/metrics" => self.metrics().await,
+            "/" => page("text/html; charset=utf-8", include_str!("page/index.html")),
+            "/page.css" => page("text/css; charset=utf-8", include_str!("page/page.css")),
+            "/page.js" => page("text/javascript; charset=utf-8", include_str!("page/page.js")),
+            "/status" | "/history" | "/drain" | "/undrain" => self.private(&request, peer),
+            _ => text(StatusCode::NOT_FOUND, "try /, /metrics, /livez or /readyz"),
         })
+    }
+
+    fn private(&self, request: &Request<Incoming>, peer: IpAddr) -> Page {
+        let Some(serving) = self.serving.get() else {
+            return text(StatusCode::SERVICE_UNAVAILABLE, "waiting for the key files");
+        };
+        let roster = serving.roster.borrow().clone();
+        if let Err(why) = access::check(request, peer, &roster.config.admin_trusted) {
+            return text(StatusCode::FORBIDDEN, why);
+        }
+        let parameter = |key| String::from_utf8(Query::of(request.uri()).first(key)?.into()).ok();
+        match request.uri().path() {
+            "/status" => json(&self.status(&roster)),
+            "/history" => {
+                let after = parameter("after").and_then(|time| time.parse().ok());
+                json(&self.history.borrow().after(after.unwrap_or(0)))
+            }
+            path => {
+                let Some(Ok(backend)) = parameter("backend").map(|name| Endpoint::parse(&name)) else {
+                    return text(StatusCode::BAD_REQUEST, "add ?backend=HOST:PORT");
+                };
+                let changed = match path {
+                    "/drain" => {
+                        serving.cluster.drain(&backend, parameter("force").as_deref() == Some("true"))
+                    }
+                    _ => serving.cluster.undrain(&backend),
+                };
+                match changed {
+                    Ok(()) => text(StatusCode::OK, "ok"),
+                    Err(error @ DrainError::Unknown(..)) => text(StatusCode::NOT_FOUND, error.to_string()),
+                    Err(error @ DrainError::Last(_)) => text(StatusCode::CONFLICT, error.to_string()),
+                }
+            }
+        }
+    }
+
+    fn status(&self, roster: &Roster) -> Status {
+        let rate = |member: &Member| self.history.borrow().requests_per_second(&member.backend.name);
+        let all: f64 = roster.members.iter().map(rate).sum();
+        let backend = |member: &Member| BackendStatus {
+            name: member.backend.name.to_string(),
+            health: Health::of(member),
+            requests_per_second: rate(member),
+            share: if all > 0.0 { rate(member) / all } else { 0.0 },
+            watches: member.backend.watches() as u64,
+            open: member.backend.metrics.open_requests.get().max(0) as u64,
+        };
+        Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            trouble: self.unreadiness(),
+            clients: self.shared.metrics.client_connections.get().max(0) as u64,
+            backends: roster.members.iter().map(backend).collect(),
+            top_callers: self.shared.callers.top(TOP_CALLERS, Instant::now()),
+        }
     }
 
     fn unreadiness(&self) -> Option<String> {
@@ -99,7 +156,7 @@ impl Admin {
         }
     }
 
-    async fn metrics(&self) -> Response<Full<Bytes>> {
+    async fn metrics(&self) -> Page {
         let (shared, metrics) = (&self.shared, self.shared.metrics.clone());
         for (name, budget) in [
             ("header", &shared.header_budget),
@@ -114,22 +171,27 @@ impl Admin {
         let Ok(Ok(rendered)) = tokio::task::spawn_blocking(move || metrics.render()).await else {
             return text(StatusCode::INTERNAL_SERVER_ERROR, "the metrics could not be encoded");
         };
-        let mut response = Response::new(Full::from(rendered));
-        response
-            .headers_mut()
-            .insert(header::CONTENT_TYPE, HeaderValue::from_static(prometheus::TEXT_FORMAT));
-        response
+        page(prometheus::TEXT_FORMAT, rendered)
     }
 }
 
-fn text(status: StatusCode, line: impl Into<String>) -> Response<Full<Bytes>> {
-    let mut response = Response::new(Full::from(line.into() + "\n"));
-    *response.status_mut() = status;
-    response
-        .headers_mut()
-        .insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+fn page(content_type: &'static str, body: impl Into<Bytes>) -> Page {
+    let mut response = Response::new(Full::new(body.into()));
+    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
 }
 
-const MOST_CONNECTIONS: usize = 64;
-const TIMEOUT: Duration = Duration::from_secs(10);
+fn text(status: StatusCode, line: impl Into<String>) -> Page {
+    let mut response = page("text/plain; charset=utf-8", line.into() + "\n");
+    *response.status_mut() = status;
+    response
+}
+
+fn json(report: &impl serde::Serialize) -> Page {
+    match serde_json::to_vec(report) {
+        Ok(body) => page("application/json", body),
+        Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()),
+    }
+}
+
+const TOP_CALLERS: usize = 10;

@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 
 use super::health::{self, Condition};
 use super::{Backend, BackendId, Member, Roster};
-use crate::config::{BackendConfig, Config, MOST_BACKENDS};
+use crate::config::{BackendConfig, Config, Endpoint, MOST_BACKENDS};
 use crate::telemetry::Metrics;
 use crate::tls::Pki;
 
@@ -19,6 +19,16 @@ use crate::tls::Pki;
 pub struct Cluster {
     board: Rc<Board>,
     discovered: RefCell<Vec<BackendConfig>>,
+    /// By address, so that a backend which leaves the list while it is down comes back drained.
+    drained: RefCell<Vec<Endpoint>>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum DrainError {
+    #[error("{0} is not a backend; the backends are {1}")]
+    Unknown(Endpoint, String),
+    #[error("{0} is the last backend that can serve, and every client would fail; --force drains it anyway")]
+    Last(Endpoint),
 }
 
 /// Where probes write their findings.
@@ -49,7 +59,8 @@ impl Cluster {
             metrics,
             epoch: Instant::now(),
         };
-        let cluster = Self { board: Rc::new(board), discovered: RefCell::default() };
+        let cluster =
+            Self { board: Rc::new(board), discovered: RefCell::default(), drained: RefCell::default() };
         cluster.reconfigure(config, pki);
         cluster
     }
@@ -63,6 +74,47 @@ impl Cluster {
         *self.discovered.borrow_mut() = backends;
         let (config, pki) = self.board.settings();
         self.reconfigure(config, pki);
+    }
+
+    pub fn drain(&self, endpoint: &Endpoint, force: bool) -> Result<(), DrainError> {
+        let roster = self.board.published.borrow().clone();
+        let (own, others): (Vec<_>, Vec<_>) =
+            roster.members.iter().partition(|member| member.backend.config.endpoint == *endpoint);
+        let relieves = |other: &&Member| {
+            other.takes_anyone() && other.condition == Condition::Ready && other.removed.is_none()
+        };
+        if own.is_empty() {
+            return Err(self.unknown(endpoint));
+        } else if own.iter().any(|member| member.usable) && !others.iter().any(relieves) && !force {
+            return Err(DrainError::Last(endpoint.clone()));
+        }
+        self.set_drained(endpoint, true);
+        Ok(())
+    }
+
+    pub fn undrain(&self, endpoint: &Endpoint) -> Result<(), DrainError> {
+        let is_named = |member: &Member| member.backend.config.endpoint == *endpoint;
+        if !self.drained.borrow().contains(endpoint)
+            && !self.board.draft.borrow().members.iter().any(is_named)
+        {
+            return Err(self.unknown(endpoint));
+        }
+        self.set_drained(endpoint, false);
+        Ok(())
+    }
+
+    fn set_drained(&self, endpoint: &Endpoint, drained: bool) {
+        self.drained.borrow_mut().retain(|other| other != endpoint);
+        self.drained.borrow_mut().extend(drained.then(|| endpoint.clone()));
+        tracing::info!(backend = %endpoint, drained, "an operator has changed a backend's drain");
+        let (config, pki) = self.board.settings();
+        self.reconfigure(config, pki);
+    }
+
+    fn unknown(&self, endpoint: &Endpoint) -> DrainError {
+        let draft = self.board.draft.borrow();
+        let names: Vec<_> = draft.members.iter().map(|member| &*member.backend.name).collect();
+        DrainError::Unknown(endpoint.clone(), names.join(", "))
     }
 
     /// Backends that stay keep their state and their connections.
@@ -101,6 +153,11 @@ impl Cluster {
                     .members
                     .push(Member { joined: (!at_start).then_some(now), ..Member::new(backend, now) });
             }
+        }
+        for member in &mut draft.members {
+            member.drained = self.drained.borrow().contains(&member.backend.config.endpoint);
+            // So that it comes back with a slow start.
+            member.joined = member.joined.or(member.drained.then_some(now));
         }
         // Those that are on their way out give way if there are too many.
         draft.members.sort_by_key(|member| member.removed.is_some());
@@ -155,6 +212,7 @@ impl Board {
         }
         for member in &draft.members {
             member.backend.metrics.ready.set((member.condition == Condition::Ready).into());
+            member.backend.metrics.drained.set(member.drained.into());
             member.backend.metrics.front_proxy.set(member.pass.is_ok().into());
         }
         let failing_open =
@@ -168,8 +226,8 @@ impl Board {
 
 fn is_same(a: &Roster, b: &Roster) -> bool {
     let same_member = |(a, b): (&Member, &Member)| {
-        (a.backend.id, &a.condition, a.usable, a.marks_flow_control)
-            == (b.backend.id, &b.condition, b.usable, b.marks_flow_control)
+        (a.backend.id, &a.condition, a.usable, a.drained, a.marks_flow_control)
+            == (b.backend.id, &b.condition, b.usable, b.drained, b.marks_flow_control)
             && a.pass.as_ref().map(Arc::as_ptr) == b.pass.as_ref().map(Arc::as_ptr)
     };
     Arc::ptr_eq(&a.config, &b.config)

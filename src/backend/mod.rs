@@ -16,9 +16,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use tokio::sync::{Notify, watch};
 
 pub use caches::Listing;
-pub use cluster::Cluster;
+pub use cluster::{Cluster, DrainError};
 pub use dial::DialError;
-pub use health::{Condition, Line, PROBE_HEADER, Pass};
+pub use health::{Condition, Failed, Line, NAMES_PATH, PROBE_HEADER, Pass, failed_checks, vet};
 pub use lanes::{Answer, Download, Failure, Outbound, Traffic};
 pub use roster::{Member, Roster};
 pub use target::{Load, Target};
@@ -38,6 +38,8 @@ pub struct Backend {
     pub metrics: BackendMetrics,
     /// In `connection` mode, the load of the clients at home here, in thousandths of a request a second.
     pub homed_load: AtomicU64,
+    /// The requests other than watches that have been sent here.
+    pub requests: AtomicU64,
     probe_now: Notify,
     vet_now: Notify,
     /// Whether the last check of the front-proxy lane left it open.
@@ -49,7 +51,7 @@ pub struct Backend {
 pub struct BackendId(pub u64);
 
 impl Backend {
-    fn new(config: BackendConfig, metrics: &Metrics) -> Self {
+    pub fn new(config: BackendConfig, metrics: &Metrics) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let name: Box<str> = config.endpoint.to_string().into();
         Self {
@@ -59,6 +61,7 @@ impl Backend {
             name,
             config,
             homed_load: AtomicU64::new(0),
+            requests: AtomicU64::new(0),
             probe_now: Notify::new(),
             vet_now: Notify::new(),
             vetted: watch::Sender::new(false),

@@ -34,6 +34,8 @@ pub struct Member {
     pub joined: Option<Instant>,
     /// When it was taken out of the config. It serves on until another backend can.
     pub removed: Option<Instant>,
+    /// Whether an operator has taken it out of use.
+    pub drained: bool,
     /// Whether it has been ready since it last started.
     pub was_ready: bool,
     /// Whether its answers show that they passed Priority and Fairness.
@@ -64,6 +66,7 @@ impl Roster {
     /// Why no backend can take a caller, for an operator to read.
     pub fn trouble(&self) -> String {
         let trouble = |member: &Member| match &member.pass {
+            _ if member.drained => format!("{}: it is drained", member.backend.name),
             Err(reason) if member.usable => format!("{}: {reason}", member.backend.name),
             _ => format!("{}: {}", member.backend.name, member.condition),
         };
@@ -81,11 +84,13 @@ impl Roster {
         let is_relieved = self.members.iter().any(|member| member.removed.is_none() && member.takes_anyone());
         self.members
             .retain(|member| member.removed.is_none_or(|at| !is_relieved && now - at < LONGEST_HANDOVER));
-        let none_ready = self.members.iter().all(|member| member.condition != Condition::Ready);
+        let none_ready =
+            self.members.iter().all(|member| member.drained || member.condition != Condition::Ready);
         // They recover a moment apart too, and the first to do so must not get the others cut off.
         let recovering = self.all_failing.is_some_and(|at| now - at < RECOVERY);
         for member in &mut self.members {
             let usable = match member.condition {
+                _ if member.drained => false,
                 Condition::Ready => true,
                 Condition::NotReady(_) if member.usable && recovering => true,
                 Condition::NotReady(_) | Condition::Stopping => {
@@ -118,6 +123,7 @@ impl Member {
             usable: false,
             joined: None,
             removed: None,
+            drained: false,
             was_ready: false,
             marks_flow_control: false,
             pass: Err(UNVETTED.into()),

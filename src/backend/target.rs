@@ -3,6 +3,7 @@
 use std::cell::{Cell, Ref, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use tokio::sync::{Notify, Semaphore};
@@ -11,7 +12,6 @@ use super::lanes::Lanes;
 use super::{Answer, Backend, DialError, Failure, Member, Outbound, Roster, Traffic};
 use crate::balance::allowance::Allowance;
 use crate::body::Upload;
-use crate::telemetry::Gauged;
 
 pub struct Target {
     pub backend: Arc<Backend>,
@@ -34,7 +34,7 @@ pub struct Load {
 
 enum Share {
     Request,
-    Watch { _counted: Gauged },
+    Watch,
     Nothing,
 }
 
@@ -106,17 +106,31 @@ impl Target {
 impl Load {
     pub fn request(target: Rc<Target>) -> Self {
         target.in_flight.update(|count| count + 1);
-        Self { target, share: Share::Request }
+        target.backend.requests.fetch_add(1, Relaxed);
+        Self::new(target, Share::Request)
     }
 
     pub fn watch(target: Rc<Target>) -> Self {
-        Self { share: Share::Watch { _counted: Gauged::new(&target.backend.metrics.watches) }, target }
+        target.backend.metrics.watches.inc();
+        Self::new(target, Share::Watch)
     }
 
-    /// Stops counting. A followed log says nothing about how busy its backend is.
+    /// For a call of the gateway's own, which must not sway the balancing.
+    pub fn weightless(target: Rc<Target>) -> Self {
+        Self::new(target, Share::Nothing)
+    }
+
+    fn new(target: Rc<Target>, share: Share) -> Self {
+        target.backend.metrics.open_requests.inc();
+        Self { target, share }
+    }
+
+    /// Stops weighing on the balancing. A followed log says nothing about how busy its backend is.
     pub fn lift(&mut self) {
-        if let Share::Request = std::mem::replace(&mut self.share, Share::Nothing) {
-            self.target.in_flight.update(|count| count - 1);
+        match std::mem::replace(&mut self.share, Share::Nothing) {
+            Share::Request => self.target.in_flight.update(|count| count - 1),
+            Share::Watch => self.target.backend.metrics.watches.dec(),
+            Share::Nothing => {}
         }
     }
 }
@@ -124,6 +138,7 @@ impl Load {
 impl Drop for Load {
     fn drop(&mut self) {
         self.lift();
+        self.target.backend.metrics.open_requests.dec();
     }
 }
 

@@ -65,8 +65,7 @@ pub fn run(args: &Args) -> Outcome {
         ("front-proxy-client.crt", front_proxy.certificate, PUBLIC),
     ];
     made.iter().try_for_each(|(name, ..)| files::check_free(&args.output.join(name), args.force))?;
-    std::fs::create_dir_all(&args.output)
-        .map_err(|error| format!("cannot make {}: {error}", args.output.display()))?;
+    files::make_folder(&args.output)?;
     made.iter().try_for_each(|(name, contents, mode)| {
         files::write(&args.output.join(name), contents, *mode, args.force)
     })?;

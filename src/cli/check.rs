@@ -6,6 +6,10 @@ use super::Outcome;
 use super::run::Args;
 use crate::tls::{KeyFiles, unix_now};
 
+pub const EXAMPLES: &str = "\
+Example:
+  evenkeel check --config /etc/evenkeel/evenkeel.yaml";
+
 pub fn run(args: &Args) -> Outcome {
     let config = args.settings.load()?;
     let expired = KeyFiles::read(&config.pki).load()?.expired(unix_now());

@@ -5,7 +5,7 @@ use std::path::{self, PathBuf};
 
 use super::Outcome;
 use crate::config::{Endpoint, Sources};
-use crate::setup::{files, haproxy, kubeadm};
+use crate::setup::{files, haproxy, kubeadm, launcher};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,14 +33,50 @@ pub struct Args {
     /// Replace that file if it exists
     #[arg(long)]
     force: bool,
+    /// Print this to run the gateway with. Without --output it is for the config in /etc/evenkeel
+    #[arg(long, value_name = "WHAT")]
+    print: Option<Launcher>,
+    /// The static Pod's image
+    #[arg(long, default_value = launcher::IMAGE, requires = "print")]
+    image: String,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Launcher {
+    StaticPod,
+    Systemd,
 }
 
 pub const EXAMPLES: &str = "\
 Examples:
   evenkeel init --haproxy /etc/haproxy/haproxy.cfg --output evenkeel.yaml
-  evenkeel init --backend 10.0.0.2 --backend 10.0.0.3 --output evenkeel.yaml";
+  evenkeel init --backend 10.0.0.2 --backend 10.0.0.3 --output evenkeel.yaml
+  evenkeel init --print systemd > /etc/systemd/system/evenkeel.service";
 
 pub fn run(args: &Args) -> Outcome {
+    let file = path::absolute(args.output.as_deref().unwrap_or(launcher::CONFIG_FILE.as_ref()))?;
+    let uses_what_is_there = args.print.is_some() && args.output.is_none();
+    let text = if uses_what_is_there && file.exists() { files::read(&file)? } else { draft(args)? };
+    let sources = Sources { file: Some(file.clone()), flags: Vec::new() };
+    let config = sources
+        .parse(text.as_bytes())
+        .map_err(|invalid| format!("{}\nnothing was written", invalid.problems))?;
+    let printed = match args.print {
+        Some(Launcher::StaticPod) => launcher::static_pod(&args.image, &file, &config)?,
+        Some(Launcher::Systemd) => launcher::systemd_unit(&std::env::current_exe()?, &file)?,
+        None if args.output.is_none() => text.clone(),
+        None => String::new(),
+    };
+    if let Some(path) = &args.output {
+        files::make_folder(&file.with_file_name(""))?;
+        files::write(path, &text, files::PUBLIC, args.force)?;
+    } else if uses_what_is_there && !file.exists() {
+        eprintln!("note: {0} does not exist; add --output {0} to write it too", file.display());
+    }
+    Ok(std::io::stdout().write_all(printed.as_bytes())?)
+}
+
+fn draft(args: &Args) -> Result<String, Box<dyn std::error::Error>> {
     let kubeadm_dir = path::absolute(&args.kubeadm_dir)?;
     let mut draft = match &args.haproxy {
         Some(path) => haproxy::read(&files::read(path)?, args.frontend.as_deref())
@@ -59,14 +95,5 @@ pub fn run(args: &Args) -> Outcome {
         }
     }
     draft.notes.iter().for_each(|note| eprintln!("note: {note}"));
-
-    let config = draft.to_yaml();
-    let sources = Sources { file: Some("the new config".into()), flags: Vec::new() };
-    sources
-        .parse(config.as_bytes())
-        .map_err(|invalid| format!("{}\nnothing was written", invalid.problems))?;
-    match &args.output {
-        Some(path) => Ok(files::write(path, &config, files::PUBLIC, args.force)?),
-        None => Ok(std::io::stdout().write_all(config.as_bytes())?),
-    }
+    Ok(draft.to_yaml())
 }

@@ -10,8 +10,9 @@ use crate::setup::{files, kubeconfig};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The kubeconfig
-    file: PathBuf,
+    /// The kubeconfig, or with --in-place several
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
     /// The gateway, as clients reach it
     #[arg(long, value_name = "URL", value_parser = Endpoint::parse)]
     server: Endpoint,
@@ -31,17 +32,20 @@ pub struct Args {
 
 pub const EXAMPLES: &str = "\
 Example:
-  evenkeel kubeconfig /etc/kubernetes/scheduler.conf --server https://10.0.0.1:8443 --in-place";
+  evenkeel kubeconfig /etc/kubernetes/{controller-manager,scheduler}.conf --server https://10.0.0.1:8443 --in-place";
 
 pub fn run(args: &Args) -> Outcome {
     let url = format!("https://{}", args.server);
-    let edited =
-        kubeconfig::with_server(&args.file, &files::read(&args.file)?, args.cluster.as_deref(), &url)?;
-    match &args.output {
-        Some(path) => Ok(files::write(path, &edited, files::SECRET, args.force)?),
-        None if args.in_place => {
-            Ok(files::write(&args.file, &edited, args.file.metadata()?.permissions().mode(), true)?)
-        }
-        None => Ok(std::io::stdout().write_all(edited.as_bytes())?),
+    let edit =
+        |file: &PathBuf| kubeconfig::with_server(file, &files::read(file)?, args.cluster.as_deref(), &url);
+    // All are edited before any is written, so that a bad one leaves nothing half done.
+    let edited: Vec<_> = args.files.iter().map(edit).collect::<Result<_, _>>()?;
+    match (&edited[..], &args.output) {
+        _ if args.in_place => args.files.iter().zip(&edited).try_for_each(|(file, edited)| {
+            Ok(files::write(file, edited, file.metadata()?.permissions().mode(), true)?)
+        }),
+        ([edited], Some(path)) => Ok(files::write(path, edited, files::SECRET, args.force)?),
+        ([edited], None) => Ok(std::io::stdout().write_all(edited.as_bytes())?),
+        _ => Err("several kubeconfigs can only be changed with --in-place".into()),
     }
 }

@@ -3,11 +3,15 @@
 mod certs;
 mod check;
 mod completions;
+mod doctor;
+mod drain;
 mod explain;
 mod init;
 mod kubeconfig;
+mod remote;
 mod run;
 mod settings;
+mod status;
 
 use std::process::ExitCode;
 
@@ -15,7 +19,7 @@ use clap::{Parser, Subcommand};
 
 /// A gateway for kube-apiservers that hides their restarts from clients and keeps their load even.
 #[derive(Parser)]
-#[command(name = "evenkeel", version, max_term_width = 110)]
+#[command(name = "evenkeel", version, max_term_width = 110, after_help = EXAMPLES)]
 pub struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -27,7 +31,20 @@ enum Command {
     #[command(after_help = run::EXAMPLES)]
     Run(run::Args),
     /// Validate what `run` takes, and the key files, and start nothing
+    #[command(after_help = check::EXAMPLES)]
     Check(run::Args),
+    /// Look for faults in the set-up of the gateway and the control plane
+    #[command(after_help = doctor::EXAMPLES)]
+    Doctor(doctor::Args),
+    /// Show a running gateway's backends and top callers
+    #[command(after_help = status::EXAMPLES)]
+    Status(status::Args),
+    /// Take a backend out of use, move its watches, and wait until it is empty
+    #[command(after_help = drain::EXAMPLES)]
+    Drain(drain::Args),
+    /// Put a drained backend back into use
+    #[command(after_help = drain::EXAMPLES)]
+    Undrain(drain::Which),
     /// Show the class, the rule, the limit and the backends that would apply to a request
     #[command(after_help = explain::EXAMPLES)]
     Explain(explain::Args),
@@ -49,6 +66,10 @@ pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::run(&args),
         Command::Check(args) => check::run(&args),
+        Command::Doctor(args) => block_on(doctor::run(&args)),
+        Command::Status(args) => block_on(status::run(&args)),
+        Command::Drain(args) => block_on(drain::run(&args)),
+        Command::Undrain(args) => block_on(drain::undo(&args)),
         Command::Explain(args) => explain::run(&args),
         Command::Init(args) => init::run(&args),
         Command::Certs(args) => certs::run(&args),
@@ -63,5 +84,27 @@ pub fn main() -> ExitCode {
         |()| ExitCode::SUCCESS,
     )
 }
+
+fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
+    let runtime = crate::server::local_runtime()?;
+    let outcome = runtime.block_on(command);
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Format {
+    #[value(alias = "table")]
+    Text,
+    Json,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  evenkeel init --haproxy /etc/haproxy/haproxy.cfg --output evenkeel.yaml
+  evenkeel doctor --config evenkeel.yaml
+  evenkeel run --config evenkeel.yaml
+  evenkeel status";
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;

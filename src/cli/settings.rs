@@ -15,7 +15,7 @@ pub struct Settings {
     /// The address that clients connect to, such as 0.0.0.0:8443
     #[arg(long, value_name = "ADDR")]
     listen: Option<String>,
-    /// The address of /metrics, /livez and /readyz [default: 127.0.0.1:9643]
+    /// The address of /metrics, /livez, /readyz and the status page [default: 127.0.0.1:9643]
     #[arg(long, value_name = "ADDR")]
     admin_listen: Option<String>,
     /// An apiserver, such as https://10.0.0.1:6443; repeat it for each

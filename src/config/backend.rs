@@ -1,7 +1,7 @@
 //! How a backend is named.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use rustls::pki_types::{DnsName, ServerName};
 
@@ -57,6 +57,12 @@ impl Endpoint {
             }
         };
         Ok(Self { host, port })
+    }
+}
+
+impl From<SocketAddr> for Endpoint {
+    fn from(address: SocketAddr) -> Self {
+        Self { host: address.ip().to_string(), port: address.port() }
     }
 }
 

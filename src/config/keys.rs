@@ -5,6 +5,7 @@ pub const KEYS: &[&str] = &[
     "apiVersion",
     "listen",
     "admin.listen",
+    "admin.trustedSources",
     "workers",
     "pki.dir",
     "pki.wait",

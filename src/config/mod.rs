@@ -8,10 +8,10 @@ mod read_cluster;
 mod read_rules;
 mod rule;
 mod sources;
-mod value;
+pub(crate) mod value;
 pub(crate) mod yaml;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -26,12 +26,16 @@ pub use sources::{Flag, Invalid, Sources};
 /// The request path keeps sets of backends in one machine word.
 pub const MOST_BACKENDS: usize = 64;
 
+pub const DEFAULT_ADMIN_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9643);
+
 /// Each setting is explained in `docs/configuration.md`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub listen: SocketAddr,
     /// `None` leaves the choice of a loopback port to the gateway.
     pub admin_listen: Option<SocketAddr>,
+    /// Who may use the admin listener's private routes, beside this host.
+    pub admin_trusted: Vec<ipnet::IpNet>,
     pub workers: usize,
     pub pki: PkiFiles,
     /// Empty only with discovery by DNS.

@@ -4,6 +4,8 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::text::printable;
+
 /// Where a setting came from.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Origin {
@@ -77,11 +79,6 @@ impl fmt::Display for Problem {
         };
         let key = if self.key.is_empty() { String::new() } else { format!("{}: ", self.key) };
         // Keys, values and paths are the user's text, and must not drive the terminal.
-        format!("{place}: {key}{}; {}", self.fault, self.remedy).chars().try_for_each(|c| {
-            match c.is_control() {
-                true => write!(f, "{}", c.escape_default()),
-                false => write!(f, "{c}"),
-            }
-        })
+        f.write_str(&printable(&format!("{place}: {key}{}; {}", self.fault, self.remedy)))
     }
 }

@@ -42,6 +42,7 @@ impl Reader {
         {
             self.problems.add(&node.origin, "admin.listen", "listen uses the same port", "give each its own");
         }
+        let admin_trusted = self.list("admin.trustedSources", value::range);
         let cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4));
         let workers = self.get("workers", value::count(1..=256)).map_or_else(cores, |count| count as usize);
         let (pki, replicas) = (self.pki(), self.replicas(listen));
@@ -54,6 +55,7 @@ impl Reader {
             (Some(listen), Some(pki)) if self.problems.is_empty() => Ok(Config {
                 listen,
                 admin_listen,
+                admin_trusted,
                 workers,
                 pki,
                 backends,

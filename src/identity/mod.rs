@@ -13,7 +13,7 @@ pub use assertion::{Asserted, Dialect};
 pub use certificate::{ClientCertificate, Rejection};
 pub use strip::StripList;
 pub use subject::Subject;
-pub use token::TokenHash;
+pub use token::{TokenHash, claimed_service_account};
 pub use user::User;
 
 /// Who is behind one request.

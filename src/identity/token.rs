@@ -3,6 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
 
+use base64::prelude::*;
 use http::{HeaderMap, header};
 
 use crate::api::call::asks_to_upgrade;
@@ -15,7 +16,7 @@ pub struct TokenHash(u64);
 impl TokenHash {
     /// `None` where the apiserver would see no token, as in `Basic ...` or two blanks after `Bearer`.
     pub fn find(headers: &HeaderMap) -> Option<Self> {
-        bearer(headers).or_else(|| subprotocol(headers))
+        bearer(headers, Self::of).or_else(|| subprotocol(headers))
     }
 
     pub fn of(token: &str) -> Self {
@@ -24,11 +25,19 @@ impl TokenHash {
     }
 }
 
-fn bearer(headers: &HeaderMap) -> Option<TokenHash> {
+/// The service account that a bearer token says it is for. Nothing here verifies that, so it is only for
+/// display, and only once an apiserver has accepted the token.
+pub fn claimed_service_account(headers: &HeaderMap) -> Option<String> {
+    let claims = bearer(headers, |token| BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok())??;
+    let claims: serde_json::Value = serde_json::from_slice(&claims).ok()?;
+    claims["sub"].as_str().filter(|name| name.starts_with("system:serviceaccount:")).map(str::to_owned)
+}
+
+fn bearer<T>(headers: &HeaderMap, read: impl FnOnce(&str) -> T) -> Option<T> {
     let line = String::from_utf8_lossy(headers.get(header::AUTHORIZATION)?.as_bytes());
     let mut words = line.trim().split(' ');
     let (scheme, token) = (words.next()?, words.next()?);
-    (scheme.eq_ignore_ascii_case("bearer") && !token.is_empty()).then(|| TokenHash::of(token))
+    (scheme.eq_ignore_ascii_case("bearer") && !token.is_empty()).then(|| read(token))
 }
 
 fn subprotocol(headers: &HeaderMap) -> Option<TokenHash> {

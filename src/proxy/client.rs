@@ -9,6 +9,7 @@ use http::{HeaderMap, HeaderValue};
 use rustls::pki_types::CertificateDer;
 use tokio::sync::Semaphore;
 
+use super::attribution::LastCaller;
 use super::{Presence, Refusal, Retirement, Shared};
 use crate::api::version::Release;
 use crate::body::Quota;
@@ -32,6 +33,7 @@ pub struct Client {
     pub(super) event_quota: Rc<Quota>,
     /// Its share of the HTTP/1.1 pools, so that a loop of failed logins queues behind itself.
     pub(super) unproven_turns: Semaphore,
+    pub(super) last_caller: RefCell<Option<LastCaller>>,
     /// Held while a rule looks up whose token it has.
     pub(super) lookup: tokio::sync::Mutex<()>,
 }
@@ -57,6 +59,7 @@ impl Client {
             replay_quota: Quota::new(shared.replay_budget.clone()),
             event_quota: Quota::new(shared.event_budget.clone()),
             unproven_turns: Semaphore::new(MOST_UNPROVEN),
+            last_caller: RefCell::default(),
             lookup: tokio::sync::Mutex::default(),
         })
     }

@@ -16,6 +16,7 @@ use crate::backend::Backend;
 use crate::body::Upload;
 use crate::identity::{Caller, TokenHash};
 use crate::policy::{Facts, Permit, Policy, Rule, Who};
+use crate::text::{LONGEST_FIELD, clip};
 
 /// What the rules have granted a request.
 #[derive(Default)]
@@ -75,7 +76,7 @@ impl Proxy {
             if config.log {
                 let (rule, user, verb, path) =
                     (&*config.name, &*who.name, call.api.verb.as_str(), call.api.path());
-                let [path, agent] = [path, user_agent].map(|text| &text[..text.floor_char_boundary(1024)]);
+                let [path, agent] = [path, user_agent].map(|text| clip(text, LONGEST_FIELD));
                 tracing::info!(rule, outcome, user, verb, path, client = %call.client.address, agent, "rule matched");
             }
             if !config.dry_run {

@@ -4,6 +4,7 @@ use http::uri::{Authority, PathAndQuery, Scheme};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, header, request};
 
 use super::{Client, Refusal};
+use crate::api::answer::AUDIT_ID;
 use crate::api::call::{ApiCall, Kind};
 use crate::api::query::has_valid_escapes;
 use crate::body::Reservation;
@@ -90,7 +91,7 @@ impl Head {
     pub fn errand(&self, target: &str, accept: &'static str) -> Option<Request<()>> {
         let mut request = self.get(target)?;
         let headers = request.headers_mut();
-        for name in [header::ACCEPT_ENCODING, header::IF_NONE_MATCH, HeaderName::from_static("audit-id")] {
+        for name in [header::ACCEPT_ENCODING, header::IF_NONE_MATCH, AUDIT_ID] {
             headers.remove(name);
         }
         headers.insert(header::ACCEPT, HeaderValue::from_static(accept));

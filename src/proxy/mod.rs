@@ -1,6 +1,7 @@
 //! The request path.
 
 mod attempt;
+mod attribution;
 mod canary;
 mod client;
 mod dispatch;
@@ -19,6 +20,7 @@ mod verdict;
 mod watch;
 
 use std::cell::{Cell, RefCell};
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::{Duration, Instant};
@@ -42,12 +44,14 @@ use crate::body::{Budget, Source, Upload};
 use crate::config::Config;
 use crate::identity::{Caller, StripList};
 use crate::policy::Policy;
+use crate::telemetry::callers::Callers;
 use crate::telemetry::{Metrics, Record, SeriesCache};
 
 /// What all workers share.
 pub struct Shared {
     pub metrics: Arc<Metrics>,
     pub homes: Arc<Homes>,
+    pub callers: Callers,
     /// Workers take it up with the next roster.
     policy: RwLock<Arc<Policy>>,
     pub header_budget: Arc<Budget>,
@@ -55,7 +59,7 @@ pub struct Shared {
     pub event_budget: Arc<Budget>,
 }
 
-/// One worker's gateway. Nothing in it is shared with another thread, so it takes no locks.
+/// One worker's gateway. An ordinary request takes no lock that another worker could hold.
 pub struct Proxy {
     pub shared: Arc<Shared>,
     rosters: RefCell<Receiver<Arc<Roster>>>,
@@ -96,6 +100,7 @@ impl Shared {
         Arc::new(Self {
             metrics,
             homes,
+            callers: Callers::new(Instant::now()),
             policy: RwLock::default(),
             header_budget: Arc::default(),
             replay_budget: Arc::default(),
@@ -174,10 +179,10 @@ impl Proxy {
         body: Source,
         mut responder: Responder,
     ) {
-        match responder.unless_gone(self.govern(&policy, &call)).await {
-            None => responder.abandoned(&self, &call.api),
-            Some(Err(refusal)) => responder.refuse(&self, &call.api, &refusal),
-            Some(Ok(grant)) => self.relay(Call { grant: Some(Box::new(grant)), ..call }, body, responder),
+        let granted = responder.unless_gone(pin!(self.govern(&policy, &call))).await;
+        match granted {
+            Ok(grant) => self.relay(Call { grant: Some(Box::new(grant)), ..call }, body, responder),
+            Err(stop) => responder.stop(&self, &call, stop),
         }
     }
 

@@ -1,6 +1,7 @@
 //! Relays a request whose answer the gateway does not look into.
 
 use std::future::poll_fn;
+use std::pin::pin;
 use std::rc::Rc;
 use std::task::{Poll, ready};
 
@@ -11,10 +12,11 @@ use crate::api::call::Kind;
 use crate::body::{Broken, Piece, Upload};
 
 pub async fn forward(proxy: Rc<Proxy>, call: Call, mut upload: Upload, mut responder: Responder) {
-    match responder.unless_gone(proxy.dispatch(&call, || call.head.request(), None, &mut upload)).await {
-        None => responder.abandoned(&proxy, &call.api),
-        Some(Err(refusal)) => responder.refuse(&proxy, &call.api, &refusal),
-        Some(Ok(delivery)) => relay(&proxy, &call, delivery, upload, responder).await,
+    let sent =
+        responder.unless_gone(pin!(proxy.dispatch(&call, || call.head.request(), None, &mut upload))).await;
+    match sent {
+        Ok(delivery) => relay(&proxy, &call, delivery, upload, responder).await,
+        Err(stop) => responder.stop(&proxy, &call, stop),
     }
 }
 
@@ -28,8 +30,7 @@ pub async fn relay(proxy: &Proxy, call: &Call, delivery: Delivery, mut upload: U
         ([Piece::Last(data)], _) => data.is_empty(),
         _ => false,
     };
-    let (sink, mut record) =
-        responder.begin(proxy, &call.api, Some(&load.target.backend.name), head, is_empty);
+    let (sink, mut record) = responder.begin(proxy, call, &load.target, head, is_empty);
     if let Some(mut sink) = sink {
         // A log cannot be picked up elsewhere, so it stays even with a backend that is out.
         let gives_up_with_backend = rest.is_some() && call.api.kind == Kind::Plain;

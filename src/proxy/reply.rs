@@ -1,7 +1,7 @@
 //! The client's side of a request, up to the head of the response.
 
 use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -9,8 +9,9 @@ use http::{Response, StatusCode, Version, response};
 use hyper::upgrade::OnUpgrade;
 use tokio::sync::oneshot;
 
-use super::{Proxy, Refusal};
+use super::{Call, Proxy, Refusal};
 use crate::api::call::ApiCall;
+use crate::backend::Target;
 use crate::body::{Piece, PipeBody, Sink};
 use crate::telemetry::Record;
 
@@ -28,31 +29,44 @@ pub(super) struct Responder {
     head_only: bool,
 }
 
+/// Why a request goes no further.
+pub(super) enum Stop {
+    Abandoned,
+    Refused(Refusal),
+}
+
 impl Responder {
     pub fn new(reply: Reply, record: Record, head_only: bool) -> Self {
         Self { reply, record, head_only }
     }
 
-    /// Gives `work` up if the client leaves first.
-    pub async fn unless_gone<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
-        let mut work = pin!(work);
-        poll_fn(|cx| match self.poll_gone(cx) {
-            Poll::Ready(()) => Poll::Ready(None),
-            Poll::Pending => work.as_mut().poll(cx).map(Some),
+    /// Gives `work` up if the client leaves first. It comes pinned, or the task would hold room for two.
+    pub fn unless_gone<T>(
+        &mut self,
+        mut work: Pin<&mut impl Future<Output = Result<T, Refusal>>>,
+    ) -> impl Future<Output = Result<T, Stop>> {
+        poll_fn(move |cx| match self.poll_gone(cx) {
+            Poll::Ready(()) => Poll::Ready(Err(Stop::Abandoned)),
+            Poll::Pending => work.as_mut().poll(cx).map_err(Stop::Refused),
         })
-        .await
     }
 
-    /// Records a request that its client gave up on, with the code that nginx made usual for that.
-    pub fn abandoned(mut self, proxy: &Proxy, call: &ApiCall) {
-        let code = StatusCode::from_u16(499).unwrap_or(StatusCode::BAD_REQUEST);
-        self.record.answered(&proxy.series, call, code, None);
+    pub fn stop(mut self, proxy: &Proxy, call: &Call, stop: Stop) {
+        proxy.attribute(call, None);
+        match stop {
+            Stop::Refused(refusal) => self.refuse(proxy, &call.api, &refusal),
+            Stop::Abandoned => {
+                // The code that nginx made usual for this.
+                let code = StatusCode::from_u16(499).unwrap_or(StatusCode::BAD_REQUEST);
+                self.record.answered(&proxy.series, &call.api, code, None);
+            }
+        }
     }
 
     pub fn refuse(self, proxy: &Proxy, call: &ApiCall, refusal: &Refusal) {
         proxy.shared.metrics.refusals.with_label_values(&[refusal.as_str()]).inc();
         let (head, body) = refusal.response(call).into_parts();
-        if let (Some(mut sink), mut record) = self.begin(proxy, call, None, head, false) {
+        if let (Some(mut sink), mut record) = self.send_head(proxy, call, None, head, false) {
             record.sent(body.len() as u64);
             // A client that has gone needs no answer.
             let _ = sink.send(Piece::Last(body));
@@ -66,8 +80,20 @@ impl Responder {
         }
     }
 
-    /// Sends the head. There is no sink if the response has no body or the client has gone.
+    /// Sends the head of a backend's answer. There is no sink if it has no body or the client has gone.
     pub fn begin(
+        self,
+        proxy: &Proxy,
+        call: &Call,
+        from: &Target,
+        head: response::Parts,
+        without_body: bool,
+    ) -> (Option<Sink>, Record) {
+        proxy.attribute(call, Some(head.status));
+        self.send_head(proxy, &call.api, Some(&from.backend.name), head, without_body)
+    }
+
+    fn send_head(
         mut self,
         proxy: &Proxy,
         call: &ApiCall,

@@ -1,5 +1,6 @@
 //! Relays exec, attach, port-forward and any other upgrade, WebSocket and SPDY alike.
 
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -15,12 +16,12 @@ use crate::body::Upload;
 use crate::telemetry::{Gauged, Record};
 
 pub async fn open(proxy: Rc<Proxy>, call: Call, mut upload: Upload, mut responder: Responder) {
-    let delivery =
-        match responder.unless_gone(proxy.dispatch(&call, || call.head.request(), None, &mut upload)).await {
-            None => return responder.abandoned(&proxy, &call.api),
-            Some(Err(refusal)) => return responder.refuse(&proxy, &call.api, &refusal),
-            Some(Ok(delivery)) => delivery,
-        };
+    let sent =
+        responder.unless_gone(pin!(proxy.dispatch(&call, || call.head.request(), None, &mut upload))).await;
+    let delivery = match sent {
+        Ok(delivery) => delivery,
+        Err(stop) => return responder.stop(&proxy, &call, stop),
+    };
     // Before a 101 the backend still reads requests, on a connection that may carry the front-proxy
     // certificate. Handing that to the client would let it be anyone.
     if delivery.head.status != StatusCode::SWITCHING_PROTOCOLS {
@@ -36,7 +37,7 @@ pub async fn open(proxy: Rc<Proxy>, call: Call, mut upload: Upload, mut responde
             &Refusal::BadRequest("an upgrade needs HTTP/1.1 and an Upgrade header"),
         );
     };
-    let (_, mut record) = responder.begin(&proxy, &call.api, Some(&load.target.backend.name), head, true);
+    let (_, mut record) = responder.begin(&proxy, &call, &load.target, head, true);
     if let Ok((client, backend)) = tokio::try_join!(client, backend) {
         let _counted = Gauged::new(&proxy.shared.metrics.tunnels);
         splice(client, backend, &mut record).await;

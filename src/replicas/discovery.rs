@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
-use super::api::{Api, ApiError};
+use super::api::Api;
 use super::endpoints;
 use crate::backend::Cluster;
 use crate::config::{BackendConfig, DiscoverySource, Endpoint};
@@ -32,7 +33,7 @@ pub async fn keep_discovering(cluster: &Cluster) {
         let answer = match &discovery.source {
             DiscoverySource::Dns(name) => resolve(name).await,
             DiscoverySource::Slices { namespace, service } => {
-                let listed = list(&mut api, namespace, service).await;
+                let listed = api.get(&slices_path(namespace, service)).await.map(|list| in_slices(&list));
                 api.note(listed.as_ref().err());
                 listed.map_err(|_| None)
             }
@@ -51,7 +52,7 @@ pub async fn keep_discovering(cluster: &Cluster) {
             }
         }
         let backend = |address: &SocketAddr| BackendConfig {
-            endpoint: Endpoint { host: address.ip().to_string(), port: address.port() },
+            endpoint: (*address).into(),
             server_name: discovery.server_name.clone(),
         };
         let next = Instant::now()
@@ -68,7 +69,7 @@ pub async fn keep_discovering(cluster: &Cluster) {
     }
 }
 
-async fn resolve(name: &Endpoint) -> Result<BTreeSet<SocketAddr>, Option<String>> {
+pub async fn resolve(name: &Endpoint) -> Result<BTreeSet<SocketAddr>, Option<String>> {
     match tokio::time::timeout(
         Duration::from_secs(10),
         tokio::net::lookup_host((name.host.as_str(), name.port)),
@@ -81,12 +82,14 @@ async fn resolve(name: &Endpoint) -> Result<BTreeSet<SocketAddr>, Option<String>
     }
 }
 
-async fn list(api: &mut Api, namespace: &str, service: &str) -> Result<BTreeSet<SocketAddr>, ApiError> {
+pub fn slices_path(namespace: &str, service: &str) -> String {
     let selector = format!("labelSelector=kubernetes.io%2Fservice-name%3D{service}");
-    let slices = api
-        .get(&format!("/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices?{selector}"))
-        .await?;
-    Ok(slices["items"].as_array().into_iter().flatten().flat_map(endpoints::in_slice).collect())
+    format!("/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices?{selector}")
+}
+
+/// The ready addresses in a list of EndpointSlices.
+pub fn in_slices(list: &Value) -> BTreeSet<SocketAddr> {
+    list["items"].as_array().into_iter().flatten().flat_map(endpoints::in_slice).collect()
 }
 
 const AT_FIRST: Duration = Duration::from_secs(1);

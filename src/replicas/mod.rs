@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::watch;
 
 use self::api::{Api, ApiError};
-pub use self::discovery::keep_discovering;
+pub use self::discovery::{in_slices, keep_discovering, resolve, slices_path};
 use self::endpoints::Publisher;
 use self::lease::Report;
 use self::peers::Peers;

@@ -9,7 +9,7 @@ use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, UnixListener};
 
 use super::{StartError, takeover};
-use crate::config::Config;
+use crate::config::{Config, DEFAULT_ADMIN_LISTEN};
 
 pub struct Listeners {
     pub clients: TcpListener,
@@ -37,7 +37,7 @@ impl Listeners {
 
 /// A second gateway on a host should start with no further flag, so the default port is not insisted on.
 pub fn bind_admin(wanted: Option<SocketAddr>) -> Result<Rc<TcpListener>, StartError> {
-    let address = wanted.unwrap_or((Ipv4Addr::LOCALHOST, DEFAULT_ADMIN_PORT).into());
+    let address = wanted.unwrap_or(DEFAULT_ADMIN_LISTEN);
     let listener = match bind(address) {
         Err(error) if wanted.is_none() && error.kind() == ErrorKind::AddrInUse => {
             tracing::warn!(%address, "the default admin port is taken; using a free one. Set --admin-listen to choose");
@@ -74,6 +74,5 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     TcpListener::from_std(socket.into())
 }
 
-const DEFAULT_ADMIN_PORT: u16 = 9643;
 /// Room for every node of the largest cluster to reconnect at once. The kernel caps it at `somaxconn`.
 const BACKLOG: i32 = 16_384;

@@ -109,7 +109,11 @@ async fn serve(
             listeners
         }
     };
-    let _ = admin.serving.set(Serving { roster: roster.clone(), workers: workers.handles() });
+    let _ = admin.serving.set(Serving {
+        cluster: cluster.clone(),
+        roster: roster.clone(),
+        workers: workers.handles(),
+    });
     tracing::info!(listen = %listeners.clients.local_addr()?, workers = config.workers, version = env!("CARGO_PKG_VERSION"), "serving");
 
     let mut reloader = Reloader { sources, config, keys, cluster: &cluster, shared: &shared, logger };
@@ -132,6 +136,7 @@ async fn serve(
         () = stopped => {}
         () = takeover::offer(&listeners) => admin_task.shutdown().await,
         () = workers.keep_accepting(&listeners.clients, &shared, &roster) => {}
+        () = admin.keep_history(roster.clone()) => {}
         () = reloader.keep_reloading(reload) => {}
         () = shedding::keep_shedding(&shared.homes, &replica, &roster) => {}
     }
@@ -163,7 +168,7 @@ async fn drain(workers: &Workers, shared: &Shared, period: Duration) {
     }
 }
 
-fn local_runtime() -> std::io::Result<LocalRuntime> {
+pub fn local_runtime() -> std::io::Result<LocalRuntime> {
     Builder::new_current_thread().enable_all().build_local(LocalOptions::default())
 }
 

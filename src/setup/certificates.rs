@@ -88,6 +88,6 @@ pub fn names_in(path: &Path) -> Result<Vec<String>, String> {
     Ok(names.iter().flat_map(|names| &names.value.general_names).filter_map(name).collect())
 }
 
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
+pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
     pem::certificates(files::read(path)?.as_bytes()).map_err(|unusable| unusable.at(path))
 }

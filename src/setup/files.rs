@@ -12,6 +12,10 @@ pub fn read(path: &Path) -> Result<String, String> {
     fs::read_to_string(path).map_err(|error| format!("cannot read {}: {error}", path.display()))
 }
 
+pub fn make_folder(path: &Path) -> Result<(), String> {
+    fs::create_dir_all(path).map_err(|error| format!("cannot make {}: {error}", path.display()))
+}
+
 /// To be asked of every file before the first is written, so that a refusal leaves nothing half done.
 pub fn check_free(path: &Path, force: bool) -> Result<(), String> {
     if force || path.symlink_metadata().is_err() { Ok(()) } else { Err(exists(path)) }

@@ -28,11 +28,8 @@ pub fn read(dir: &Path, knows_others: bool) -> Result<Draft, String> {
     );
 
     // Clients dial the port of controlPlaneEndpoint, unless the apiserver on this host has that port.
-    let admin = dir.join("admin.conf");
-    let server = files::read(&admin).and_then(|text| super::kubeconfig::server(&admin, &text, None));
-    let port = server
+    let port = super::kubeconfig::endpoint(&dir.join("admin.conf"))
         .ok()
-        .and_then(|url| Endpoint::parse(&url).ok())
         .map(|endpoint| endpoint.port)
         .filter(|port| *port != own.port);
     draft.listen = format!("0.0.0.0:{}", port.unwrap_or(8443));

@@ -2,10 +2,17 @@
 
 use std::path::Path;
 
+use crate::config::Endpoint;
 use crate::config::yaml::{self, Node};
 
+/// Where a kubeconfig leads.
+pub fn endpoint(path: &Path) -> Result<Endpoint, String> {
+    let url = server(path, &super::files::read(path)?, None)?;
+    Endpoint::parse(&url).map_err(|_| format!("{}: its server is not https://HOST:PORT", path.display()))
+}
+
 /// The server of `cluster`, or else of the current context's cluster, or else of the only one.
-pub fn server(path: &Path, text: &str, cluster: Option<&str>) -> Result<String, String> {
+fn server(path: &Path, text: &str, cluster: Option<&str>) -> Result<String, String> {
     let root = yaml::parse_alone(path, text)?;
     let entries = |list: &str| root.at(&[list]).map_or(&[][..], Node::items);
     let named =

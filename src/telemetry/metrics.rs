@@ -39,6 +39,8 @@ pub struct Metrics {
     pub tasks: IntGauge,
     backend_ready: IntGaugeVec,
     backend_front_proxy: IntGaugeVec,
+    backend_drained: IntGaugeVec,
+    backend_open_requests: IntGaugeVec,
     backend_watches: IntGaugeVec,
     backend_connections: IntGaugeVec,
     backend_ejections: IntCounterVec,
@@ -51,6 +53,8 @@ pub struct Metrics {
 pub struct BackendMetrics {
     pub ready: IntGauge,
     pub front_proxy: IntGauge,
+    pub drained: IntGauge,
+    pub open_requests: IntGauge,
     pub watches: IntGauge,
     pub connections: IntGauge,
     pub ejections: IntCounter,
@@ -146,6 +150,12 @@ impl Metrics {
                 "1 if the backend accepts the identities that the gateway asserts.",
                 backend,
             )?,
+            backend_drained: gauges("backend_drained", "1 if an operator has drained the backend.", backend)?,
+            backend_open_requests: gauges(
+                "backend_open_requests",
+                "Requests, watches and tunnels that are open on the backend.",
+                backend,
+            )?,
             backend_watches: gauges("backend_watches", "Client watches on the backend.", backend)?,
             backend_connections: gauges("backend_connections", "Open connections to the backend.", backend)?,
             backend_ejections: counters(
@@ -174,11 +184,13 @@ impl Metrics {
         for (counters, values) in [
             (&self.goaways, "chance overload replicas certificate idle drain"),
             (&self.replays, "unreachable refused lost shutting_down token front_proxy missing_api"),
-            (&self.refusals, "unavailable lost"),
+            (&self.refusals, "unavailable lost too_many"),
             (&self.watch_moves, "broken ended unready drained expired rebalance"),
             (&self.watch_ends, "client timeout expired no_backend"),
             (&self.watch_refreshes, "fresh stale"),
             (&self.reloads, "ok failed"),
+            (&self.limit_hits, "connections"),
+            (&self.rejected_certificates, "expired untrusted"),
         ] {
             values.split(' ').for_each(|value| drop(counters.with_label_values(&[value])));
         }
@@ -188,6 +200,8 @@ impl Metrics {
         BackendMetrics {
             ready: self.backend_ready.with_label_values(&[name]),
             front_proxy: self.backend_front_proxy.with_label_values(&[name]),
+            drained: self.backend_drained.with_label_values(&[name]),
+            open_requests: self.backend_open_requests.with_label_values(&[name]),
             watches: self.backend_watches.with_label_values(&[name]),
             connections: self.backend_connections.with_label_values(&[name]),
             ejections: self.backend_ejections.with_label_values(&[name]),
@@ -199,9 +213,14 @@ impl Metrics {
 
     /// Drops the gauges of a backend that is no longer configured, so that no alert fires for it.
     pub fn forget_backend(&self, name: &str) {
-        for gauges in
-            [&self.backend_ready, &self.backend_front_proxy, &self.backend_watches, &self.backend_connections]
-        {
+        for gauges in [
+            &self.backend_ready,
+            &self.backend_front_proxy,
+            &self.backend_drained,
+            &self.backend_open_requests,
+            &self.backend_watches,
+            &self.backend_connections,
+        ] {
             // The only error is that the series is gone already.
             let _ = gauges.remove_label_values(&[name]);
         }
@@ -213,6 +232,16 @@ impl Metrics {
         TextEncoder::new().encode(&self.registry.gather(), &mut text)?;
         Ok(text)
     }
+}
+
+/// Over all its labels.
+pub fn total(counters: &IntCounterVec) -> u64 {
+    let families = counters.collect();
+    families
+        .iter()
+        .flat_map(|family| family.get_metric())
+        .map(|series| series.get_counter().get_value() as u64)
+        .sum()
 }
 
 impl Gauged {

@@ -1,10 +1,11 @@
 //! Metrics and logs.
 
+pub mod callers;
 pub mod log;
 mod metrics;
 mod record;
 mod series;
 
-pub use metrics::{BackendMetrics, Gauged, Metrics};
+pub use metrics::{BackendMetrics, Gauged, Metrics, total};
 pub use record::Record;
 pub use series::SeriesCache;

@@ -9,6 +9,7 @@ use http::{HeaderMap, Method, StatusCode, header};
 use super::log::ACCESS;
 use super::series::{Series, SeriesCache};
 use crate::api::call::ApiCall;
+use crate::text::{LONGEST_FIELD, clip};
 
 /// The log line is written on drop, so that a cancelled request has one too.
 pub struct Record {
@@ -45,7 +46,7 @@ impl Record {
         headers: &HeaderMap,
     ) {
         let agent = headers.get(header::USER_AGENT).map(|agent| String::from_utf8_lossy(agent.as_bytes()));
-        let clipped = |text: &str| text[..text.floor_char_boundary(1024)].to_owned();
+        let clipped = |text: &str| clip(text, LONGEST_FIELD).to_owned();
         self.line = Some(Box::new(AccessLine {
             client,
             user: clipped(user),

@@ -44,7 +44,7 @@ pub enum ChainError {
 }
 
 impl Authorities {
-    pub(super) fn new(certificates: Vec<CertificateDer<'static>>) -> Result<Self, webpki::Error> {
+    pub(crate) fn new(certificates: Vec<CertificateDer<'static>>) -> Result<Self, webpki::Error> {
         let anchor = |der| webpki::anchor_from_trusted_cert(der).map(|anchor| anchor.to_owned());
         let anchors = certificates.iter().map(anchor).collect::<Result<_, _>>()?;
         Ok(Self { certificates, anchors })

@@ -6,7 +6,7 @@ pub(crate) mod pem;
 mod pki;
 
 use std::sync::{Arc, LazyLock};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustls::CipherSuite;
 use rustls::crypto::CryptoProvider;
@@ -21,8 +21,13 @@ pub fn unix_now() -> UnixSeconds {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |elapsed| elapsed.as_secs() as i64)
 }
 
+pub fn date(time: UnixSeconds) -> impl std::fmt::Display {
+    // The formatter takes no year beyond 9999, and neither does a certificate.
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(time.clamp(0, 253_402_300_799) as u64))
+}
+
 /// aws-lc-rs, because ring cannot verify P-521. AES-128-GCM comes first, as it does in Go.
-static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+pub(crate) static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
     let mut provider = rustls::crypto::aws_lc_rs::default_provider();
     provider.cipher_suites.sort_by_key(|suite| {
         !matches!(

@@ -1,7 +1,6 @@
 //! The six key files, checked and made into TLS configurations.
 
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
 
 use aws_lc_rs::digest;
 use rustls::pki_types::CertificateDer;
@@ -156,10 +155,7 @@ impl Pki {
     pub fn expired(&self, now: UnixSeconds) -> Problems {
         let mut problems = Problems::default();
         for Expiry { not_after, file, .. } in self.expiries.iter().filter(|expiry| expiry.not_after < now) {
-            let date = humantime::format_rfc3339_seconds(
-                UNIX_EPOCH + Duration::from_secs((*not_after).max(0) as u64),
-            );
-            let fault = format!("{} expired at {date}", file.path.display());
+            let fault = format!("{} expired at {}", file.path.display(), super::date(*not_after));
             problems.add(&file.origin, file.key, fault, "renew it, for instance with `kubeadm certs renew`");
         }
         problems

@@ -6,13 +6,7 @@ use evenkeel::config::{KEYS, LIMIT_KEYS, MATCH_KEYS, RULE_KEYS, Sources};
 use lab::pki::{Credential, KeyKind, Pki, Template, pem};
 use lab::sandbox::{self, Finished, Sandbox};
 
-use crate::rig::{BINARY, Scripted};
-
-async fn evenkeel(sandbox: &Sandbox, args: &[&str]) -> Finished {
-    let mut command = sandbox.command(BINARY);
-    command.args(args);
-    sandbox::run(command).await
-}
+use crate::rig::{BINARY, Scripted, evenkeel};
 
 async fn check(sandbox: &Sandbox) -> Finished {
     evenkeel(sandbox, &["check", "--pki-dir", "pki", "--listen", "127.0.0.1:1", "--backend", "127.0.0.1:2"])

@@ -7,12 +7,18 @@ use lab::client::{Client, Reply};
 use lab::control_plane::ControlPlane;
 use lab::gateway::{Gateway, Launch};
 use lab::pki::Pki;
-use lab::sandbox::Sandbox;
+use lab::sandbox::{self, Finished, Sandbox};
 use lab::sim::{Answer, Seen, Sim, SimCluster};
 use serde_json::{Value, json};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_evenkeel");
 pub const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
+
+pub async fn evenkeel(sandbox: &Sandbox, args: &[&str]) -> Finished {
+    let mut command = sandbox.command(BINARY);
+    command.args(args);
+    sandbox::run(command).await
+}
 
 /// A gateway for all of a control plane's apiservers.
 pub fn before(plane: &ControlPlane) -> Launch {

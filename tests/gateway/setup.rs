@@ -3,18 +3,16 @@
 use std::os::unix::fs::PermissionsExt;
 
 use lab::client::Dial;
-use lab::control_plane::{ControlPlane, kubeadm};
+use lab::control_plane::{Components, ControlPlane, kubeadm};
 use lab::haproxy::HaProxy;
 use lab::parts;
 use lab::pki::Pki;
-use lab::sandbox::{self, Finished, Port, Sandbox};
+use lab::sandbox::{self, Finished, Port, Sandbox, Signal};
 
 use crate::rig::{BINARY, whoami};
 
 async fn evenkeel(sandbox: &Sandbox, args: &str) -> Finished {
-    let mut command = sandbox.command(BINARY);
-    command.args(args.split(' '));
-    sandbox::run(command).await
+    crate::rig::evenkeel(sandbox, &args.split(' ').collect::<Vec<_>>()).await
 }
 
 fn mode(path: std::path::PathBuf) -> u32 {
@@ -57,6 +55,48 @@ async fn an_haproxy_config_becomes_a_gateway_with_its_own_certificates_that_kube
         [0o600; 3]
     );
     assert_eq!(std::fs::read_dir(sandbox.path("own")).unwrap().count(), 5);
+}
+
+/// The five commands of `docs/from-haproxy.md`. There is no systemd here, so the test stops and starts
+/// the processes, the gateway by its unit's own command line.
+#[tokio::test]
+async fn five_commands_put_the_gateway_in_haproxys_place_with_the_components_behind_it() {
+    let plane = ControlPlane::start().await;
+    let mut haproxy = HaProxy::start(&plane.sandbox, &plane.pki, &plane.addresses()).await;
+    let (sandbox, address) = (&plane.sandbox, haproxy.address());
+    std::fs::write(sandbox.path("haproxy.cfg"), HaProxy::config(address, &plane.addresses())).unwrap();
+    let kubeconfigs = ["controller-manager", "scheduler"].map(|name| sandbox.path(format!("{name}.conf")));
+    for path in &kubeconfigs {
+        let user = path.file_stem().unwrap().to_str().unwrap();
+        std::fs::rename(kubeadm::kubeconfig(sandbox, user, plane.addresses()[0]).await, path).unwrap();
+    }
+
+    let init = "init --haproxy haproxy.cfg --kubeadm-dir . --output etc/evenkeel.yaml --print systemd";
+    let unit = evenkeel(sandbox, init).await.ok();
+    haproxy.process.signal(Signal::TERM);
+    haproxy.process.exit().await;
+    let start: Vec<_> =
+        unit.lines().find_map(|line| line.strip_prefix("ExecStart=")).unwrap().split(' ').collect();
+    let gateway = sandbox.spawn("gateway", sandbox.command(start[0]).args(&start[1..]));
+    gateway.logs("serving listen").await;
+    evenkeel(
+        sandbox,
+        &format!("kubeconfig controller-manager.conf scheduler.conf --server {address} --in-place"),
+    )
+    .await
+    .ok();
+    let mut components = Components::start_with(&plane, kubeconfigs).await;
+
+    components.assert_still_leading(&plane.direct()).await;
+    let admin = gateway.logs("admin listener is up").await;
+    let status =
+        evenkeel(sandbox, &format!("status --admin-listen {}", admin.rsplit('=').next().unwrap())).await.ok();
+    for caller in ["system:kube-scheduler", "system:kube-controller-manager"] {
+        assert!(status.contains(caller), "{status}");
+    }
+    let doctor =
+        "doctor --config etc/evenkeel.yaml --kubeconfig scheduler.conf --kubeconfig controller-manager.conf";
+    assert!(evenkeel(sandbox, doctor).await.ok().contains("2 kubeconfigs lead to the gateway"));
 }
 
 #[tokio::test]
@@ -121,6 +161,8 @@ async fn nothing_is_replaced_unless_asked_and_a_refusal_writes_nothing() {
         evenkeel(&sandbox, &format!("{command} --force")).await.ok();
         assert_ne!(std::fs::read_to_string(sandbox.path(file)).unwrap(), "precious");
     }
+    assert!(!evenkeel(&sandbox, "kubeconfig kubeconfig missing --server b:2 --in-place").await.success);
+    assert!(std::fs::read_to_string(sandbox.path("kubeconfig")).unwrap().contains("a:1"));
     assert!(!evenkeel(&sandbox, "certs --ca-dir pki --output ./pki --force").await.success);
 }
 

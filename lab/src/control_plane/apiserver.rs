@@ -55,12 +55,16 @@ impl Apiserver {
 
     /// Returns when it is ready.
     pub async fn start(&mut self) {
+        self.start_for(self.client()).await;
+    }
+
+    /// As `start`, for flags under which the usual client cannot ask whether it is ready.
+    pub async fn start_for(&mut self, client: Client) {
         self.audit_log = self.sandbox.fresh_path("audit.log");
         let name = |flag: &str| flag.split('=').next().unwrap().to_owned();
         let mut flags = self.default_flags();
         flags.retain(|default| self.flags.iter().all(|flag| name(flag) != name(default)));
         let mut command = self.sandbox.command(parts::program(&self.part, "kube-apiserver"));
-        let client = self.client();
         let process =
             self.process.insert(self.sandbox.spawn("kube-apiserver", command.args(flags).args(&self.flags)));
         crate::until("the apiserver is ready", async || {

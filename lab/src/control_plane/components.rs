@@ -1,6 +1,7 @@
 //! A real controller-manager and scheduler. Each exits if it loses its lease.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 
 use super::{ControlPlane, kubeadm};
 use crate::client::Client;
@@ -17,8 +18,13 @@ const NAMES: [&str; 2] = ["controller-manager", "scheduler"];
 impl Components {
     /// Returns when both have won their leases through `server`.
     pub async fn start(plane: &ControlPlane, server: SocketAddr) -> Self {
-        let spawn = async |name: &str, flags: &[String]| {
-            let kubeconfig = kubeadm::kubeconfig(&plane.sandbox, name, server).await;
+        let kubeconfig = |name| kubeadm::kubeconfig(&plane.sandbox, name, server);
+        Self::start_with(plane, [kubeconfig(NAMES[0]).await, kubeconfig(NAMES[1]).await]).await
+    }
+
+    /// With the controller-manager's kubeconfig and the scheduler's.
+    pub async fn start_with(plane: &ControlPlane, [manager, scheduler]: [PathBuf; 2]) -> Self {
+        let spawn = |name: &str, kubeconfig: PathBuf, flags: &[String]| {
             let mut command =
                 plane.sandbox.command(parts::program(&plane.servers[0].part, &format!("kube-{name}")));
             command
@@ -38,7 +44,7 @@ impl Components {
             // No kubelet renews the lease of a node here.
             "--node-monitor-grace-period=1h".to_owned(),
         ];
-        let processes = [spawn(NAMES[0], &manager_flags).await, spawn(NAMES[1], &[]).await];
+        let processes = [spawn(NAMES[0], manager, &manager_flags), spawn(NAMES[1], scheduler, &[])];
         // It gives up if a single write fails while it is starting its controllers.
         let (client, mut accounts, mut steady) = (plane.direct(), 0, 0);
         crate::until("the controllers have started", async || {

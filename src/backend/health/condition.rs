@@ -26,7 +26,6 @@ pub enum Condition {
 }
 
 impl Condition {
-    /// Reads an answer from `/readyz`, which lists a failed check as `[-]name failed: ...`.
     pub fn from_readyz(status: StatusCode, body: &[u8]) -> Self {
         if status.is_success() {
             return Self::Ready;
@@ -34,8 +33,7 @@ impl Condition {
             return Self::Gateway;
         }
         let body = String::from_utf8_lossy(body);
-        let failed: Vec<_> =
-            body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).take(8).collect();
+        let failed = failed_checks(&body);
         if failed.contains(&"shutdown") {
             Self::Stopping
         } else if failed.iter().any(|check| check.starts_with("poststarthook/")) {
@@ -62,6 +60,11 @@ impl Condition {
     pub(super) fn passes_needed(&self) -> u32 {
         if matches!(self, Self::NotReady(_) | Self::Unresponsive) { 3 } else { 1 }
     }
+}
+
+/// The first few in an answer from `/readyz`, which lists each as `[-]name failed: ...`.
+pub fn failed_checks(body: &str) -> Vec<&str> {
+    body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).take(8).collect()
 }
 
 impl fmt::Display for Condition {

@@ -12,6 +12,7 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
 use rustls::ClientConfig;
+use rustls::pki_types::CertificateDer;
 use tokio::task::JoinSet;
 
 use crate::backend::dial::dial;
@@ -21,11 +22,14 @@ use crate::telemetry::Gauged;
 pub struct Line {
     sender: SendRequest<Full<Bytes>>,
     driver: JoinSet<()>,
+    /// The backend's own.
+    pub certificate: Option<CertificateDer<'static>>,
 }
 
 impl Line {
     pub async fn open(backend: &Backend, tls: Arc<ClientConfig>) -> Result<Self, DialError> {
         let stream = dial(backend, tls).await?;
+        let certificate = stream.get_ref().1.peer_certificates().and_then(|chain| chain.first().cloned());
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await.map_err(broken)?;
         let (mut driver, counted) = (JoinSet::new(), Gauged::new(&backend.metrics.connections));
         driver.spawn_local(async move {
@@ -33,7 +37,7 @@ impl Line {
             let _ = connection.await;
             drop(counted);
         });
-        Ok(Self { sender, driver })
+        Ok(Self { sender, driver, certificate })
     }
 
     pub async fn call(

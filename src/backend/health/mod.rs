@@ -7,9 +7,9 @@ mod line;
 mod probe;
 mod vet;
 
-pub use condition::Condition;
+pub use condition::{Condition, failed_checks};
 pub use line::Line;
 pub use probe::PROBE_HEADER;
 pub(super) use probe::keep_probing;
-pub use vet::Pass;
+pub use vet::{Failed, NAMES_PATH, Pass, vet};
 pub(super) use vet::{YOUNG, keep_vetting};

@@ -32,7 +32,7 @@ pub struct Pass {
     pub(in crate::backend) knows_headers: bool,
 }
 
-enum Failed {
+pub enum Failed {
     /// The backend has said no.
     Rejected(String),
     /// It has not said; an earlier pass stands.
@@ -117,7 +117,7 @@ fn record(pass: &mut Result<Arc<Pass>, Arc<str>>, outcome: Result<Pass, Failed>)
     };
 }
 
-async fn vet(
+pub async fn vet(
     backend: &Backend,
     identity: &config::Identity,
     pki: &Arc<Pki>,
@@ -203,7 +203,8 @@ impl From<DialError> for Failed {
     }
 }
 
-const NAMES_PATH: &str = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
+/// Where apiservers publish the CAs and the headers that they trust.
+pub const NAMES_PATH: &str = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
 
 /// For this long after a change of condition, the check is repeated every second.
 pub const YOUNG: Duration = Duration::from_secs(10);

@@ -15,6 +15,7 @@ mod stream;
 mod warm;
 
 use std::cell::OnceCell;
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -55,12 +56,11 @@ pub async fn start(proxy: Rc<Proxy>, call: Call, mut responder: Responder) {
     let with_bookmarks = request.first_target(&call.head.uri).and_then(|target| call.head.get(&target));
     let first = || with_bookmarks.clone().unwrap_or_else(|| call.head.request());
     let from = if let Start::After(version) = request.start { Some(version) } else { None };
-    let mut delivery =
-        match responder.unless_gone(proxy.dispatch(&call, first, from, &mut Upload::none())).await {
-            None => return responder.abandoned(&proxy, &call.api),
-            Some(Err(refusal)) => return responder.refuse(&proxy, &call.api, &refusal),
-            Some(Ok(delivery)) => delivery,
-        };
+    let sent = responder.unless_gone(pin!(proxy.dispatch(&call, first, from, &mut Upload::none()))).await;
+    let mut delivery = match sent {
+        Ok(delivery) => delivery,
+        Err(stop) => return responder.stop(&proxy, &call, stop),
+    };
     let Some(body) = delivery.rest.take_if(|_| delivery.head.status == StatusCode::OK) else {
         return plain::relay(&proxy, &call, delivery, Upload::none(), responder).await;
     };
@@ -78,9 +78,7 @@ pub async fn start(proxy: Rc<Proxy>, call: Call, mut responder: Responder) {
     // A copy, because the original would keep all the response's headers alive.
     let content_type =
         head.headers.get(header::CONTENT_TYPE).and_then(|value| value.as_bytes().try_into().ok());
-    let (Some(sink), record) =
-        responder.begin(&proxy, &call.api, Some(&load.target.backend.name), head, false)
-    else {
+    let (Some(sink), record) = responder.begin(&proxy, &call, &load.target, head, false) else {
         return;
     };
     let drawn = || DRAWN_TIMEOUT.start + (DRAWN_TIMEOUT.end - DRAWN_TIMEOUT.start).mul_f32(fastrand::f32());

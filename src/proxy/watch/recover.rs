@@ -76,7 +76,9 @@ impl Relay {
         let condition = stream.load.target.member().condition.clone();
         // A stopping apiserver waits a minute for its watches, so they leave even with nowhere to go.
         let is_exiting = condition == Condition::Down(DialError::Refused);
-        if !is_exiting && self.watch.proxy.able_targets(&self.watch.call).is_empty() {
+        // A drain has to end too.
+        let may_stay = !is_exiting && !stream.load.target.member().drained;
+        if may_stay && self.watch.proxy.able_targets(&self.watch.call).is_empty() {
             return Ok(stream);
         }
         // A reload ends nothing, so a watch that cannot leave a removed backend stays there.

@@ -11,6 +11,7 @@ use http::StatusCode;
 
 use super::Watch;
 use super::stream::{Item, Stream};
+use crate::api::answer::AUDIT_ID;
 use crate::api::version::Version;
 use crate::api::watch::{Event, EventKind, WatchRequest, list_version};
 use crate::backend::{Listing, Load, Target};
@@ -52,7 +53,7 @@ impl Watch {
     pub(super) async fn first_bookmark(&self, target: &Rc<Target>, path: &str) -> Result<Version, Untold> {
         let mut request =
             self.call.head.get(path).filter(|_| self.caller_is_current()).ok_or(Untold::Never)?;
-        request.headers_mut().remove("audit-id");
+        request.headers_mut().remove(AUDIT_ID);
         let answer = self
             .proxy
             .attempt(target, &self.call, request, &mut Upload::none())
@@ -63,9 +64,7 @@ impl Watch {
         {
             return Err(answer.head.status.into());
         }
-        let mut load = Load::request(target.clone());
-        load.lift();
-        let mut stream = Stream::new(self, answer.body, load, false);
+        let mut stream = Stream::new(self, answer.body, Load::weightless(target.clone()), false);
         let Item::Event(frame) = poll_fn(|cx| stream.poll_item(cx)).await else { return Err(Untold::NotNow) };
         let event = self.encoding.and_then(|encoding| Event::parse(encoding, &frame)).ok_or(Untold::Never)?;
         match event.kind {

@@ -1,0 +1,25 @@
+//! Headless Chromium, which can reach nothing but loopback.
+
+use std::path::Path;
+
+use crate::parts;
+use crate::sandbox::{self, Sandbox};
+
+/// It leads to loopback, as a name does that an attacker has rebound.
+pub const REBOUND: &str = "rebound.example";
+
+/// The page's markup once its scripts have run.
+pub async fn visit(sandbox: &Sandbox, url: &str, screenshot: Option<&Path>) -> String {
+    let mut command = sandbox.command(parts::program("chromium", "chromium"));
+    command
+        .args(["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--no-proxy-server"])
+        .args(["--disable-background-networking", "--disable-component-update", "--disable-sync"])
+        .args(["--disable-dev-shm-usage", "--hide-scrollbars", "--window-size=1200,872"])
+        .arg(format!("--host-resolver-rules=MAP {REBOUND} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"))
+        .arg(format!("--user-data-dir={}", sandbox.fresh_path("chromium").display()))
+        // It will not start as root otherwise.
+        .args(rustix::process::geteuid().is_root().then_some("--no-sandbox"))
+        .args(screenshot.map(|path| format!("--screenshot={}", path.display())))
+        .args(["--virtual-time-budget=900", "--dump-dom", url]);
+    sandbox::run(command).await.ok()
+}

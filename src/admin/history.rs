@@ -1,0 +1,87 @@
+//! The last ten minutes, for the status page.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde::Serialize;
+
+use super::report::{BackendSample, Change, Health, Sample};
+use crate::backend::{BackendId, Roster};
+use crate::telemetry::{Metrics, total};
+use crate::tls::UnixSeconds;
+
+#[derive(Default)]
+pub struct History {
+    samples: VecDeque<Sample>,
+    changes: VecDeque<Change>,
+    /// As of the last change, and the last sample.
+    health: HashMap<BackendId, Health>,
+    requests: HashMap<BackendId, u64>,
+    totals: [u64; 3],
+}
+
+/// The oldest comes first in each.
+#[derive(Serialize)]
+pub struct Excerpt<'a> {
+    samples: Vec<&'a Sample>,
+    changes: &'a VecDeque<Change>,
+}
+
+impl History {
+    pub fn note_changes(&mut self, roster: &Roster, time: UnixSeconds) {
+        let before = std::mem::take(&mut self.health);
+        for member in &roster.members {
+            let (backend, health) = (&member.backend, Health::of(member));
+            if before.get(&backend.id).is_some_and(|earlier| *earlier != health) {
+                let change = Change { time, backend: backend.name.to_string(), health: health.clone() };
+                keep_last(&mut self.changes, MOST_CHANGES, change);
+            }
+            self.health.insert(backend.id, health);
+        }
+    }
+
+    /// To be called once a second.
+    pub fn sample(&mut self, roster: &Roster, metrics: &Metrics, time: UnixSeconds) {
+        let before = std::mem::take(&mut self.requests);
+        let backends = roster.members.iter().map(|member| {
+            let (backend, requests) = (&member.backend, member.backend.requests.load(Relaxed));
+            self.requests.insert(backend.id, requests);
+            BackendSample {
+                name: backend.name.to_string(),
+                state: Health::of(member).state,
+                requests: requests - before.get(&backend.id).unwrap_or(&0),
+                watches: backend.watches() as u64,
+            }
+        });
+        let backends = backends.collect();
+        let totals = [&metrics.goaways, &metrics.watch_moves, &metrics.replays].map(total);
+        let [goaways, moves, replays] = std::array::from_fn(|index| totals[index] - self.totals[index]);
+        self.totals = totals;
+        keep_last(&mut self.samples, MOST_SAMPLES, Sample { time, backends, goaways, moves, replays });
+    }
+
+    pub fn requests_per_second(&self, backend: &str) -> f64 {
+        let recent = self.samples.iter().rev().take(RECENT);
+        let seconds = recent.len().max(1);
+        let own = recent.flat_map(|sample| &sample.backends).filter(|sample| sample.name == backend);
+        own.map(|sample| sample.requests).sum::<u64>() as f64 / seconds as f64
+    }
+
+    pub fn after(&self, time: UnixSeconds) -> Excerpt<'_> {
+        Excerpt {
+            samples: self.samples.iter().filter(|sample| sample.time > time).collect(),
+            changes: &self.changes,
+        }
+    }
+}
+
+fn keep_last<T>(list: &mut VecDeque<T>, most: usize, item: T) {
+    if list.len() == most {
+        list.pop_front();
+    }
+    list.push_back(item);
+}
+
+const MOST_SAMPLES: usize = 600;
+const MOST_CHANGES: usize = 100;
+const RECENT: usize = 10;

@@ -1,0 +1,54 @@
+//! The admin listener's connections.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use http::{HeaderValue, StatusCode, header};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+use tower::ServiceBuilder;
+use tower_http::set_header::SetResponseHeaderLayer;
+use tower_http::timeout::TimeoutLayer;
+
+use super::Admin;
+
+impl Admin {
+    /// Dropping the future closes its connections.
+    pub async fn serve(self: Rc<Self>, listener: Rc<TcpListener>) {
+        let mut connections = JoinSet::new();
+        loop {
+            let Ok((socket, peer)) = listener.accept().await else {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            while connections.try_join_next().is_some() {}
+            if connections.len() >= MOST_CONNECTIONS {
+                // A probe or a scrape can try again; those that hoard connections must not shut it out.
+                connections.shutdown().await;
+            }
+            let admin = self.clone();
+            let always =
+                |name, value| SetResponseHeaderLayer::overriding(name, HeaderValue::from_static(value));
+            let service = ServiceBuilder::new()
+                .layer(always(header::X_CONTENT_TYPE_OPTIONS, "nosniff"))
+                .layer(always(header::CACHE_CONTROL, "no-store"))
+                .layer(always(header::CONTENT_SECURITY_POLICY, POLICY))
+                .layer(TimeoutLayer::with_status_code(StatusCode::GATEWAY_TIMEOUT, TIMEOUT))
+                .service_fn(move |request| admin.clone().answer(request, peer.ip()));
+            let mut builder = http1::Builder::new();
+            builder.timer(TokioTimer::new()).header_read_timeout(TIMEOUT);
+            connections.spawn_local(
+                builder.serve_connection(TokioIo::new(socket), TowerToHyperService::new(service)),
+            );
+        }
+    }
+}
+
+/// The page shows what clients wrote. Even if that became markup, it could run and load nothing.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
+                      base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+const MOST_CONNECTIONS: usize = 64;
+const TIMEOUT: Duration = Duration::from_secs(10);

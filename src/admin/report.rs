@@ -1,0 +1,96 @@
+//! What `/status` and `/history` answer. `evenkeel status` and the status page read it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::backend::{Condition, Member};
+use crate::telemetry::callers::TopCaller;
+use crate::tls::UnixSeconds;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    pub version: String,
+    /// Why the gateway fails `/readyz`, if it does.
+    pub trouble: Option<String>,
+    pub clients: u64,
+    pub backends: Vec<BackendStatus>,
+    pub top_callers: Vec<TopCaller>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BackendStatus {
+    pub name: String,
+    #[serde(flatten)]
+    pub health: Health,
+    /// Over the last ten seconds, and without watches. So is the share, which is from 0 to 1.
+    pub requests_per_second: f64,
+    pub share: f64,
+    pub watches: u64,
+    /// Everything that is open there, watches included.
+    pub open: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Health {
+    pub state: State,
+    pub reason: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Ready,
+    /// In use, but only for tokens, or for want of a better one.
+    Degraded,
+    Drained,
+    Out,
+}
+
+/// One second.
+#[derive(Debug, Serialize)]
+pub struct Sample {
+    pub time: UnixSeconds,
+    pub backends: Vec<BackendSample>,
+    pub goaways: u64,
+    pub moves: u64,
+    pub replays: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct BackendSample {
+    pub name: String,
+    pub state: State,
+    pub requests: u64,
+    pub watches: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Change {
+    pub time: UnixSeconds,
+    pub backend: String,
+    #[serde(flatten)]
+    pub health: Health,
+}
+
+impl Health {
+    pub fn of(member: &Member) -> Self {
+        let condition = member.condition.to_string();
+        let (state, reason) = match (&member.pass, member.usable) {
+            _ if member.drained => (State::Drained, condition),
+            (_, false) => (State::Out, condition),
+            (Err(why), true) => (State::Degraded, why.to_string()),
+            (Ok(_), true) if member.condition == Condition::Ready => (State::Ready, condition),
+            (Ok(_), true) => (State::Degraded, condition),
+        };
+        Self { state, reason }
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}

@@ -1,0 +1,83 @@
+//! `evenkeel doctor`
+
+use std::io::Write;
+use std::path::{self, PathBuf};
+
+use super::{Format, Outcome, run};
+use crate::config::Endpoint;
+use crate::doctor::{Finding, Level, Patient, examine};
+use crate::setup::kubeconfig;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// The gateway, as clients reach it [default: the listen address]
+    #[arg(long, value_name = "URL", value_parser = Endpoint::parse)]
+    endpoint: Option<Endpoint>,
+    /// Where the components' kubeconfigs and manifests are [default: the folder above the client CA's]
+    #[arg(long, value_name = "DIR")]
+    kubeadm_dir: Option<PathBuf>,
+    /// A kubeconfig that has to lead to the gateway, in place of kubeadm's three; repeat it for each
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Vec<PathBuf>,
+    /// Lines of text, or JSON
+    #[arg(long, short, value_name = "FORMAT", default_value = "text")]
+    output: Format,
+    #[command(flatten)]
+    run: run::Args,
+}
+
+pub const EXAMPLES: &str = "\
+Examples:
+  evenkeel doctor --config /etc/evenkeel/evenkeel.yaml --endpoint https://lb.example:8443
+  evenkeel doctor --pki-dir /etc/kubernetes/pki --listen 10.0.0.1:8443 --backend 10.0.0.1 --output json
+
+It exits with status 1 if it finds an error, and with 0 if it has only warnings.";
+
+const METHOD: &str = "It reads as system:masters, through the front-proxy certificate, and changes nothing.";
+
+pub async fn run(args: &Args) -> Outcome {
+    let patient = patient(args)?;
+    let mut stdout = std::io::stdout();
+    if args.output == Format::Text {
+        writeln!(stdout, "{METHOD}\n")?;
+    }
+    let findings = examine(&patient).await?;
+    let count = |level| findings.iter().filter(|finding| finding.level == level).count();
+    let (errors, warnings) = (count(Level::Error), count(Level::Warning));
+    let report = match args.output {
+        Format::Json => serde_json::to_string_pretty(&serde_json::json!({
+            "method": METHOD,
+            "endpoint": patient.endpoint.map(|endpoint| format!("https://{endpoint}")),
+            "errors": errors,
+            "warnings": warnings,
+            "findings": findings,
+        }))?,
+        Format::Text => {
+            let lines: Vec<_> = findings.iter().map(Finding::to_string).collect();
+            format!("{}\n\nErrors: {errors}. Warnings: {warnings}.", lines.join("\n"))
+        }
+    };
+    writeln!(stdout, "{report}")?;
+    if errors == 0 { Ok(()) } else { Err("The cluster is not fit to be served as it is.".into()) }
+}
+
+fn patient(args: &Args) -> Result<Patient, Box<dyn std::error::Error>> {
+    let config = args.run.settings.load()?;
+    let above_the_keys = path::absolute(&config.pki.client_ca.path)?.ancestors().nth(2).map(PathBuf::from);
+    let kubeadm_dir = args.kubeadm_dir.clone().or(above_the_keys).unwrap_or_default();
+    let kubeconfigs = match args.kubeconfig.is_empty() {
+        true => ["controller-manager.conf", "scheduler.conf", "kubelet.conf"]
+            .map(|name| kubeadm_dir.join(name))
+            .into(),
+        false => args.kubeconfig.clone(),
+    };
+    let by_default = match config.listen.ip().is_unspecified() {
+        // kubeadm writes its controlPlaneEndpoint there.
+        true => kubeconfig::endpoint(&kubeadm_dir.join("admin.conf"))
+            .ok()
+            .filter(|admin| admin.port == config.listen.port()),
+        false => Some(config.listen.into()),
+    };
+    Ok(Patient { endpoint: args.endpoint.clone().or(by_default), config, kubeadm_dir, kubeconfigs })
+}

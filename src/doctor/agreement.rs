@@ -1,0 +1,174 @@
+//! Whether the apiservers are alike, so that it does not matter which of them a request reaches.
+
+use std::collections::BTreeSet;
+
+use base64::prelude::*;
+use futures_util::future::join_all;
+use http::Method;
+use serde_json::Value;
+
+use super::finding::{AFTER_THE_REST, Check, Finding};
+use super::server::Server;
+
+/// What one server has said.
+#[derive(Clone)]
+pub struct View<'a, T> {
+    pub name: &'a str,
+    pub value: T,
+}
+
+/// Pairs each server that differs from the most with one of those. Any that does not answer is noted.
+pub async fn compare<'a, T: Clone + PartialEq>(
+    check: &mut Check,
+    servers: &'a [Server],
+    ask: impl AsyncFn(&Server) -> Result<T, String>,
+) -> Vec<(View<'a, T>, View<'a, T>)> {
+    let mut views = Vec::new();
+    for (server, answer) in servers.iter().zip(join_all(servers.iter().map(|server| ask(server))).await) {
+        match answer {
+            Ok(value) => views.push(View { name: server.name(), value }),
+            Err(why) => check.not_made(server.name(), why, AFTER_THE_REST),
+        }
+    }
+    let backing = |view: &&View<'_, T>| views.iter().filter(|other| other.value == view.value).count();
+    let Some(usual) = views.iter().rev().max_by_key(backing) else { return Vec::new() };
+    views.iter().filter(|view| view.value != usual.value).map(|odd| (odd.clone(), usual.clone())).collect()
+}
+
+pub async fn cluster(servers: &[Server]) -> Vec<Finding> {
+    let mut check = Check::new("cluster");
+    let uid =
+        async |server: &Server| text(&server.get("/api/v1/namespaces/kube-system").await?["metadata"]["uid"]);
+    for (odd, usual) in compare(&mut check, servers, uid).await {
+        check.error(
+            odd.name,
+            format!(
+                "it belongs to another cluster than {}: their kube-system namespaces are {} and {}",
+                usual.name, odd.value, usual.value
+            ),
+            "remove it from the backends, or correct its --etcd-servers and --etcd-prefix",
+        );
+    }
+    check.or_passed("the apiservers belong to one cluster")
+}
+
+pub async fn service_account_keys(servers: &[Server]) -> Vec<Finding> {
+    const COPY: &str = "copy sa.key and sa.pub from a master that is right, and restart this apiserver";
+    let mut check = Check::new("service-account-keys");
+    for (odd, usual) in compare(&mut check, servers, key_ids).await {
+        let fault = format!(
+            "its service-account keys differ from those of {}, so tokens get \"Unauthorized\" at random",
+            usual.name
+        );
+        check.error(odd.name, fault, COPY);
+    }
+    for server in servers {
+        let Ok(accepted) = key_ids(server).await else { continue };
+        match signing_key_id(server).await {
+            Ok(signing) if accepted.contains(&signing) => {}
+            Ok(_) => check.error(
+                server.name(),
+                "it signs tokens with a service-account key that it does not accept itself",
+                COPY,
+            ),
+            Err(why) => check.not_made(
+                format!("the signing key of {}", server.name()),
+                why,
+                "run this again once a controller-manager has made the service account kube-system/default",
+            ),
+        }
+    }
+    let issuer =
+        async |server: &Server| text(&server.get("/.well-known/openid-configuration").await?["issuer"]);
+    // A server that does not answer has been noted once already.
+    for (odd, usual) in compare(&mut Check::new(""), servers, issuer).await {
+        let fault =
+            format!("its token issuer is {:?}, and that of {} is {:?}", odd.value, usual.name, usual.value);
+        check.warn(
+            odd.name,
+            fault,
+            "unless each accepts the other's too, give all the same --service-account-issuer",
+        );
+    }
+    check.or_passed("the apiservers sign and accept tokens with the same keys")
+}
+
+pub async fn versions(servers: &[Server]) -> Vec<Finding> {
+    let mut check = Check::new("version");
+    let version = async |server: &Server| text(&server.get("/version").await?["gitVersion"]);
+    for (odd, usual) in compare(&mut check, servers, version).await {
+        let fault = format!("it runs {}, and {} runs {}", odd.value, usual.name, usual.value);
+        check.warn(
+            odd.name,
+            fault,
+            "finish the upgrade; the gateway keeps each client to one release meanwhile",
+        );
+    }
+    check.or_passed("the apiservers run one version")
+}
+
+pub async fn served_apis(servers: &[Server]) -> Vec<Finding> {
+    let mut check = Check::new("apis");
+    for (odd, usual) in compare(&mut check, servers, resources).await {
+        let ways =
+            [("lacks", usual.value.difference(&odd.value)), ("adds", odd.value.difference(&usual.value))];
+        let described = ways.into_iter().filter_map(|(way, resources)| {
+            let resources: Vec<_> = resources.map(String::as_str).collect();
+            let (shown, rest) = resources.split_at(resources.len().min(5));
+            let rest = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+            (!shown.is_empty()).then(|| format!("{way} {}{rest}", shown.join(", ")))
+        });
+        let fault =
+            format!("compared with {}, it {}", usual.name, described.collect::<Vec<_>>().join("; it "));
+        check.warn(odd.name, fault, "give all the same --runtime-config and --feature-gates");
+    }
+    check.or_passed("the apiservers serve the same APIs")
+}
+
+/// A key's id is a hash of it.
+async fn key_ids(server: &Server) -> Result<BTreeSet<String>, String> {
+    items(&server.get("/openid/v1/jwks").await?["keys"]).map(|key| text(&key["kid"])).collect()
+}
+
+/// Only a token shows this. It is for an audience that nothing accepts, and is not stored.
+async fn signing_key_id(server: &Server) -> Result<String, String> {
+    const PATH: &str = "/api/v1/namespaces/kube-system/serviceaccounts/default/token?dryRun=All";
+    const REQUEST: &str = r#"{"spec":{"audiences":["evenkeel:doctor"],"expirationSeconds":600}}"#;
+    let answer = server.as_admin(Method::POST, PATH, "application/json", REQUEST).await?;
+    let header = answer["status"]["token"].as_str().and_then(|token| {
+        serde_json::from_slice::<Value>(&BASE64_URL_SAFE_NO_PAD.decode(token.split('.').next()?).ok()?).ok()
+    });
+    text(&header.unwrap_or_default()["kid"])
+}
+
+async fn resources(server: &Server) -> Result<BTreeSet<String>, String> {
+    // From 1.36 on, a server adds its peers' APIs unless it is told not to.
+    const ACCEPT: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList;profile=nopeer,\
+        application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,\
+        application/json;g=apidiscovery.k8s.io;v=v2beta1;as=APIGroupDiscoveryList";
+    let mut found = BTreeSet::new();
+    for path in ["/api", "/apis"] {
+        for group in items(&server.as_admin(Method::GET, path, ACCEPT, "").await?["items"]) {
+            let prefix =
+                group["metadata"]["name"].as_str().map(|name| format!("{name}/")).unwrap_or_default();
+            for version in items(&group["versions"]) {
+                for resource in items(&version["resources"]) {
+                    found.insert(format!(
+                        "{prefix}{}/{}",
+                        text(&version["version"])?,
+                        text(&resource["resource"])?
+                    ));
+                }
+            }
+        }
+    }
+    if found.is_empty() { Err("it has no aggregated discovery".into()) } else { Ok(found) }
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn text(value: &Value) -> Result<String, String> {
+    value.as_str().map(str::to_owned).ok_or_else(|| "its answer is not an apiserver's".into())
+}

@@ -1,0 +1,68 @@
+//! Whether the cluster's own components go through the gateway.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use super::NAME_THE_ENDPOINT;
+use super::finding::{Check, Finding};
+use crate::config::{BackendConfig, Endpoint};
+use crate::replicas::resolve;
+use crate::setup::{is_this_host, kubeconfig};
+
+pub async fn examine(
+    kubeconfigs: &[PathBuf],
+    endpoint: Option<&Endpoint>,
+    listen: SocketAddr,
+    backends: &[BackendConfig],
+) -> Vec<Finding> {
+    let mut check = Check::new("bypass");
+    let gateway = [Some(listen.into()), endpoint.cloned()];
+    let url = endpoint
+        .map_or(format!("https://ADDRESS:{}", listen.port()), |endpoint| format!("https://{endpoint}"));
+    for path in kubeconfigs {
+        let server = match kubeconfig::endpoint(path) {
+            Ok(server) => server,
+            Err(why) => {
+                check.not_made(
+                    path.display(),
+                    why,
+                    "run this as root on each master, or give --kubeadm-dir or --kubeconfig",
+                );
+                continue;
+            }
+        };
+        let repoint = format!(
+            "run `evenkeel kubeconfig {} --server {url} --in-place`, and restart its user",
+            path.display()
+        );
+        if is_among(&server, backends.iter().map(|backend| &backend.endpoint)).await {
+            let fault = format!(
+                "it bypasses the gateway for the apiserver {server}, which keeps that master hot and fails with it"
+            );
+            check.warn(path.display(), fault, repoint);
+        } else if !is_among(&server, gateway.iter().flatten()).await {
+            let fault = format!("it names {server}, which is not known to be the gateway");
+            check.warn(
+                path.display(),
+                fault,
+                format!("{repoint}; or if that is the gateway, {NAME_THE_ENDPOINT}"),
+            );
+        }
+    }
+    check.or_passed(format!("{} kubeconfigs lead to the gateway", kubeconfigs.len()))
+}
+
+/// A server on this host usually listens on all its addresses, so those count as one.
+async fn is_among(server: &Endpoint, candidates: impl Iterator<Item = &Endpoint>) -> bool {
+    let places = async |endpoint: &Endpoint| -> BTreeSet<_> {
+        let addresses = resolve(endpoint).await.unwrap_or_default();
+        addresses.iter().map(|address| Some(address.ip()).filter(|ip| !is_this_host(*ip))).collect()
+    };
+    for candidate in candidates.filter(|candidate| candidate.port == server.port) {
+        if candidate == server || !places(candidate).await.is_disjoint(&places(server).await) {
+            return true;
+        }
+    }
+    false
+}

@@ -1,0 +1,113 @@
+//! The gateway's own key files.
+
+use std::fmt::Display;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::{CertificateError, RootCertStore};
+
+use super::finding::{Check, Finding};
+use super::{NAME_THE_ENDPOINT, NO_ENDPOINT};
+use crate::config::{Endpoint, PkiFiles};
+use crate::setup::certificates::{certificates, names_in};
+use crate::tls::{KeyFiles, PROVIDER, Pki, date, unix_now};
+
+/// With the keys, if they are good enough to call the apiservers with.
+pub fn examine(files: &PkiFiles, endpoint: Option<&Endpoint>) -> (Vec<Finding>, Option<Arc<Pki>>) {
+    let mut check = Check::new("certificates");
+    let pki = KeyFiles::read(files).load().or_else(|problems| {
+        problems.iter().for_each(|problem| check.error(&problem.key, &problem.fault, &problem.remedy));
+        // A bad serving pair need not keep the other checks from being made.
+        let (serving_cert, serving_key) = (files.front_proxy_cert.clone(), files.front_proxy_key.clone());
+        KeyFiles::read(&PkiFiles { serving_cert, serving_key, ..files.clone() }).load()
+    });
+    let read = |path: &Path| certificates(path).unwrap_or_default();
+    for leaf in [&files.serving_cert.path, &files.front_proxy_cert.path] {
+        // Every link of a chain has to hold.
+        read(leaf).chunks(1).for_each(|link| check_dates(&mut check, &leaf.display(), link));
+    }
+    let mut bundles = vec![&files.client_ca.path, &files.backend_ca.path];
+    bundles.dedup();
+    bundles.iter().for_each(|bundle| check_dates(&mut check, &bundle.display(), &read(bundle)));
+
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(bundles.iter().flat_map(|bundle| read(bundle)));
+    if let [leaf, intermediates @ ..] = &read(&files.serving_cert.path)[..] {
+        check_serving(&mut check, files, leaf, intermediates, &roots, endpoint);
+    }
+    let passed = format!("they match their keys, fit the endpoint, and last more than {SOON_DAYS} days");
+    (check.or_passed(passed), pki.ok().map(Arc::new))
+}
+
+/// A bundle is of use until its last certificate expires.
+pub fn check_dates(check: &mut Check, subject: &impl Display, bundle: &[CertificateDer<'_>]) {
+    const RENEW: &str = "renew it, for instance with `kubeadm certs renew` or `evenkeel certs --force`";
+    let parsed = bundle.iter().filter_map(|der| x509_parser::parse_x509_certificate(der).ok());
+    let periods = parsed.map(|(_, parsed)| [parsed.validity().not_after, parsed.validity().not_before]);
+    match (periods.map(|period| period.map(|time| time.timestamp())).max(), unix_now()) {
+        (Some([end, _]), now) if end < now => {
+            check.error(subject, format!("it expired at {}", date(end)), RENEW)
+        }
+        (Some([_, start]), now) if start > now => {
+            check.error(
+                subject,
+                format!("it is not valid before {}", date(start)),
+                "check this host's clock",
+            );
+        }
+        (Some([end, _]), now) if end < now + SOON_DAYS * 86_400 => {
+            check.warn(subject, format!("it expires soon, at {}", date(end)), RENEW);
+        }
+        _ => {}
+    }
+}
+
+fn check_serving(
+    check: &mut Check,
+    files: &PkiFiles,
+    leaf: &CertificateDer<'_>,
+    intermediates: &[CertificateDer<'_>],
+    roots: &RootCertStore,
+    endpoint: Option<&Endpoint>,
+) {
+    const REISSUE: &str = "issue one with `evenkeel certs`";
+    let path = &files.serving_cert.path;
+    let Ok(leaf) = ParsedCertificate::try_from(leaf) else {
+        return check.error(
+            path.display(),
+            "it is not an X.509 v3 certificate that a server can use",
+            REISSUE,
+        );
+    };
+    let algorithms = PROVIDER.signature_verification_algorithms.all;
+    match verify_server_cert_signed_by_trust_anchor(&leaf, roots, intermediates, UnixTime::now(), algorithms)
+    {
+        Err(rustls::Error::InvalidCertificate(
+            CertificateError::UnknownIssuer | CertificateError::BadSignature,
+        )) => {
+            let fault = format!("it comes from another CA than {}", files.backend_ca.path.display());
+            check.error(path.display(), fault, REISSUE);
+        }
+        // The dates have been reported.
+        Ok(())
+        | Err(rustls::Error::InvalidCertificate(
+            CertificateError::ExpiredContext { .. } | CertificateError::NotValidYetContext { .. },
+        )) => {}
+        Err(error) => check.error(path.display(), format!("a client would refuse it: {error}"), REISSUE),
+    }
+    let Some(Endpoint { host, .. }) = endpoint else {
+        return check.not_made(format!("the names in {}", path.display()), NO_ENDPOINT, NAME_THE_ENDPOINT);
+    };
+    if !ServerName::try_from(host.as_str()).is_ok_and(|name| verify_server_name(&leaf, &name).is_ok()) {
+        check.error(
+            path.display(),
+            format!("it lacks the name {host}, and is for [{}]", names_in(path).unwrap_or_default().join(", ")),
+            format!("add it to kubeadm's apiServer.certSANs and issue it again, or use `evenkeel certs --san {host}`"),
+        );
+    }
+}
+
+const SOON_DAYS: i64 = 30;

@@ -1,0 +1,144 @@
+//! One apiserver, as the doctor calls it.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, header};
+use rustls::client::ResolvesClientCert;
+use rustls::sign::CertifiedKey;
+use rustls::{ClientConfig, SignatureScheme};
+use serde_json::Value;
+use tokio::time::timeout;
+
+use crate::api::review;
+use crate::backend::{Backend, DialError, Line, PROBE_HEADER};
+use crate::config::{BackendConfig, Config};
+use crate::identity::{Dialect, StripList, User};
+use crate::telemetry::Metrics;
+use crate::tls::Pki;
+
+pub struct Server {
+    pub backend: Backend,
+    pub pki: Arc<Pki>,
+    dialect: Dialect,
+    dial_timeout: Duration,
+    /// Why it cannot be read, once a check has found that.
+    pub unreadable: Option<&'static str>,
+}
+
+impl Server {
+    pub fn new(backend: BackendConfig, config: &Config, pki: &Arc<Pki>, metrics: &Metrics) -> Self {
+        Self {
+            backend: Backend::new(backend, metrics),
+            pki: pki.clone(),
+            dialect: Dialect::new(&config.identity, None, StripList::default()),
+            dial_timeout: config.timeouts.dial,
+            unreadable: None,
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.backend.name
+    }
+
+    pub async fn open(&self, tls: &Arc<ClientConfig>) -> Result<Line, DialError> {
+        let line = timeout(self.dial_timeout, Line::open(&self.backend, tls.clone())).await;
+        line.unwrap_or(Err(DialError::TimedOut))
+    }
+
+    /// Anonymously, if it rejects the front-proxy certificate.
+    pub async fn readyz(&self) -> Result<Response<Bytes>, DialError> {
+        let mut request = Line::request(&self.backend, Method::GET, Uri::from_static("/readyz"));
+        request.headers_mut().insert(PROBE_HEADER, 1.into());
+        let answer =
+            self.call(&self.pki.front_proxy.http1, Some(User::gateway()), request.clone(), "").await?;
+        match answer.status() {
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
+                self.call(&self.pki.plain.http1, None, request, "").await
+            }
+            _ => Ok(answer),
+        }
+    }
+
+    pub async fn get(&self, path: &str) -> Result<Value, String> {
+        self.as_admin(Method::GET, path, "*/*", "").await
+    }
+
+    pub async fn as_admin(
+        &self,
+        method: Method,
+        path: &str,
+        accept: &'static str,
+        body: &'static str,
+    ) -> Result<Value, String> {
+        self.unreadable.map_or(Ok(()), Err)?;
+        let mut request =
+            Line::request(&self.backend, method, path.parse().map_err(|_| "the path is not valid")?);
+        request.headers_mut().insert(header::ACCEPT, HeaderValue::from_static(accept));
+        let answer =
+            self.call(&self.pki.front_proxy.http1, Some(User::gateway_as_admin()), request, body).await;
+        let answer = answer.map_err(|error| error.to_string())?;
+        let object = serde_json::from_slice(answer.body()).ok().filter(|_| answer.status().is_success());
+        object.ok_or_else(|| format!("it answers {path} with status {}", answer.status().as_u16()))
+    }
+
+    /// Whom it takes the holder of a certificate for, who may claim to be a user. `None` is a 401.
+    pub async fn takes_for(
+        &self,
+        tls: &Arc<ClientConfig>,
+        claim: Option<User>,
+    ) -> Result<Option<String>, String> {
+        let request = Line::request(&self.backend, Method::POST, Uri::from_static(review::PATH));
+        let answer = self.call(tls, claim, request, review::BODY).await.map_err(|error| error.to_string())?;
+        match (answer.status(), review::user_info(answer.body())) {
+            (StatusCode::UNAUTHORIZED, _) => Ok(None),
+            (_, Some(user)) => Ok(user["username"].as_str().map(str::to_owned)),
+            (status, None) => Err(format!("it answers a SelfSubjectReview with status {}", status.as_u16())),
+        }
+    }
+
+    /// The subjects of the CAs whose client certificates it asks for in a handshake, sorted.
+    pub async fn acceptable_issuers(&self) -> Result<Vec<String>, String> {
+        let listener = Arc::new(IssuerListener::default());
+        let mut tls = ClientConfig::clone(&self.pki.plain.http1);
+        tls.client_auth_cert_resolver = listener.clone();
+        self.open(&Arc::new(tls)).await.map_err(|error| error.to_string())?;
+        let mut issuers = listener.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        issuers.sort();
+        Ok(issuers)
+    }
+
+    async fn call(
+        &self,
+        tls: &Arc<ClientConfig>,
+        user: Option<User>,
+        request: Request<()>,
+        body: &'static str,
+    ) -> Result<Response<Bytes>, DialError> {
+        let request = match user {
+            Some(user) => self.dialect.assert(&user, request).into_request(),
+            None => request,
+        };
+        timeout(PATIENCE, self.open(tls).await?.call(request, body)).await.unwrap_or(Err(DialError::TimedOut))
+    }
+}
+
+#[derive(Debug, Default)]
+struct IssuerListener(Mutex<Vec<String>>);
+
+impl ResolvesClientCert for IssuerListener {
+    fn resolve(&self, issuers: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        use x509_parser::prelude::{FromDer, X509Name};
+        let names = issuers.iter().filter_map(|der| Some(X509Name::from_der(der).ok()?.1.to_string()));
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = names.collect();
+        None
+    }
+
+    fn has_certs(&self) -> bool {
+        false
+    }
+}
+
+/// `/readyz` takes up to 5 s to fail when etcd is out of reach.
+const PATIENCE: Duration = Duration::from_secs(8);

@@ -1,0 +1,205 @@
+//! Whom each apiserver believes: which front proxies, and which CAs' users.
+//!
+//! What the apiservers publish is merged over all of them and over time, so it cannot say which one is at
+//! fault. Where a CA's key is at hand, each is tried with a certificate that is made for the purpose, has no
+//! group, and never leaves this process's memory with its key.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use rustls::ClientConfig;
+use rustls::pki_types::CertificateDer;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+
+use super::agreement::compare;
+use super::finding::{AFTER_THE_REST, Check, Finding};
+use super::server::Server;
+use crate::backend::{Failed, NAMES_PATH, vet};
+use crate::config::Config;
+use crate::identity::{StripList, User};
+use crate::setup::certificates::{Authority, certificates};
+use crate::tls::{Authorities, ChainError, pem, unix_now};
+
+pub async fn acceptance(config: &Config, servers: &mut [Server]) -> Vec<Finding> {
+    let (mut check, path) = (Check::new("front-proxy"), &config.pki.front_proxy_cert.path);
+    let verdicts = join_all(servers.iter().map(async |server| match server.unreadable {
+        Some(why) => Err(Failed::Inconclusive(why.into())),
+        None => vet(&server.backend, &config.identity, &server.pki, &StripList::default()).await.map(drop),
+    }));
+    let mut rejected = false;
+    for (verdict, server) in verdicts.await.into_iter().zip(servers.iter_mut()) {
+        match verdict {
+            Ok(()) => {}
+            Err(Failed::Inconclusive(why)) => check.not_made(server.name(), why, AFTER_THE_REST),
+            Err(Failed::Rejected(why)) => {
+                let (fault, remedy) = why.split_once("; ").unwrap_or((&why, "restore that role's binding"));
+                check.error(server.name(), format!("{fault} ({})", path.display()), remedy);
+                (server.unreadable, rejected) = (Some("it does not accept the front proxy"), true);
+            }
+        }
+    }
+    if rejected && is_from_the_ca_beside_it(path) == Some(false) {
+        let fault =
+            format!("it comes from another CA than {}", path.with_file_name(FRONT_PROXY_CA).display());
+        check.error(path.display(), fault, "issue one with `evenkeel certs`");
+    }
+    check.or_passed("every apiserver accepts the front-proxy certificate")
+}
+
+pub async fn safety(config: &Config, servers: &[Server]) -> Vec<Finding> {
+    const SHARED: &str = "its front-proxy CA and its client CA overlap, so a certificate that was issued to a user can act as anyone";
+    const NO_NAMES: &str =
+        "it has no allowed names, so any certificate from the front-proxy CA can act as anyone";
+    const SEPARATE: &str = "give --requestheader-client-ca-file a CA of its own, as kubeadm does";
+    const NAME_THEM: &str = "set --requestheader-allowed-names, for instance to front-proxy-client";
+    let (mut check, path) = (Check::new("front-proxy-safety"), &config.pki.front_proxy_cert.path);
+    // A user with the front proxy's name, and a front proxy with another.
+    let namesake = common_name(path).and_then(|name| trial(&config.pki.client_ca.path, &name, servers));
+    let stranger = trial(&path.with_file_name(FRONT_PROXY_CA), TRIAL_USER, servers)
+        .filter(|_| is_from_the_ca_beside_it(path) == Some(true));
+    for server in servers {
+        let is_believed = async |trial: &Option<Arc<ClientConfig>>| match trial {
+            Some(tls) => {
+                Ok(server.takes_for(tls, Some(User::gateway())).await?.as_deref() == Some(User::GATEWAY_NAME))
+            }
+            None => Ok::<_, String>(false),
+        };
+        let faults = async {
+            server.unreadable.map_or(Ok(()), Err)?;
+            let is_a_user = server.takes_for(&server.pki.front_proxy.http1, None).await?.is_some();
+            Ok::<_, String>((is_a_user || is_believed(&namesake).await?, is_believed(&stranger).await?))
+        };
+        match faults.await {
+            Err(why) => check.not_made(server.name(), why, AFTER_THE_REST),
+            Ok((shared, no_names)) => {
+                shared.then(|| check.error(server.name(), SHARED, SEPARATE));
+                no_names.then(|| check.error(server.name(), NO_NAMES, NAME_THEM));
+            }
+        }
+    }
+    if namesake.is_none() || stranger.is_none() {
+        match Published::read(servers).await {
+            Err(why) => check.not_made(PUBLISHED, why, AFTER_THE_REST),
+            Ok(published) => {
+                if namesake.is_none()
+                    && published.front_proxy_cas.iter().any(|ca| published.client_cas.contains(ca))
+                {
+                    check.error(
+                        PUBLISHED,
+                        format!("by this, for some apiserver {SHARED}"),
+                        format!("{SEPARATE}. {IF_MENDED}"),
+                    );
+                }
+                match (&stranger, published.has_allowed_names) {
+                    (None, false) => {
+                        check.error(PUBLISHED, format!("by this, for every apiserver {NO_NAMES}"), NAME_THEM)
+                    }
+                    (None, true) if servers.len() > 1 => {
+                        check.not_made(
+                            "each apiserver's allowed names",
+                            "at least one has some, and which takes the front-proxy CA's key to tell",
+                            ON_A_MASTER,
+                        );
+                    }
+                    _ => {}
+                }
+            }
+        }
+    }
+    check.or_passed("the front proxy has a CA of its own, and only allowed names can use it")
+}
+
+pub async fn client_authorities(config: &Config, servers: &[Server]) -> Vec<Finding> {
+    const SAME_BUNDLE: &str =
+        "give every apiserver's --client-ca-file and the gateway's pki.clientCA the same bundle";
+    let (mut check, path) = (Check::new("client-ca"), &config.pki.client_ca.path);
+    let issuers = async |server: &Server| {
+        server.unreadable.map_or(Ok(()), Err)?;
+        server.acceptable_issuers().await
+    };
+    for (odd, usual) in compare(&mut check, servers, issuers).await {
+        let fault = format!(
+            "it takes certificates from the CAs {:?}, and {} from {:?}",
+            odd.value, usual.name, usual.value
+        );
+        check.error(odd.name, fault, "give all the same --client-ca-file and --requestheader-client-ca-file");
+    }
+    let user = trial(path, TRIAL_USER, servers);
+    for (server, tls) in servers.iter().filter(|server| server.unreadable.is_none()).zip(user.iter().cycle())
+    {
+        match server.takes_for(tls, None).await {
+            Ok(Some(name)) if name == TRIAL_USER => {}
+            Ok(_) => {
+                check.error(server.name(), format!("its client CA is not {}", path.display()), SAME_BUNDLE)
+            }
+            Err(why) => check.not_made(server.name(), why, AFTER_THE_REST),
+        }
+    }
+    match (Published::read(servers).await, certificates(path).unwrap_or_default()) {
+        (Err(why), _) => check.not_made(PUBLISHED, why, AFTER_THE_REST),
+        (Ok(published), own) if own.iter().any(|ca| !published.client_cas.contains(ca)) => check.error(
+            path.display(),
+            "it holds a CA that no apiserver trusts, and the gateway would vouch for that CA's users",
+            SAME_BUNDLE,
+        ),
+        (Ok(published), own) if published.client_cas.iter().any(|ca| !own.contains(ca)) => check.warn(
+            PUBLISHED,
+            format!("by this, some apiserver trusts a client CA that {} lacks, or once did", path.display()),
+            format!("{SAME_BUNDLE}. {IF_MENDED}"),
+        ),
+        _ => {}
+    }
+    check.or_passed("the apiservers and the gateway trust the same client CAs")
+}
+
+struct Published {
+    client_cas: Vec<CertificateDer<'static>>,
+    front_proxy_cas: Vec<CertificateDer<'static>>,
+    has_allowed_names: bool,
+}
+
+impl Published {
+    async fn read(servers: &[Server]) -> Result<Self, String> {
+        let config_map = super::first_answer(servers, NAMES_PATH).await?;
+        let text = |key: &str| config_map["data"][key].as_str().unwrap_or("");
+        let bundle = |key| pem::certificates(text(key).as_bytes()).unwrap_or_default();
+        let names: Vec<String> =
+            serde_json::from_str(text("requestheader-allowed-names")).unwrap_or_default();
+        Ok(Self {
+            client_cas: bundle("client-ca-file"),
+            front_proxy_cas: bundle("requestheader-client-ca-file"),
+            has_allowed_names: !names.is_empty(),
+        })
+    }
+}
+
+/// `None` if the CA's key is not beside its certificate.
+fn trial(authority: &Path, name: &str, servers: &[Server]) -> Option<Arc<ClientConfig>> {
+    let authority = Authority::load(authority.parent()?, authority.file_stem()?.to_str()?).ok()?;
+    let issued = authority.issue(name, Vec::new(), 1).ok()?;
+    let chain = pem::certificates(issued.certificate.as_bytes()).ok()?;
+    let identity = CertifiedKey::new(chain, pem::private_key(issued.key.as_bytes()).ok()?);
+    let mut tls = ClientConfig::clone(&servers.first()?.pki.plain.http1);
+    tls.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(identity));
+    Some(Arc::new(tls))
+}
+
+fn common_name(path: &Path) -> Option<String> {
+    let chain = certificates(path).ok()?;
+    let (_, leaf) = x509_parser::parse_x509_certificate(chain.first()?).ok()?;
+    leaf.subject().iter_common_name().last()?.as_str().ok().map(str::to_owned)
+}
+
+fn is_from_the_ca_beside_it(path: &Path) -> Option<bool> {
+    let authorities = Authorities::new(certificates(&path.with_file_name(FRONT_PROXY_CA)).ok()?).ok()?;
+    let verdict = authorities.verify(&certificates(path).ok()?, unix_now()).map(drop);
+    Some(verdict != Err(ChainError::Untrusted))
+}
+
+const FRONT_PROXY_CA: &str = "front-proxy-ca.crt";
+const TRIAL_USER: &str = "evenkeel:doctor";
+const PUBLISHED: &str = "kube-system/extension-apiserver-authentication";
+const IF_MENDED: &str =
+    "Old entries stay in this ConfigMap until it is deleted; the apiservers then write it anew";
+const ON_A_MASTER: &str = "run this once on a master, with --pki-dir /etc/kubernetes/pki";

@@ -1,0 +1,81 @@
+//! Fits the static Pod and the systemd unit of `deploy/` to one host.
+
+use std::collections::BTreeSet;
+use std::path::{self, Path, PathBuf};
+
+use serde_json::json;
+
+use crate::config::{Config, DEFAULT_ADMIN_LISTEN};
+
+pub const IMAGE: &str = concat!("localhost/evenkeel:", env!("CARGO_PKG_VERSION"));
+
+pub fn systemd_unit(binary: &Path, config_file: &Path) -> Result<String, String> {
+    let command = format!("ExecStart={} run --config {}", unit_word(binary)?, unit_word(config_file)?);
+    let lines = UNIT.lines().map(|line| if line.starts_with("ExecStart=") { &command } else { line });
+    Ok(lines.flat_map(|line| [line, "\n"]).collect())
+}
+
+/// Folders are mounted, not files, so that a file which is replaced by a rename is seen.
+pub fn static_pod(image: &str, config_file: &Path, config: &Config) -> Result<String, String> {
+    let files = config.pki.all().map(|file| file.path.as_path());
+    let folders: Result<BTreeSet<PathBuf>, _> = files
+        .iter()
+        .chain([&config_file])
+        .map(|file| path::absolute(file).map(|file| file.with_file_name("")))
+        .collect();
+    let (mut mounts, mut volumes) = (String::new(), String::new());
+    for (index, folder) in folders.map_err(|error| error.to_string())?.iter().enumerate() {
+        let folder = json!(text(folder)?.trim_end_matches('/'));
+        mounts += &format!("        - {{name: files-{index}, mountPath: {folder}, readOnly: true}}\n");
+        volumes += &format!(
+            "    - {{name: files-{index}, hostPath: {{path: {folder}, type: DirectoryOrCreate}}}}\n"
+        );
+    }
+    let admin = config.admin_listen.unwrap_or(DEFAULT_ADMIN_LISTEN);
+    let probed = if admin.ip().is_unspecified() { DEFAULT_ADMIN_LISTEN.ip() } else { admin.ip() };
+    let head = POD.split_inclusive("      volumeMounts:\n").next().unwrap_or(POD);
+    let head = head
+        .replace(&json!(IMAGE).to_string(), &json!(image).to_string())
+        .replace(r#"host: "127.0.0.1", port: 9643"#, &format!(r#"host: "{probed}", port: {}"#, admin.port()))
+        // The kubelet would expand `$(NAME)` in an argument.
+        .replace(&json!(CONFIG_FILE).to_string(), &json!(text(config_file)?.replace('$', "$$")).to_string());
+    Ok(format!("{head}{mounts}  volumes:\n{volumes}"))
+}
+
+fn unit_word(path: &Path) -> Result<String, String> {
+    let word = text(path)?;
+    match word.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c)) {
+        true => Ok(word.into()),
+        false => Ok(json!(word).to_string().replace('%', "%%").replace('$', "$$")),
+    }
+}
+
+fn text(path: &Path) -> Result<&str, String> {
+    path.to_str()
+        .ok_or_else(|| format!("{} is not UTF-8, and cannot be written into a manifest", path.display()))
+}
+
+pub const CONFIG_FILE: &str = "/etc/evenkeel/evenkeel.yaml";
+const UNIT: &str = include_str!("../../deploy/evenkeel.service");
+const POD: &str = include_str!("../../deploy/static-pod.yaml");
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Sources;
+
+    #[test]
+    fn the_usual_paths_give_the_files_in_deploy() {
+        let sources = Sources { file: Some(CONFIG_FILE.into()), flags: Vec::new() };
+        let config = sources.parse(include_bytes!("../../config/minimal.yaml")).unwrap();
+        assert_eq!(static_pod(IMAGE, CONFIG_FILE.as_ref(), &config).unwrap(), POD);
+        assert!(POD.contains(IMAGE));
+        assert_eq!(systemd_unit("/usr/local/bin/evenkeel".as_ref(), CONFIG_FILE.as_ref()).unwrap(), UNIT);
+    }
+
+    #[test]
+    fn an_odd_path_stays_one_word() {
+        let unit = systemd_unit("/bin/e".as_ref(), "/a b/%h$x\nUser=\"y".as_ref()).unwrap();
+        assert!(unit.contains("ExecStart=/bin/e run --config \"/a b/%%h$$x\\nUser=\\\"y\"\n"), "{unit}");
+    }
+}

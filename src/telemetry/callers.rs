@@ -1,0 +1,135 @@
+//! Who has been calling most. It is kept out of the metrics, where user names do not belong.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::clip;
+
+/// The lock is taken when a connection's caller changes, which for most is once.
+pub struct Callers(Mutex<Table>);
+
+struct Table {
+    accounts: HashMap<(Box<str>, Box<str>), Account>,
+    /// When the earlier and the later of the two periods began.
+    since: [Instant; 2],
+}
+
+/// The requests of one user with one user agent, in the earlier and the later period. It stays listed
+/// for as long as a clone is held.
+#[derive(Clone, Debug, Default)]
+pub struct Account(Arc<[AtomicU32; 2]>);
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TopCaller {
+    pub user: String,
+    pub user_agent: String,
+    pub requests_per_second: f64,
+}
+
+impl Callers {
+    pub fn new(now: Instant) -> Self {
+        Self(Mutex::new(Table { accounts: HashMap::new(), since: [now; 2] }))
+    }
+
+    /// Anyone can make up user agents, so those give way first when room is short.
+    pub fn account(&self, user: &str, agent: &str) -> Account {
+        let accounts = &mut self.table().accounts;
+        let (user, agent) = (clip(user, LONGEST), clip(agent, LONGEST));
+        let key = match accounts.len() {
+            count if count < MOST / 2 || accounts.contains_key(&(user.into(), agent.into())) => (user, agent),
+            count if count < MOST || accounts.contains_key(&(user.into(), OTHERS.into())) => (user, OTHERS),
+            _ => (OTHERS, OTHERS),
+        };
+        accounts.entry((key.0.into(), key.1.into())).or_default().clone()
+    }
+
+    /// Starts a new period if it is time, and forgets those who have left.
+    pub fn age(&self, now: Instant) {
+        let mut table = self.table();
+        if now - table.since[1] >= PERIOD {
+            table.since = [table.since[1], now];
+            table.accounts.retain(|_, Account(counts)| {
+                counts[0].store(counts[1].swap(0, Relaxed), Relaxed);
+                counts[0].load(Relaxed) > 0 || Arc::strong_count(counts) > 1
+            });
+        }
+    }
+
+    pub fn top(&self, count: usize, now: Instant) -> Vec<TopCaller> {
+        let table = self.table();
+        let sum = |account: &Account| account.0.iter().map(|count| u64::from(count.load(Relaxed))).sum();
+        let mut ranked: Vec<(u64, _)> = table
+            .accounts
+            .iter()
+            .map(|(key, account)| (sum(account), key))
+            .filter(|(sum, _)| *sum > 0)
+            .collect();
+        let busiest_first = |a: &(u64, _), b: &(u64, _)| b.0.cmp(&a.0).then_with(|| Ord::cmp(&a.1, &b.1));
+        if ranked.len() > count {
+            ranked.select_nth_unstable_by(count, busiest_first);
+            ranked.truncate(count);
+        }
+        ranked.sort_by(busiest_first);
+        let seconds = (now - table.since[0]).as_secs_f64().max(1.0);
+        let caller = |(sum, (user, agent)): (u64, &(Box<str>, Box<str>))| TopCaller {
+            user: user.to_string(),
+            user_agent: agent.to_string(),
+            requests_per_second: sum as f64 / seconds,
+        };
+        ranked.into_iter().map(caller).collect()
+    }
+
+    fn table(&self) -> MutexGuard<'_, Table> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Account {
+    pub fn count_request(&self) {
+        self.0[1].fetch_add(1, Relaxed);
+    }
+}
+
+const PERIOD: Duration = Duration::from_secs(30);
+/// Half of it holds every node of the largest cluster.
+const MOST: usize = 16_384;
+const LONGEST: usize = 160;
+const OTHERS: &str = "(others)";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn names(callers: &Callers, now: Instant) -> Vec<String> {
+        callers.top(2, now).into_iter().map(|top| format!("{} {}", top.user, top.user_agent)).collect()
+    }
+
+    #[test]
+    fn the_busiest_come_first_and_are_forgotten_after_two_periods() {
+        let start = Instant::now();
+        let callers = Callers::new(start);
+        for user in ["b", "a", "c", "c", "c", "a"] {
+            callers.account(user, "kubectl").count_request();
+        }
+        callers.age(start + PERIOD);
+        assert_eq!(names(&callers, start + PERIOD), ["c kubectl", "a kubectl"]);
+        assert_eq!(callers.top(1, start + PERIOD)[0].requests_per_second, 0.1);
+        callers.age(start + 2 * PERIOD);
+        assert!(callers.table().accounts.is_empty());
+    }
+
+    #[test]
+    fn made_up_user_agents_cannot_hide_a_user_or_fill_the_memory() {
+        let callers = Callers::new(Instant::now());
+        (0..MOST).for_each(|agent| callers.account("mallory", &agent.to_string()).count_request());
+        (0..2).for_each(|_| callers.account("alice", "kubectl").count_request());
+        assert_eq!(names(&callers, Instant::now()), ["mallory (others)", "alice (others)"]);
+        (0..MOST).for_each(|user| drop(callers.account(&user.to_string(), "")));
+        assert_eq!(callers.table().accounts.len(), MOST + 1);
+    }
+}
