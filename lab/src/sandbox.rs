@@ -131,6 +131,15 @@ impl Process {
         1024 * line.trim().trim_end_matches(" kB").parse::<u64>().unwrap()
     }
 
+    /// In user space and in the kernel, over all its threads.
+    pub fn cpu_time(&self) -> std::time::Duration {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.id())).unwrap();
+        let figures =
+            threads.filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
+        let nanoseconds = figures.map(|line| line.split(' ').next().unwrap().parse::<u64>().unwrap());
+        std::time::Duration::from_nanos(nanoseconds.sum())
+    }
+
     pub fn signal(&mut self, signal: Signal) {
         assert!(self.is_running(), "{} has exited", self.log.display());
         rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();

@@ -218,15 +218,19 @@ async fn answer(
         }
         return Ok((state.script)(seen).await);
     }
-    Ok(match (seen.path().rsplit('/').next().unwrap(), *state.readiness.borrow()) {
+    Ok(answer_the_gateway(&seen.head, *state.readiness.borrow()))
+}
+
+/// The answer to one of the gateway's own calls.
+pub fn answer_the_gateway(head: &request::Parts, readiness: Readiness) -> Answer {
+    let user = head.headers.get("x-remote-user").map(|user| user.to_str().unwrap());
+    match (head.uri.path().rsplit('/').next().unwrap(), readiness) {
         ("readyz", Readiness::Ready) => text(200, "ok"),
         ("readyz", Readiness::Failing(check)) => {
             text(500, format!("[+]ping ok\n[-]{check} failed: reason withheld\n"))
         }
         ("version", _) => json(200, &json!({"major": "1", "minor": "34"})),
-        ("selfsubjectreviews", _) => {
-            json(201, &json!({"status": {"userInfo": {"username": seen.header("x-remote-user")}}}))
-        }
+        ("selfsubjectreviews", _) => json(201, &json!({"status": {"userInfo": {"username": user}}})),
         _ => json(200, &json!({"data": {"requestheader-username-headers": "[\"X-Remote-User\"]"}})),
-    })
+    }
 }

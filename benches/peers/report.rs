@@ -1,0 +1,95 @@
+//! The table and the plot.
+
+use lab::load::quantile;
+
+use crate::contenders::Contender;
+use crate::work::Work;
+
+/// For each contender, a cost from each round.
+pub struct Row {
+    pub work: Work,
+    pub costs: Vec<(Contender, Vec<f64>)>,
+}
+
+impl Row {
+    /// The median of the better L7 peer.
+    fn bar(&self) -> Option<f64> {
+        let peers = self.costs.iter().filter(|(contender, _)| contender.is_l7_peer());
+        peers.map(|(_, costs)| quantile(costs, 0.5)).min_by(f64::total_cmp)
+    }
+
+    fn ratio(&self) -> Option<f64> {
+        let (_, own) = self.costs.iter().find(|(contender, _)| *contender == Contender::Evenkeel)?;
+        Some(quantile(own, 0.5) / self.bar()?)
+    }
+
+    pub fn falls_short(&self) -> bool {
+        self.ratio().is_some_and(|ratio| ratio > self.work.describe().2)
+    }
+
+    pub fn line(&self) -> String {
+        let (name, unit, target) = self.work.describe();
+        let cell = |(_, costs): &(Contender, Vec<f64>)| {
+            let [least, median, most] = [0.0, 0.5, 1.0].map(|share| quantile(costs, share));
+            let digits = usize::from(median < 100.0);
+            format!("{median:.digits$} ({least:.digits$}–{most:.digits$})")
+        };
+        let cells: Vec<_> = self.costs.iter().map(cell).collect();
+        let ratio = self.ratio().map(|ratio| format!("**{ratio:.2}**")).unwrap_or_default();
+        format!("| {name}, {unit} | {} | {ratio} | {target:.2} |", cells.join(" | "))
+    }
+}
+
+pub fn heading(contenders: &[Contender]) -> String {
+    let names: Vec<_> = contenders.iter().map(|contender| contender.name()).collect();
+    format!("| Cost of one | {} | Ratio | Target |\n|{}", names.join(" | "), "---|".repeat(names.len() + 3))
+}
+
+/// Bars of the medians, with the better L7 peer as 1.
+pub fn plot(rows: &[Row]) -> String {
+    const COLOURS: [&str; 4] = ["#2a7ab9", "#e69f00", "#cc79a7", "#b8bec7"];
+    const LONGEST: f64 = 1.9;
+    let (x, height) = (|ratio: f64| 230.0 + 250.0 * ratio.min(LONGEST), 70 + 58 * rows.len());
+    let mut svg = vec![
+        format!(
+            r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 {height}" font-family="sans-serif" font-size="13">"#
+        ),
+        r##"<rect width="100%" height="100%" fill="#fff"/>"##.into(),
+        format!(r##"<path d="M{} 36V{}" stroke="#888" stroke-dasharray="3"/>"##, x(1.0), height - 26),
+        format!(
+            r#"<text x="{}" y="{}" text-anchor="middle">the better of HAProxy and Envoy; shorter is cheaper</text>"#,
+            x(1.0),
+            height - 10
+        ),
+    ];
+    for (index, row) in rows.iter().enumerate() {
+        let top = 42 + 58 * index;
+        svg.push(format!(
+            r#"<text x="220" y="{}" text-anchor="end">{}</text>"#,
+            top + 27,
+            row.work.describe().0
+        ));
+        for (place, (contender, costs)) in row.costs.iter().enumerate() {
+            let (ratio, colour) = (
+                quantile(costs, 0.5) / row.bar().expect("a plot needs a peer"),
+                COLOURS[*contender as usize],
+            );
+            let y = top + 12 * place;
+            svg.push(format!(r#"<path d="M230 {y}H{:.0}v10H230Z" fill="{colour}"/>"#, x(ratio)));
+            svg.push(format!(
+                r#"<text x="{:.0}" y="{}" font-size="11">{ratio:.2}</text>"#,
+                x(ratio) + 4.0,
+                y + 9
+            ));
+            if index == 0 {
+                let left = 230 + 110 * place;
+                svg.push(format!(
+                    r#"<path d="M{left} 12h11v11h-11Z" fill="{colour}"/><text x="{}" y="22">{}</text>"#,
+                    left + 16,
+                    contender.name()
+                ));
+            }
+        }
+    }
+    svg.join("\n") + "\n</svg>\n"
+}

@@ -1,0 +1,96 @@
+//! Nodes that watch and renew their Leases, as kubelets do.
+
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use lab::load::{Encoding, Node, Nodes, now_version};
+use tokio::task::JoinSet;
+
+pub const WATCHES_EACH: usize = 20;
+/// In milliseconds.
+pub const EVENT_PERIOD: u64 = 30_000;
+const RENEWAL_PERIOD: Duration = Duration::from_secs(10);
+
+/// Dropping it cuts every connection at once.
+pub struct Cluster {
+    ledger: Arc<Ledger>,
+    tasks: JoinSet<()>,
+}
+
+struct Ledger {
+    /// For each watch, the version of its last event.
+    versions: Vec<AtomicU64>,
+    watching: AtomicUsize,
+    /// In milliseconds.
+    renewals: Mutex<Vec<f64>>,
+}
+
+impl Cluster {
+    /// The nodes start over `ramp`. Returns when all their watches are open.
+    pub async fn join(nodes: &Nodes, count: usize, address: SocketAddr, ramp: Duration) -> Self {
+        let versions = (0..count * WATCHES_EACH).map(|_| AtomicU64::new(0)).collect();
+        let ledger = Arc::new(Ledger { versions, watching: AtomicUsize::new(0), renewals: Mutex::default() });
+        let tasks = (0..count).map(|index| {
+            let (nodes, ledger) = (nodes.clone(), ledger.clone());
+            async move {
+                tokio::time::sleep(ramp.mul_f64(index as f64 / count as f64)).await;
+                let node = nodes.connect(index, address).await;
+                let watches = (0..WATCHES_EACH)
+                    .map(|watch| keep_watching(&node, &ledger, index * WATCHES_EACH + watch));
+                tokio::join!(join_all(watches), keep_renewing(&node, &ledger));
+            }
+        });
+        let mut cluster = Self { tasks: tasks.collect(), ledger };
+        cluster
+            .until("every watch is open", |ledger| ledger.watching.load(Relaxed) == count * WATCHES_EACH)
+            .await;
+        cluster
+    }
+
+    /// Waits until every watch has had an event from after now. It has then had all before it, once each.
+    pub async fn catch_up(&mut self) {
+        let now = now_version();
+        self.until("every watch has caught up", |ledger| {
+            ledger.versions.iter().all(|version| version.load(Relaxed) > now)
+        })
+        .await;
+    }
+
+    /// How long each Lease renewal has taken since this was last asked, in milliseconds.
+    pub fn take_renewals(&self) -> Vec<f64> {
+        std::mem::take(&mut self.ledger.renewals.lock().unwrap())
+    }
+
+    async fn until(&mut self, what: &str, done: impl Fn(&Ledger) -> bool) {
+        lab::until(what, async || {
+            assert!(self.tasks.try_join_next().is_none(), "a node has failed");
+            done(&self.ledger)
+        })
+        .await;
+    }
+}
+
+async fn keep_watching(node: &Node, ledger: &Ledger, slot: usize) {
+    let encoding = if slot.is_multiple_of(4) { Encoding::Json } else { Encoding::Protobuf };
+    let mut watch =
+        Box::pin(node.watch(encoding, now_version() + fastrand::u64(1..EVENT_PERIOD), EVENT_PERIOD)).await;
+    ledger.watching.fetch_add(1, Relaxed);
+    loop {
+        watch.event().await;
+        ledger.versions[slot].store(watch.version, Relaxed);
+    }
+}
+
+async fn keep_renewing(node: &Node, ledger: &Ledger) {
+    let first = tokio::time::Instant::now() + RENEWAL_PERIOD.mul_f64(fastrand::f64());
+    let mut ticks = tokio::time::interval_at(first, RENEWAL_PERIOD);
+    loop {
+        ticks.tick().await;
+        let start = Instant::now();
+        node.put().await;
+        ledger.renewals.lock().unwrap().push(start.elapsed().as_secs_f64() * 1e3);
+    }
+}

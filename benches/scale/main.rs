@@ -1,0 +1,208 @@
+//! The largest cluster that Kubernetes supports, against stand-in backends. It fails if a promise of
+//! `docs/performance.md` does not hold.
+
+mod cluster;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use clap::{Parser, ValueEnum};
+use lab::control_plane::kubeadm;
+use lab::gateway::{Gateway, Launch};
+use lab::load::{self, Nodes, StandIn, quantile};
+use lab::pki::Pki;
+use lab::sandbox::Sandbox;
+use tokio::runtime::{Builder, Runtime};
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use self::cluster::{Cluster, EVENT_PERIOD, WATCHES_EACH};
+
+const NODES: usize = 5000;
+const MOST_MIB: f64 = 750.0;
+/// A real apiserver authorises a watch and gives it a seat first.
+const WATCH_START: Duration = Duration::from_millis(5);
+
+#[derive(Parser)]
+struct Args {
+    /// [default: all]
+    parts: Vec<Part>,
+    /// Another build of the gateway
+    #[arg(long)]
+    gateway: Option<PathBuf>,
+    /// cargo passes it
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Part {
+    Growth,
+    Failures,
+    List,
+    Workers,
+}
+
+struct Stage {
+    sandbox: Arc<Sandbox>,
+    pki: Pki,
+    nodes: Nodes,
+    gateway: PathBuf,
+    /// The backends have a thread of their own, so that busy clients do not make them miss a probe.
+    backends: Runtime,
+}
+
+fn main() {
+    let args = Args::parse();
+    // The one that cargo builds for a benchmark has the features that tests ask of its dependencies.
+    let gateway = args.gateway.unwrap_or_else(|| lab::parts::build_gateway(true));
+    load::allow_open_files(16_000);
+    load::pin_to(&load::two_cores());
+    let (runtime, sandbox) = (Builder::new_current_thread().enable_all().build().unwrap(), Sandbox::new());
+    let pki = runtime.block_on(kubeadm::make_pki(&sandbox));
+    let backends = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let stage = Stage { nodes: Nodes::new(&pki, NODES), sandbox, pki, gateway, backends };
+    for part in if args.parts.is_empty() { Part::value_variants() } else { &args.parts } {
+        match part {
+            Part::Growth => runtime.block_on(growth(&stage)),
+            Part::Failures => runtime.block_on(failures(&stage)),
+            Part::List => runtime.block_on(long_list(&stage)),
+            Part::Workers => runtime.block_on(second_worker(&stage)),
+        }
+    }
+}
+
+impl Stage {
+    /// The nodes have one connection each for good, so no GOAWAY is drawn.
+    async fn start(&self, workers: usize) -> (Gateway, Vec<StandIn>) {
+        let backends: Vec<_> = {
+            let _entered = self.backends.enter();
+            (0..3).map(|_| StandIn::start(&self.pki, WATCH_START)).collect()
+        };
+        let addresses: Vec<_> = backends.iter().map(StandIn::address).collect();
+        let launch = Launch::new(&self.gateway, &self.sandbox, &self.pki, &addresses);
+        (launch.args(&["--workers", &workers.to_string(), "--goaway-chance", "0"]).start().await, backends)
+    }
+
+    async fn join(&self, gateway: &Gateway, count: usize) -> Cluster {
+        Cluster::join(&self.nodes, count, gateway.address(), Duration::from_millis(3) * count as u32).await
+    }
+}
+
+async fn growth(stage: &Stage) {
+    println!("| Nodes | Watches | CPU, % of a core | Memory, MiB | Lease renewal |\n|---|---|---|---|---|");
+    let mut figures = Vec::new();
+    for count in [NODES / 10, NODES / 2, NODES] {
+        let (gateway, _backends) = stage.start(2).await;
+        let mut cluster = stage.join(&gateway, count).await;
+        cluster.take_renewals();
+        let (start, before) = (Instant::now(), gateway.process.cpu_time());
+        tokio::join!(cluster.catch_up(), sleep(Duration::from_millis(EVENT_PERIOD)));
+        let cpu = 100.0 * (gateway.process.cpu_time() - before).div_duration_f64(start.elapsed());
+        let memory = mib(&gateway, "VmRSS");
+        println!("| {count} | {} | {cpu:.1} | {memory:.0} | {} |", count * WATCHES_EACH, latencies(&cluster));
+        figures.push([cpu, memory].map(|figure| figure / count as f64));
+    }
+    assert!(
+        (0..2).all(|figure| figures[2][figure] <= figures[0][figure]),
+        "the cost grows faster than the load"
+    );
+}
+
+async fn failures(stage: &Stage) {
+    let (gateway, mut backends) = stage.start(2).await;
+    let cluster = stage.join(&gateway, NODES).await;
+    sleep(Duration::from_secs(5)).await;
+
+    drop(cluster);
+    let start = Instant::now();
+    let mut cluster = Cluster::join(&stage.nodes, NODES, gateway.address(), Duration::ZERO).await;
+    let (took, ejections) = (start.elapsed(), gateway.metric("backend_ejections_total", &[]).await);
+    println!(
+        "\nAll reconnect at once: all watching after {took:.1?}, {ejections} ejections, peak {:.0} MiB",
+        mib(&gateway, "VmHWM")
+    );
+    assert_eq!(ejections, 0.0);
+    sleep(Duration::from_secs(10)).await;
+
+    let victim = backends.pop().unwrap();
+    let stranded = gateway.watches(&[victim.address()]).await[0];
+    cluster.take_renewals();
+    backends.iter().for_each(|backend| _ = backend.take_most_starting());
+    drop(victim);
+    let start = Instant::now();
+    lab::until("the watches have moved", async || {
+        sleep(Duration::from_millis(100)).await;
+        gateway.metric("watch_moves_total", &[]).await >= stranded
+    })
+    .await;
+    let most = backends.iter().map(StandIn::take_most_starting).max().unwrap();
+    println!(
+        "One backend is killed: {stranded} watches resumed after {:.1?}, at most {most} starting on a backend at once",
+        start.elapsed()
+    );
+    println!("Lease renewals meanwhile: {}", latencies(&cluster));
+    cluster.catch_up().await;
+    assert_eq!(gateway.metric("backend_ejections_total", &[]).await, 1.0);
+    println!("No event was lost or repeated. Peak memory: {:.0} MiB", mib(&gateway, "VmHWM"));
+    assert!(mib(&gateway, "VmHWM") < MOST_MIB);
+}
+
+async fn long_list(stage: &Stage) {
+    let (gateway, _backends) = stage.start(2).await;
+    let (node, mut peaks) = (stage.nodes.connect(0, gateway.address()).await, Vec::new());
+    for size in [64 << 20, 1 << 30] {
+        // One for each backend, so that neither size pays for a first connection alone.
+        for _ in 0..3 {
+            node.list(size).await;
+        }
+        peaks.push(mib(&gateway, "VmHWM"));
+    }
+    println!(
+        "\nPeak memory: {:.1} MiB after lists of 64 MiB, {:.1} MiB after lists of 1 GiB",
+        peaks[0], peaks[1]
+    );
+    assert!(peaks[1] < peaks[0] * 1.25);
+}
+
+/// The clients and the backends share the two cores, so only work that costs them less than it costs the
+/// gateway can gain.
+async fn second_worker(stage: &Stage) {
+    println!("\n| A second | 1 worker | 2 workers | Ratio |\n|---|---|---|---|");
+    for (name, reconnects) in [("Handshakes", true), ("GETs", false)] {
+        let mut rates = [Vec::new(), Vec::new()];
+        for workers in [1, 2].into_iter().cycle().take(10) {
+            let (gateway, _backends) = stage.start(workers).await;
+            let (address, period) = (gateway.address(), Duration::from_secs(2));
+            let end = Instant::now() + period;
+            let client = |index| {
+                let nodes = stage.nodes.clone();
+                async move {
+                    let (mut node, mut count) = (nodes.connect(index, address).await, 0.0);
+                    while Instant::now() < end {
+                        node = if reconnects { nodes.connect(index, address).await } else { node };
+                        node.get().await;
+                        count += 1.0;
+                    }
+                    count
+                }
+            };
+            let counts = (0..64).map(client).collect::<JoinSet<f64>>().join_all().await;
+            rates[workers - 1].push(counts.iter().sum::<f64>() / period.as_secs_f64());
+        }
+        let [one, two] = rates.map(|rates| quantile(&rates, 0.5));
+        println!("| {name} | {one:.0} | {two:.0} | {:.2} |", two / one);
+        assert!(two > one || !reconnects, "the second worker adds nothing");
+    }
+}
+
+fn mib(gateway: &Gateway, figure: &str) -> f64 {
+    gateway.process.memory(figure) as f64 / f64::from(1 << 20)
+}
+
+fn latencies(cluster: &Cluster) -> String {
+    let renewals = cluster.take_renewals();
+    let [median, tail, most] = [0.5, 0.99, 1.0].map(|share| quantile(&renewals, share));
+    format!("p50 {median:.1} ms, p99 {tail:.1} ms, longest {most:.0} ms")
+}
