@@ -37,7 +37,9 @@ spec:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: evenkeel}
+      # A sidecar could make the network's calls to the admin listener look like the pod's own.
+      labels: {app.kubernetes.io/name: evenkeel, sidecar.istio.io/inject: "false"}
+      annotations: {linkerd.io/inject: disabled}
     spec:
       # Whoever controls the node has the key, and the key can act as any user.
       nodeSelector: {node-role.kubernetes.io/control-plane: ""}

@@ -1,6 +1,6 @@
 //! Keeps the routes that change state or show user names from the network, and from web pages.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use http::uri::Authority;
 use http::{HeaderName, HeaderValue, Method, Request, header};
@@ -13,7 +13,8 @@ pub const INTENT_HEADER: HeaderName = HeaderName::from_static("evenkeel-admin");
 pub fn check<B>(request: &Request<B>, peer: IpAddr, trusted: &[IpNet]) -> Result<(), &'static str> {
     let (headers, peer) = (request.headers(), peer.to_canonical());
     let is_relayed = ["forwarded", "via", "x-forwarded-for"].iter().any(|name| headers.contains_key(*name));
-    let is_local = peer.is_loopback() && !is_relayed;
+    // Not all of loopback: a service mesh's sidecar hands on the network's traffic from 127.0.0.6.
+    let is_local = (peer == Ipv4Addr::LOCALHOST || peer == Ipv6Addr::LOCALHOST) && !is_relayed;
     if !is_local && !trusted.iter().any(|range| range.contains(&peer)) {
         return Err(
             "this route answers only to the gateway's own host; use an SSH tunnel, or admin.trustedSources",
@@ -53,6 +54,7 @@ mod tests {
             ("GET", "::ffff:127.0.0.1", "host=localhost sec-fetch-site=same-origin", true),
             ("POST", "::1", "host=[::1]:1 evenkeel-admin=1", true),
             ("POST", "192.0.2.9", "host=192.0.2.1 evenkeel-admin=1 via=1", true),
+            ("GET", "127.0.0.6", "host=127.0.0.1", false),
             ("GET", "198.51.100.1", "host=127.0.0.1", false),
             ("GET", "127.0.0.1", "host=127.0.0.1 x-forwarded-for=198.51.100.1", false),
             ("GET", "127.0.0.1", "host=rebound.example:9643", false),

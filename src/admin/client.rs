@@ -55,7 +55,7 @@ impl AdminClient {
         };
         let ip = if self.0.ip().is_unspecified() { loopback } else { self.0.ip() };
         // A listener on another of this host's addresses knows this host only by a loopback source.
-        if crate::setup::is_this_host(ip) {
+        if crate::setup::host::is_this_host(ip) {
             socket.bind((loopback, 0).into())?;
         }
         let stream = TokioIo::new(socket.connect((ip, self.0.port()).into()).await?);

@@ -123,11 +123,11 @@ impl Cluster {
         let mut draft = board.draft.borrow_mut();
         // The static list is the way to boot, and the way back if all that was discovered has gone.
         let mut backends = self.discovered.borrow().clone();
-        if !draft
-            .members
-            .iter()
-            .any(|member| member.takes_anyone() && backends.contains(&member.backend.config))
-        {
+        // It may lead to any apiserver, so a drain alone must not bring it back.
+        let is_well = |member: &Member| {
+            member.takes_anyone() || (member.drained && member.condition == Condition::Ready)
+        };
+        if !draft.members.iter().any(|member| is_well(member) && backends.contains(&member.backend.config)) {
             let unlisted =
                 |fixed: &&BackendConfig| backends.iter().all(|found| found.endpoint != fixed.endpoint);
             backends = config.backends.iter().filter(unlisted).chain(&backends).cloned().collect();

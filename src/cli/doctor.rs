@@ -1,6 +1,7 @@
 //! `evenkeel doctor`
 
 use std::io::Write;
+use std::net::IpAddr;
 use std::path::{self, PathBuf};
 
 use super::{Format, Outcome, run};
@@ -72,12 +73,12 @@ fn patient(args: &Args) -> Result<Patient, Box<dyn std::error::Error>> {
             .into(),
         false => args.kubeconfig.clone(),
     };
-    let by_default = match config.listen.ip().is_unspecified() {
-        // kubeadm writes its controlPlaneEndpoint there.
-        true => kubeconfig::endpoint(&kubeadm_dir.join("admin.conf"))
-            .ok()
-            .filter(|admin| admin.port == config.listen.port()),
-        false => Some(config.listen.into()),
-    };
+    // kubeadm writes its controlPlaneEndpoint there, which may be a name for the listen address.
+    let listens_anywhere = config.listen.ip().is_unspecified();
+    let kubeadms = kubeconfig::endpoint(&kubeadm_dir.join("admin.conf")).ok().filter(|endpoint| {
+        endpoint.port == config.listen.port()
+            && (listens_anywhere || endpoint.host.parse::<IpAddr>().is_err())
+    });
+    let by_default = kubeadms.or((!listens_anywhere).then(|| config.listen.into()));
     Ok(Patient { endpoint: args.endpoint.clone().or(by_default), config, kubeadm_dir, kubeconfigs })
 }

@@ -42,7 +42,10 @@ pub async fn run(args: &Args) -> Outcome {
     loop {
         let status = gateway.status().await?;
         let Some(backend) = status.backends.iter().find(|backend| backend.name == name) else {
-            return Ok(writeln!(std::io::stdout(), "{name} is no longer a backend")?);
+            return Err(format!(
+                "{name} has left the list of backends, and what is open on it cannot be seen"
+            )
+            .into());
         };
         let left = (backend.watches, backend.open.saturating_sub(backend.watches));
         let progress =

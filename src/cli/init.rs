@@ -6,6 +6,7 @@ use std::path::{self, PathBuf};
 use super::Outcome;
 use crate::config::{Endpoint, Sources};
 use crate::setup::{files, haproxy, kubeadm, launcher};
+use crate::tls::KeyFiles;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,12 +31,15 @@ pub struct Args {
     /// Write the config here, and not to stdout
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// Replace that file if it exists
+    /// Replace files that exist
     #[arg(long)]
     force: bool,
     /// Print this to run the gateway with. Without --output it is for the config in /etc/evenkeel
     #[arg(long, value_name = "WHAT")]
     print: Option<Launcher>,
+    /// Write that here, and not to stdout
+    #[arg(long, value_name = "FILE", requires = "print")]
+    to: Option<PathBuf>,
     /// The static Pod's image
     #[arg(long, default_value = launcher::IMAGE, requires = "print")]
     image: String,
@@ -51,7 +55,7 @@ pub const EXAMPLES: &str = "\
 Examples:
   evenkeel init --haproxy /etc/haproxy/haproxy.cfg --output evenkeel.yaml
   evenkeel init --backend 10.0.0.2 --backend 10.0.0.3 --output evenkeel.yaml
-  evenkeel init --print systemd > /etc/systemd/system/evenkeel.service";
+  evenkeel init --print systemd --to /etc/systemd/system/evenkeel.service";
 
 pub fn run(args: &Args) -> Outcome {
     let file = path::absolute(args.output.as_deref().unwrap_or(launcher::CONFIG_FILE.as_ref()))?;
@@ -63,17 +67,29 @@ pub fn run(args: &Args) -> Outcome {
         .map_err(|invalid| format!("{}\nnothing was written", invalid.problems))?;
     let printed = match args.print {
         Some(Launcher::StaticPod) => launcher::static_pod(&args.image, &file, &config)?,
-        Some(Launcher::Systemd) => launcher::systemd_unit(&std::env::current_exe()?, &file)?,
+        Some(Launcher::Systemd) => {
+            // systemd would report success, and then restart the gateway for ever.
+            if !config.pki.wait {
+                KeyFiles::read(&config.pki)
+                    .load()
+                    .map_err(|problems| format!("{problems}\nnothing was written"))?;
+            }
+            launcher::systemd_unit(&std::env::current_exe()?, &file)?
+        }
         None if args.output.is_none() => text.clone(),
         None => String::new(),
     };
+    args.to.iter().try_for_each(|path| files::check_free(path, args.force))?;
     if let Some(path) = &args.output {
         files::make_folder(&file.with_file_name(""))?;
         files::write(path, &text, files::PUBLIC, args.force)?;
     } else if uses_what_is_there && !file.exists() {
         eprintln!("note: {0} does not exist; add --output {0} to write it too", file.display());
     }
-    Ok(std::io::stdout().write_all(printed.as_bytes())?)
+    match &args.to {
+        Some(path) => Ok(files::write(path, &printed, files::PUBLIC, args.force)?),
+        None => Ok(std::io::stdout().write_all(printed.as_bytes())?),
+    }
 }
 
 fn draft(args: &Args) -> Result<String, Box<dyn std::error::Error>> {

@@ -30,6 +30,13 @@ pub async fn compare<'a, T: Clone + PartialEq>(
             Err(why) => check.not_made(server.name(), why, AFTER_THE_REST),
         }
     }
+    if let [only] = &views[..] {
+        check.not_made(
+            only.name,
+            "there is no other apiserver to compare it with",
+            "list all apiservers as backends",
+        );
+    }
     let backing = |view: &&View<'_, T>| views.iter().filter(|other| other.value == view.value).count();
     let Some(usual) = views.iter().rev().max_by_key(backing) else { return Vec::new() };
     views.iter().filter(|view| view.value != usual.value).map(|odd| (odd.clone(), usual.clone())).collect()

@@ -3,11 +3,12 @@
 use futures_util::future::join_all;
 use http::StatusCode;
 
+use super::bypass::is_among;
 use super::certificates::check_dates;
 use super::finding::{AFTER_THE_REST, Check, Finding};
 use super::server::Server;
 use crate::backend::{Condition, DialError, failed_checks};
-use crate::config::Endpoint;
+use crate::config::{Config, Endpoint};
 use crate::replicas::{in_slices, slices_path};
 
 pub async fn readiness(mut check: Check, servers: &mut [Server]) -> Vec<Finding> {
@@ -87,7 +88,11 @@ pub fn redundancy(servers: &[Server]) -> Vec<Finding> {
 }
 
 /// `server_at` gives a way to call an address that is not a backend's.
-pub async fn service_endpoints(servers: &[Server], server_at: impl Fn(Endpoint) -> Server) -> Vec<Finding> {
+pub async fn service_endpoints(
+    config: &Config,
+    servers: &[Server],
+    server_at: impl Fn(Endpoint) -> Server,
+) -> Vec<Finding> {
     const SERVICE: &str = "the kubernetes Service";
     let mut check = Check::new("service-endpoints");
     let listed = match super::first_answer(servers, &slices_path("default", "kubernetes")).await {
@@ -104,13 +109,21 @@ pub async fn service_endpoints(servers: &[Server], server_at: impl Fn(Endpoint) 
     }
     let others: Vec<_> = listed.iter().map(|address| server_at((*address).into())).collect();
     let lines = join_all(others.iter().map(|other| other.open(&other.pki.plain.http1))).await;
-    for (other, error) in others.iter().zip(lines).filter_map(|(other, line)| Some((other, line.err()?))) {
-        check.warn(
-            other.name(),
-            format!("{SERVICE} lists it, but {error}. Pods that are sent there fail"),
-            "if it has just died it leaves the list within 15 s; if not, check the apiservers' \
-             --advertise-address and --endpoint-reconciler-type",
-        );
+    for (other, line) in others.iter().zip(lines) {
+        let backends = servers.iter().map(|server| &server.backend.config.endpoint);
+        if let Err(error) = line {
+            check.warn(
+                other.name(),
+                format!("{SERVICE} lists it, but {error}. Pods that are sent there fail"),
+                "if it has just died it leaves the list within 15 s; if not, check the apiservers' \
+                 --advertise-address and --endpoint-reconciler-type",
+            );
+        } else if config.replicas.publish.is_none()
+            && !is_among(&other.backend.config.endpoint, backends).await
+        {
+            let why = format!("{SERVICE} lists it, and it is not a backend");
+            check.not_made(other.name(), why, "if it is an apiserver, add it to the backends");
+        }
     }
     check.or_passed(format!("{} of {0} endpoints of {SERVICE} answer", others.len()))
 }

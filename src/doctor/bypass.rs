@@ -8,7 +8,8 @@ use super::NAME_THE_ENDPOINT;
 use super::finding::{Check, Finding};
 use crate::config::{BackendConfig, Endpoint};
 use crate::replicas::resolve;
-use crate::setup::{is_this_host, kubeconfig};
+use crate::setup::host::is_this_host;
+use crate::setup::kubeconfig;
 
 pub async fn examine(
     kubeconfigs: &[PathBuf],
@@ -36,7 +37,11 @@ pub async fn examine(
             "run `evenkeel kubeconfig {} --server {url} --in-place`, and restart its user",
             path.display()
         );
-        if is_among(&server, backends.iter().map(|backend| &backend.endpoint)).await {
+        // A shared address on this host can have the port that its apiserver has on another.
+        let is_listed = backends.iter().any(|backend| backend.endpoint == server);
+        if endpoint == Some(&server) && !is_listed {
+            continue;
+        } else if is_among(&server, backends.iter().map(|backend| &backend.endpoint)).await {
             let fault = format!(
                 "it bypasses the gateway for the apiserver {server}, which keeps that master hot and fails with it"
             );
@@ -54,7 +59,7 @@ pub async fn examine(
 }
 
 /// A server on this host usually listens on all its addresses, so those count as one.
-async fn is_among(server: &Endpoint, candidates: impl Iterator<Item = &Endpoint>) -> bool {
+pub async fn is_among(server: &Endpoint, candidates: impl Iterator<Item = &Endpoint>) -> bool {
     let places = async |endpoint: &Endpoint| -> BTreeSet<_> {
         let addresses = resolve(endpoint).await.unwrap_or_default();
         addresses.iter().map(|address| Some(address.ip()).filter(|ip| !is_this_host(*ip))).collect()

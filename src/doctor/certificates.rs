@@ -105,7 +105,8 @@ fn check_serving(
         check.error(
             path.display(),
             format!("it lacks the name {host}, and is for [{}]", names_in(path).unwrap_or_default().join(", ")),
-            format!("add it to kubeadm's apiServer.certSANs and issue it again, or use `evenkeel certs --san {host}`"),
+            format!("add it to kubeadm's apiServer.certSANs and issue it again, or use `evenkeel certs --san {host}`; \
+                 if clients use another name, give that with --endpoint"),
         );
     }
 }

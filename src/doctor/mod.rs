@@ -61,7 +61,7 @@ pub async fn examine(patient: &Patient) -> prometheus::Result<Vec<Finding>> {
                     &metrics,
                 )
             };
-            findings.extend(backends::service_endpoints(&servers, server_at).await);
+            findings.extend(backends::service_endpoints(config, &servers, server_at).await);
         }
         _ => {
             check.not_made("everything about the apiservers", "none can be called", AFTER_THE_REST);

@@ -1,5 +1,6 @@
 //! Whether a Go program would send its calls to the endpoint through an HTTP proxy.
 
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::path::Path;
 
@@ -12,30 +13,47 @@ use crate::config::yaml::{self, Node};
 use crate::setup::files;
 
 pub fn examine(endpoint: Option<&Endpoint>, kubeadm_dir: &Path) -> Vec<Finding> {
-    let mut check = Check::new("proxy-variables");
-    check_one(&mut check, "this shell", endpoint, |name| std::env::var(name).ok());
+    let (mut check, mut places) = (Check::new("proxy-variables"), vec![OWN.to_owned()]);
+    check_one(&mut check, OWN, endpoint, |name| std::env::var(name).ok());
+    let etc = kubeadm_dir.parent().unwrap_or(kubeadm_dir);
+    let drop_ins =
+        std::fs::read_dir(etc.join("systemd/system/kubelet.service.d")).into_iter().flatten().flatten();
+    let settings = ["environment", "default/kubelet", "sysconfig/kubelet"].map(|name| etc.join(name));
     // kubeadm copies its own proxy variables into the manifests that it writes.
-    for component in ["kube-controller-manager", "kube-scheduler"] {
-        let path = kubeadm_dir.join(format!("manifests/{component}.yaml"));
-        let manifest = match files::read(&path).and_then(|text| yaml::parse_alone(&path, &text)) {
-            Ok(manifest) => manifest,
-            Err(why) => {
-                path.exists().then(|| check.not_made(path.display(), why, "run this as root"));
-                continue;
-            }
-        };
-        let containers = manifest.at(&["spec", "containers"]).map_or(&[][..], Node::items);
-        check_one(&mut check, &path.display().to_string(), endpoint, |name| {
-            let mut variables =
-                containers.iter().filter_map(|container| container.at(&["env"])).flat_map(Node::items);
-            variables
-                .rfind(|variable| variable.text_at(&["name"]) == Some(name))?
-                .text_at(&["value"])
-                .map(str::to_owned)
-        });
+    let manifests = ["controller-manager", "scheduler"]
+        .map(|name| kubeadm_dir.join(format!("manifests/kube-{name}.yaml")));
+    for path in settings.into_iter().chain(drop_ins.map(|entry| entry.path())).chain(manifests) {
+        let place = path.display().to_string();
+        match variables(&path) {
+            Ok(variables) => check_one(&mut check, &place, endpoint, |name| variables.get(name).cloned()),
+            Err(_) if path.try_exists().is_ok_and(|exists| !exists) => continue,
+            Err(why) => check.not_made(&place, why, "run this as root"),
+        }
+        places.push(place);
     }
-    check.or_passed("no proxy variable stands between this host's clients and the endpoint")
+    check.or_passed(format!("no proxy stands before the endpoint in {}", places.join(", ")))
 }
+
+/// From a manifest, or from a file of `NAME=value` for a shell or for systemd.
+fn variables(path: &Path) -> Result<HashMap<String, String>, String> {
+    let text = files::read(path)?;
+    if path.extension().is_some_and(|kind| kind == "yaml") {
+        let manifest = yaml::parse_alone(path, &text)?;
+        let containers = manifest.at(&["spec", "containers"]).map_or(&[][..], Node::items);
+        let entries = containers.iter().filter_map(|container| container.at(&["env"])).flat_map(Node::items);
+        return Ok(entries
+            .filter_map(|entry| Some((entry.text_at(&["name"])?.into(), entry.text_at(&["value"])?.into())))
+            .collect());
+    }
+    let lines = text.lines().map(str::trim).filter(|line| !line.starts_with('#'));
+    let lines: Vec<_> = lines
+        .map(|line| line.trim_start_matches("Environment=").replace(['"', '\''], "").replace(", ", ","))
+        .collect();
+    let pairs = lines.iter().flat_map(|line| line.split_whitespace()).filter_map(|word| word.split_once('='));
+    Ok(pairs.map(|(name, value)| (name.into(), value.into())).collect())
+}
+
+const OWN: &str = "this shell";
 
 /// A proxy's URL may hold a password, and is not shown.
 fn check_one(
@@ -97,6 +115,20 @@ fn is_exempt(endpoint: &Endpoint, no_proxy: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_hosts_own_files_are_read() {
+        let etc = tempfile::tempdir().unwrap();
+        let drop_ins = etc.path().join("systemd/system/kubelet.service.d");
+        std::fs::create_dir_all(&drop_ins).unwrap();
+        std::fs::write(etc.path().join("environment"), "#no_proxy=a\nexport https_proxy=\"p\"").unwrap();
+        std::fs::write(drop_ins.join("proxy.conf"), "Environment=\"HTTPS_PROXY=p\" \"NO_PROXY=b, a\"")
+            .unwrap();
+        let findings = examine(Some(&Endpoint::parse("a").unwrap()), &etc.path().join("kubernetes"));
+        let places: Vec<_> =
+            findings.into_iter().filter_map(|finding| finding.subject).filter(|place| place != OWN).collect();
+        assert_eq!(places, [etc.path().join("environment").display().to_string()]);
+    }
 
     #[test]
     fn no_proxy_is_read_as_go_reads_it() {

@@ -95,10 +95,10 @@ pub async fn safety(config: &Config, servers: &[Server]) -> Vec<Finding> {
                     (None, false) => {
                         check.error(PUBLISHED, format!("by this, for every apiserver {NO_NAMES}"), NAME_THEM)
                     }
-                    (None, true) if servers.len() > 1 => {
+                    (None, true) => {
                         check.not_made(
                             "each apiserver's allowed names",
-                            "at least one has some, and which takes the front-proxy CA's key to tell",
+                            "some have been published, but by whom and when takes the front-proxy CA's key to tell",
                             ON_A_MASTER,
                         );
                     }

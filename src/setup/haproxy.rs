@@ -13,7 +13,7 @@ struct Section<'a> {
 pub fn read(text: &str, wanted: Option<&str>) -> Result<Draft, String> {
     let sections = sections(text);
     let backend_of = |front: &Section<'_>| {
-        let name = front.argument("default_backend").or(front.argument("use_backend")).unwrap_or(front.name);
+        let name = front.backends().next().unwrap_or(front.name);
         sections
             .iter()
             .position(|section| matches!(section.kind, "backend" | "listen") && section.name == name)
@@ -29,6 +29,14 @@ pub fn read(text: &str, wanted: Option<&str>) -> Result<Draft, String> {
         let names: Vec<_> = proxies.iter().map(|(front, _)| sections[*front].name).collect();
         return Err(format!("cannot tell which of {names:?} serves the apiservers; name it with --frontend"));
     };
+
+    if sections[front].backends().any(|name| name != sections[back].name) {
+        return Err(format!(
+            "{:?} routes to several backends, and the gateway cannot share a port; give the apiservers a frontend \
+             of their own, or use --listen and --backend",
+            sections[front].name
+        ));
+    }
 
     // A proxy takes the last `defaults` above it.
     let defaults = sections[..back].iter().rposition(|section| section.kind == "defaults");
@@ -141,8 +149,10 @@ fn sections(text: &str) -> Vec<Section<'_>> {
 }
 
 impl<'a> Section<'a> {
-    fn argument(&self, keyword: &str) -> Option<&'a str> {
-        self.lines.iter().find(|(_, words)| words[0] == keyword).and_then(|(_, words)| words.get(1).copied())
+    fn backends(&self) -> impl Iterator<Item = &'a str> {
+        let naming =
+            self.lines.iter().filter(|(_, words)| matches!(words[0], "default_backend" | "use_backend"));
+        naming.filter_map(|(_, words)| words.get(1).copied())
     }
 
     fn servers(&self) -> impl Iterator<Item = &'a str> {
@@ -220,6 +230,13 @@ backend masters
             "{:#?}",
             draft.notes
         );
+    }
+
+    #[test]
+    fn a_frontend_that_serves_other_things_too_is_refused() {
+        let shared =
+            MIXED.replace("    default_backend masters", "use_backend masters if sni\ndefault_backend nodes");
+        assert!(read(&shared, None).unwrap_err().contains("cannot share a port"));
     }
 
     #[test]

@@ -137,12 +137,17 @@ async fn a_healthy_cluster_passes_and_each_fault_around_it_is_named() {
     fewer.backends.pop();
     doctor(&fewer).await.finds(&[["warning", "redundancy", &names[1], "with two apiservers"]]);
     fewer.backends.pop();
-    doctor(&fewer).await.finds(&[["warning", "redundancy", &names[0], "nothing to fail over to"]]);
+    doctor(&fewer).await.finds(&[
+        ["warning", "redundancy", &names[0], "nothing to fail over to"],
+        ["warning", "cluster", &names[0], "no other apiserver"],
+    ]);
 
     let dead = Port::reserve_on([192, 0, 2, 2].into());
     list_in_service(&plane, "dead", dead.address()).await;
     point(&plane, "scheduler", plane.addresses()[0]);
-    point(&plane, "kubelet", dead.address());
+    // Many balancers' hosts have this, and it must not make every address look like their own.
+    std::fs::write("/proc/sys/net/ipv4/ip_nonlocal_bind", "1").unwrap();
+    point(&plane, "kubelet", ([198, 51, 100, 1], launch.ports[0].address().port()).into());
     std::fs::remove_file(plane.sandbox.path("controller-manager.conf")).unwrap();
     etcd_link.set_flowing(false);
     plane.servers[1].kill();

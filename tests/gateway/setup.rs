@@ -71,8 +71,16 @@ async fn five_commands_put_the_gateway_in_haproxys_place_with_the_components_beh
         std::fs::rename(kubeadm::kubeconfig(sandbox, user, plane.addresses()[0]).await, path).unwrap();
     }
 
-    let init = "init --haproxy haproxy.cfg --kubeadm-dir . --output etc/evenkeel.yaml --print systemd";
-    let unit = evenkeel(sandbox, init).await.ok();
+    let init =
+        "init --haproxy haproxy.cfg --kubeadm-dir . --output etc/evenkeel.yaml --print systemd --to unit";
+    let without_keys = evenkeel(sandbox, &format!("{init} --pki-dir nowhere")).await;
+    assert!(
+        without_keys.stderr.contains("does not exist") && !sandbox.path("etc").exists(),
+        "{without_keys:?}"
+    );
+    evenkeel(sandbox, init).await.ok();
+    assert!(!evenkeel(sandbox, init).await.success);
+    let unit = std::fs::read_to_string(sandbox.path("unit")).unwrap();
     haproxy.process.signal(Signal::TERM);
     haproxy.process.exit().await;
     let start: Vec<_> =

@@ -1,0 +1,11 @@
+//! Tells this host's addresses from others.
+
+use std::net::{IpAddr, Ipv6Addr, UdpSocket};
+
+/// It sends nothing. Binding alone would not tell, because balancers' hosts often allow that for any address.
+pub fn is_this_host(ip: IpAddr) -> bool {
+    let source = if ip.is_ipv4() { ip } else { Ipv6Addr::UNSPECIFIED.into() };
+    let routed =
+        UdpSocket::bind((source, 0)).and_then(|socket| socket.connect((ip, 9)).and(socket.local_addr()));
+    ip.is_unspecified() || routed.is_ok_and(|local| local.ip() == ip)
+}
