@@ -23,6 +23,7 @@ mod setup;
 mod telemetry;
 mod text;
 pub mod tls;
+mod wire;
 
 /// On the gateway's own calls.
 const USER_AGENT: &str = concat!("evenkeel/", env!("CARGO_PKG_VERSION"));

@@ -11,6 +11,9 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use super::Backend;
+use crate::wire::ReadAhead;
+
+pub type BackendStream = TlsStream<ReadAhead<TcpStream>>;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum DialError {
@@ -31,7 +34,7 @@ pub enum DialError {
     Local(String),
 }
 
-pub async fn dial(backend: &Backend, tls: Arc<ClientConfig>) -> Result<TlsStream<TcpStream>, DialError> {
+pub async fn dial(backend: &Backend, tls: Arc<ClientConfig>) -> Result<BackendStream, DialError> {
     let endpoint = &backend.config.endpoint;
     let socket = TcpStream::connect((endpoint.host.as_str(), endpoint.port)).await?;
     socket.set_nodelay(true)?;
@@ -39,15 +42,15 @@ pub async fn dial(backend: &Backend, tls: Arc<ClientConfig>) -> Result<TlsStream
     let keepalive =
         TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10));
     SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
-    TlsConnector::from(tls).connect(backend.config.server_name.clone(), socket).await.map_err(|error| {
-        match error.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>()) {
+    TlsConnector::from(tls).connect(backend.config.server_name.clone(), ReadAhead::new(socket)).await.map_err(
+        |error| match error.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>()) {
             Some(error) => {
                 backend.metrics.tls_failures.inc();
                 DialError::Tls(explain(error))
             }
             None => error.into(),
-        }
-    })
+        },
+    )
 }
 
 impl From<io::Error> for DialError {

@@ -1,6 +1,7 @@
 //! A backend as one worker sees it.
 
 use std::cell::{Cell, Ref, RefCell};
+use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -89,11 +90,12 @@ impl Target {
     ) -> Result<Answer, Failure> {
         let unsent = || Failure::Unreachable(Box::new(DialError::TimedOut));
         let (link, request) =
-            self.unless_severed(self.lanes.link(outbound, traffic)).await.ok_or_else(unsent)??;
-        self.unless_severed(link.exchange(request, upload)).await.ok_or(Failure::Lost)?
+            self.unless_severed(pin!(self.lanes.link(outbound, traffic))).await.ok_or_else(unsent)??;
+        self.unless_severed(pin!(link.exchange(request, upload))).await.ok_or(Failure::Lost)?
     }
 
-    pub async fn unless_severed<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+    /// `work` comes pinned, or the task would hold room for it twice.
+    pub async fn unless_severed<T>(&self, work: Pin<&mut impl Future<Output = T>>) -> Option<T> {
         tokio::select! {
             biased;
             done = work => Some(done),

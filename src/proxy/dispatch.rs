@@ -3,6 +3,7 @@
 //! A read can always be sent again. A write can only if it provably never ran.
 
 use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -104,7 +105,7 @@ impl Proxy {
         if verdict::needs_a_look(head.status) || is_worth_holding(call, &head) {
             let filled = load
                 .target
-                .unless_severed(tokio::time::timeout(LONGEST_HOLD, held.fill(&mut body, upload)))
+                .unless_severed(pin!(tokio::time::timeout(LONGEST_HOLD, held.fill(&mut body, upload))))
                 .await;
             if matches!(filled, None | Some(Ok(Err(_)))) {
                 return Err(Failure::Lost);

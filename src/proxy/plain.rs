@@ -56,8 +56,11 @@ pub async fn relay(proxy: &Proxy, call: &Call, delivery: Delivery, mut upload: U
                 }
             }
         });
-        let copied =
-            if gives_up_with_backend { load.target.unless_severed(copy).await } else { Some(copy.await) };
+        let copied = if gives_up_with_backend {
+            load.target.unless_severed(pin!(copy)).await
+        } else {
+            Some(copy.await)
+        };
         drop((rest, stall));
         match copied {
             Some(Ok(())) => proxy.stalls.flush(sink, &call.client).await,

@@ -13,8 +13,9 @@ use super::socket::ClientSocket;
 use super::workers::Arrival;
 use super::{http1, http2, proxy_protocol};
 use crate::proxy::{Client, Proxy};
+use crate::wire::ReadAhead;
 
-pub type ClientStream = TlsStream<ClientSocket>;
+pub type ClientStream = TlsStream<ReadAhead<ClientSocket>>;
 
 /// The connection goes on in a new task, which has room for only the protocol that it speaks.
 pub async fn open(proxy: Rc<Proxy>, Arrival { socket, mut address, presence, seat }: Arrival) {
@@ -26,7 +27,7 @@ pub async fn open(proxy: Rc<Proxy>, Arrival { socket, mut address, presence, sea
         {
             address = proxy_protocol::read_header(&mut socket).await?.unwrap_or(address);
         }
-        TlsAcceptor::from(roster.pki.server.clone()).accept(socket).await
+        TlsAcceptor::from(roster.pki.server.clone()).accept(ReadAhead::new(socket)).await
     };
     let stream = match timeout(roster.config.timeouts.handshake, handshake)
         .await

@@ -17,13 +17,14 @@ use super::flood::FloodGuard;
 use crate::body::Source;
 use crate::config::Config;
 use crate::proxy::{Client, MOST_HEADER_BYTES, Proxy, Reply, Retirement};
+use crate::wire::Cork;
 
 pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStream>) {
     let config = proxy.roster().config.clone();
     let flooded = Rc::new(Notify::new());
-    let stream = FloodGuard::new(stream, flooded.clone());
+    let (cork, stream) = Cork::new(FloodGuard::new(stream, flooded.clone()));
     let preface = Box::pin(timeout(config.timeouts.handshake, settings(&config).handshake(stream)));
-    let Ok(Ok(mut connection)) = preface.await else { return };
+    let Ok(Ok(mut connection)) = cork.drive(preface).await else { return };
     let period = config.timeouts.idle / IDLE_CHECKS;
     drop(config);
 
@@ -45,9 +46,9 @@ pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStrea
                 proxy.shared.metrics.limit_hits.with_label_values(&["frames"]).inc();
                 connection.abrupt_shutdown(Reason::ENHANCE_YOUR_CALM);
                 let told = timeout(Duration::from_secs(1), poll_fn(|cx| connection.poll_closed(cx)));
-                return drop(Box::pin(told).await);
+                return drop(cork.drive(Box::pin(told)).await);
             }
-            accepted = connection.accept() => match accepted {
+            accepted = poll_fn(|cx| cork.poll(cx, |cx| connection.poll_accept(cx))) => match accepted {
                 Some(Ok((request, reply))) => {
                     idle_checks = 0;
                     start(&proxy, &client, request, reply);

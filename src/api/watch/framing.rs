@@ -1,5 +1,7 @@
 //! Finds where events end in a stream that arrives in arbitrary pieces. It holds no bytes.
 
+use wide::u8x64;
+
 use super::Encoding;
 
 #[derive(Clone, Debug)]
@@ -8,7 +10,7 @@ pub struct Framer(State);
 #[derive(Clone, Debug)]
 enum State {
     /// client-go splits on JSON values, so a server need not put each on a line.
-    Json { depth: u32, in_string: bool, escaped: bool },
+    Json { depth: u64, in_string: bool, escaped: bool },
     /// `prefix` counts the length's four bytes seen so far.
     Protobuf { prefix: u8, remaining: u32 },
 }
@@ -43,7 +45,7 @@ impl Framer {
     }
 }
 
-fn json(depth: &mut u32, in_string: &mut bool, escaped: &mut bool, piece: &[u8]) -> Boundary {
+fn json(depth: &mut u64, in_string: &mut bool, escaped: &mut bool, piece: &[u8]) -> Boundary {
     if *depth == 0 {
         match piece.first() {
             None | Some(b'{') => {}
@@ -53,23 +55,53 @@ fn json(depth: &mut u32, in_string: &mut bool, escaped: &mut bool, piece: &[u8])
             Some(_) => return Boundary::Malformed,
         }
     }
-    for (at, byte) in piece.iter().enumerate() {
-        match byte {
-            _ if *escaped => *escaped = false,
-            b'"' => *in_string = !*in_string,
-            b'\\' if *in_string => *escaped = true,
-            _ if *in_string => {}
-            b'{' => *depth = depth.saturating_add(1),
-            b'}' => {
-                *depth -= 1;
-                if *depth == 0 {
-                    return Boundary::Event(at + 1 + usize::from(piece.get(at + 1) == Some(&b'\n')));
-                }
+    let (blocks, rest) = piece.as_chunks::<BLOCK>();
+    let mut padded = [b' '; BLOCK];
+    padded[..rest.len()].copy_from_slice(rest);
+    for (index, block) in blocks.iter().chain([&padded]).enumerate() {
+        // In each of these, bit n stands for byte n of the block.
+        let [quotes, backslashes, opening, closing] = find(block, *b"\"\\{}");
+        let length = if index < blocks.len() { BLOCK } else { rest.len() };
+        let literal = escapes(backslashes, escaped, length);
+        let strings = between(quotes & !literal) ^ if *in_string { u64::MAX } else { 0 };
+        *in_string = strings >> (BLOCK - 1) == 1;
+        let mut braces = (opening | closing) & !(strings | literal);
+        while braces != 0 {
+            let at = braces.trailing_zeros() as usize;
+            braces &= braces - 1;
+            *depth = *depth + 2 * (opening >> at & 1) - 1;
+            if *depth == 0 {
+                (*in_string, *escaped) = (false, false);
+                let end = index * BLOCK + at + 1;
+                return Boundary::Event(end + usize::from(piece.get(end) == Some(&b'\n')));
             }
-            _ => {}
         }
     }
     Boundary::Partial
+}
+
+/// JSON is read this many bytes at a time. Byte by byte, it would cost more than encrypting it twice.
+const BLOCK: usize = 64;
+
+fn find<const N: usize>(block: &[u8; BLOCK], wanted: [u8; N]) -> [u64; N] {
+    wanted.map(|byte| u8x64::from_array(*block).simd_eq(u8x64::splat(byte)).to_bitmask())
+}
+
+/// The bytes that a backslash makes literal. `carry` says that of the byte after the first `length`.
+fn escapes(mut backslashes: u64, carry: &mut bool, length: usize) -> u64 {
+    let mut literal = u128::from(*carry);
+    while backslashes != 0 {
+        let lowest = backslashes & backslashes.wrapping_neg();
+        literal |= (u128::from(lowest) & !literal) << 1;
+        backslashes ^= lowest;
+    }
+    *carry = literal >> length & 1 == 1;
+    literal as u64
+}
+
+/// The bits from each odd one of `marks` up to the next.
+fn between(marks: u64) -> u64 {
+    [1, 2, 4, 8, 16, 32].iter().fold(marks, |parity, shift| parity ^ parity << shift)
 }
 
 fn protobuf(prefix: &mut u8, remaining: &mut u32, piece: &[u8]) -> Boundary {
@@ -119,6 +151,25 @@ mod tests {
         let stream = br#"{"a":"}\"\\"}{"b":{"c":"{"}} {}"#;
         for step in 1..=stream.len() {
             assert_eq!(ends(Encoding::Json, stream, step), [13, 28, 31], "step {step}");
+        }
+    }
+
+    #[test]
+    fn escapes_and_braces_count_alike_wherever_a_block_ends() {
+        let mut random = fastrand::Rng::with_seed(7);
+        for _ in 0..300 {
+            let mut text = || -> String {
+                (0..random.usize(..150)).map(|_| random.choice(r#"{}"\\a"#.chars()).unwrap()).collect()
+            };
+            let events = [(); 3].map(|()| serde_json::json!({text(): {text(): [text(), {}]}}).to_string());
+            let expected: Vec<_> = (1..=3).map(|count| events[..count].concat().len()).collect();
+            for step in [1, 63, 64, 65, 128, 10_000] {
+                assert_eq!(
+                    ends(Encoding::Json, events.concat().as_bytes(), step),
+                    expected,
+                    "{events:?} by {step}"
+                );
+            }
         }
     }
 

@@ -5,10 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustls::ClientConfig;
-use tokio::net::TcpStream;
-use tokio_rustls::client::TlsStream;
 
-use crate::backend::dial::dial;
+use crate::backend::dial::{BackendStream, dial};
 use crate::backend::{Backend, DialError, Pass, Roster};
 use crate::tls::{BackendTls, Pki};
 
@@ -61,7 +59,7 @@ impl Dialer {
         &self,
         credential: Credential,
         protocol: fn(&BackendTls) -> &Arc<ClientConfig>,
-        handshake: impl AsyncFnOnce(TlsStream<TcpStream>) -> Result<T, DialError>,
+        handshake: impl AsyncFnOnce(BackendStream) -> Result<T, DialError>,
     ) -> Result<T, DialError> {
         let tls = match credential {
             Credential::None => protocol(&self.plain.borrow().plain).clone(),

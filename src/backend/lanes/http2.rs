@@ -4,6 +4,7 @@
 //! can take minutes. So the pool counts streams itself.
 
 use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::{Rc, Weak};
@@ -14,16 +15,16 @@ use bytes::Bytes;
 use h2::client::SendRequest;
 use h2::{Ping, PingPong, Reason};
 use http::Request;
-use tokio::net::TcpStream;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, oneshot};
 use tokio::time::{sleep, timeout};
-use tokio_rustls::client::TlsStream;
 
 use super::dialer::{Credential, Dialer};
 use super::exchange::{Answered, Failure};
+use crate::backend::dial::BackendStream;
 use crate::backend::{Backend, DialError};
 use crate::body::{Sink, Source};
 use crate::telemetry::Gauged;
+use crate::wire::{Cork, Corked};
 
 pub struct Http2Pool {
     dialer: Rc<Dialer>,
@@ -31,8 +32,8 @@ pub struct Http2Pool {
     /// Streams go to the first with room, so that later ones fall idle and close.
     connections: RefCell<Vec<Rc<Connection>>>,
     dialing: Cell<bool>,
-    dialed: Notify,
-    last_dial: RefCell<Result<(), DialError>>,
+    /// Served in order, so that a crowd is not woken again and again for each connection.
+    waiting: RefCell<VecDeque<oneshot::Sender<Result<Slot, DialError>>>>,
     /// Goes up with each `retire_all`, to catch a connection that was being dialled at the time.
     generation: Cell<u64>,
 }
@@ -59,7 +60,10 @@ pub struct Slot {
     pub(super) awaiting: bool,
 }
 
-type Driver = h2::client::Connection<TlsStream<TcpStream>, Bytes>;
+struct Driver {
+    h2: h2::client::Connection<Corked<BackendStream>, Bytes>,
+    cork: Cork<BackendStream>,
+}
 
 impl Http2Pool {
     pub fn new(dialer: Rc<Dialer>, credential: Credential) -> Rc<Self> {
@@ -68,24 +72,20 @@ impl Http2Pool {
             credential,
             connections: RefCell::default(),
             dialing: Cell::new(false),
-            dialed: Notify::new(),
-            last_dial: RefCell::new(Ok(())),
+            waiting: RefCell::default(),
             generation: Cell::new(0),
         })
     }
 
     /// Waits only for dials, which have a timeout.
     pub async fn slot(self: &Rc<Self>) -> Result<Slot, DialError> {
-        loop {
-            if let Some(slot) = self.free_slot() {
-                return Ok(slot);
-            }
-            self.grow();
-            self.dialed.notified().await;
-            if let Err(error) = &*self.last_dial.borrow() {
-                return self.free_slot().ok_or_else(|| error.clone());
-            }
+        if let Some(slot) = self.free_slot() {
+            return Ok(slot);
         }
+        let (sender, slot) = oneshot::channel();
+        self.waiting.borrow_mut().push_back(sender);
+        self.grow();
+        slot.await.unwrap_or(Err(DialError::Refused))
     }
 
     pub fn retire_all(&self) {
@@ -116,11 +116,21 @@ impl Http2Pool {
         }
     }
 
-    fn finish_dial(&self, outcome: Result<(), DialError>) {
+    fn finish_dial(self: &Rc<Self>, outcome: Result<(), DialError>) {
         self.connections.borrow_mut().retain(|connection| !connection.retired.get());
         self.dialing.set(false);
-        *self.last_dial.borrow_mut() = outcome;
-        self.dialed.notify_waiters();
+        let mut waiting = self.waiting.borrow_mut();
+        while let Some(waiter) = waiting.pop_front() {
+            match (waiter.is_closed(), &outcome) {
+                (true, _) => {}
+                _ if let Some(slot) = self.free_slot() => drop(waiter.send(Ok(slot))),
+                (_, Err(error)) => drop(waiter.send(Err(error.clone()))),
+                (_, Ok(())) => {
+                    waiting.push_front(waiter);
+                    return self.grow();
+                }
+            }
+        }
     }
 }
 
@@ -158,13 +168,14 @@ async fn run(pool: Weak<Http2Pool>, dialer: Rc<Dialer>, credential: Credential, 
     }
 }
 
-async fn handshake(stream: TlsStream<TcpStream>) -> Result<(Rc<Connection>, Driver, PingPong), DialError> {
+async fn handshake(stream: BackendStream) -> Result<(Rc<Connection>, Driver, PingPong), DialError> {
     if stream.get_ref().1.alpn_protocol() != Some(b"h2") {
         return Err(DialError::Tls(
             "it does not offer HTTP/2; start it without --disable-http2-serving".into(),
         ));
     }
     let broken = |error: h2::Error| DialError::Broken(error.to_string());
+    let (cork, stream) = Cork::new(stream);
     let (sender, mut driver) = h2::client::Builder::new()
         .initial_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
@@ -182,7 +193,7 @@ async fn handshake(stream: TlsStream<TcpStream>) -> Result<(Rc<Connection>, Driv
     // The answer to a ping comes after the backend's SETTINGS, which hold its stream limit.
     tokio::select! {
         pong = pings.ping(Ping::opaque()) => pong.map(|_| ()).map_err(broken)?,
-        closed = &mut driver => return Err(closed.map_or_else(broken, |()| DialError::Refused)),
+        closed = cork.drive(&mut driver) => return Err(closed.map_or_else(broken, |()| DialError::Refused)),
     }
     let connection = Connection {
         limit: Cell::new(sender.current_max_send_streams().min(MOST_STREAMS as usize)),
@@ -194,7 +205,7 @@ async fn handshake(stream: TlsStream<TcpStream>) -> Result<(Rc<Connection>, Driv
         done: Notify::new(),
     };
     match connection.room() > 0 && !connection.is_going_away() {
-        true => Ok((Rc::new(connection), driver, pings)),
+        true => Ok((Rc::new(connection), Driver { h2: driver, cork }, pings)),
         false => Err(DialError::Refused),
     }
 }
@@ -219,14 +230,14 @@ impl Connection {
     }
 
     fn poll_driver(&self, driver: &mut Driver, backend: &Backend, cx: &mut Context<'_>) -> Poll<()> {
-        let outcome = Pin::new(&mut *driver).poll(cx);
+        let outcome = driver.cork.poll(cx, |cx| Pin::new(&mut driver.h2).poll(cx));
         if !self.retired.get() && !matches!(outcome, Poll::Ready(Err(_))) && self.is_going_away() {
             self.retire();
             backend.metrics.goaways.inc();
             // It may be stopping, which `/readyz` would never show.
             backend.probe_now.notify_one();
         }
-        self.limit.set(driver.max_concurrent_send_streams().min(MOST_STREAMS as usize));
+        self.limit.set(driver.h2.max_concurrent_send_streams().min(MOST_STREAMS as usize));
         outcome.map(drop)
     }
 

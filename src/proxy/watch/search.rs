@@ -1,6 +1,7 @@
 //! Looks for a backend that will carry a watch on.
 
 use std::future::poll_fn;
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -105,7 +106,7 @@ impl Search<'_> {
         }
         let mut stream = self.open(load).await?;
         // A 200 proves nothing, because a 410 comes in the body. A healthy quiet watch sends nothing.
-        let first = target.unless_severed(timeout(PROBATION, poll_fn(|cx| stream.poll_item(cx)))).await;
+        let first = target.unless_severed(pin!(timeout(PROBATION, poll_fn(|cx| stream.poll_item(cx))))).await;
         match first.ok_or(NotFound::Unavailable)? {
             Err(_quiet) => {}
             Ok(Item::End | Item::Broken) => return Err(NotFound::Unavailable),
@@ -126,7 +127,7 @@ impl Search<'_> {
         target: &Rc<Target>,
         cursor: Version,
     ) -> Result<Option<Version>, NotFound> {
-        match self.watch.current_version(target, cursor).await {
+        match Box::pin(self.watch.current_version(target, cursor)).await {
             Err(Untold::NotNow) => Err(NotFound::Unavailable),
             told => Ok(told.ok()),
         }
@@ -134,8 +135,10 @@ impl Search<'_> {
 
     async fn open(&self, load: Load) -> Result<Stream, NotFound> {
         let (watch, target) = (self.watch, load.target.clone());
-        // Those ahead hold their turns only until they have an answer's head.
-        let _turn = target.unless_severed(target.resumes.acquire()).await.ok_or(NotFound::Unavailable)?;
+        // Those ahead hold their turns only until they have an answer's head. Tens of thousands may wait
+        // here, so what comes after is boxed.
+        let _turn =
+            target.unless_severed(pin!(target.resumes.acquire())).await.ok_or(NotFound::Unavailable)?;
         let (uri, time_left) =
             (&watch.call.head.uri, watch.deadline.saturating_duration_since(Instant::now()));
         let path = match self.resume {
@@ -144,7 +147,7 @@ impl Search<'_> {
         };
         let request =
             watch.call.head.get(&path).filter(|_| watch.caller_is_current()).ok_or(NotFound::Refused)?;
-        let answer = watch.proxy.attempt(&target, &watch.call, request, &mut Upload::none()).await;
+        let answer = Box::pin(watch.proxy.attempt(&target, &watch.call, request, &mut Upload::none())).await;
         let answer = answer.map_err(|_| NotFound::Unavailable)?;
         let headers = &answer.head.headers;
         if answer.head.status != StatusCode::OK {

@@ -1,0 +1,166 @@
+//! h2 flushes after every frame of 256 bytes or more, which costs a TLS record and a system call each. This
+//! gathers all that one poll of a connection writes, over all its streams, and sends it when that poll ends.
+
+use std::cell::RefCell;
+use std::io::{self, ErrorKind, IoSlice, Write};
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use super::buffer::Buffer;
+
+/// What h2 is given. Its flushes do nothing.
+pub struct Corked<T>(Rc<RefCell<Bottle<T>>>);
+
+/// The connection has to be polled through this, or what it writes is not sent.
+pub struct Cork<T>(Rc<RefCell<Bottle<T>>>);
+
+struct Bottle<T> {
+    io: T,
+    unsent: Buffer,
+    unflushed: bool,
+    /// A write that failed when h2 was not looking. It learns of it from its next call.
+    failure: Option<ErrorKind>,
+}
+
+impl<T: AsyncWrite + Unpin> Cork<T> {
+    pub fn new(io: T) -> (Self, Corked<T>) {
+        let bottle =
+            Rc::new(RefCell::new(Bottle { io, unsent: Buffer::default(), unflushed: false, failure: None }));
+        (Self(bottle.clone()), Corked(bottle))
+    }
+
+    /// Whoever gets `Ready` has to come back, as one who accepts requests does, or be done with the connection.
+    pub fn poll<R>(
+        &self,
+        cx: &mut Context<'_>,
+        connection: impl FnOnce(&mut Context<'_>) -> Poll<R>,
+    ) -> Poll<R> {
+        let outcome = connection(cx);
+        let mut bottle = self.0.borrow_mut();
+        if outcome.is_pending()
+            && bottle.failure.is_none()
+            && let Poll::Ready(Err(error)) = bottle.poll_send(cx)
+        {
+            bottle.failure = Some(error.kind());
+            cx.waker().wake_by_ref();
+        }
+        outcome
+    }
+
+    pub async fn drive<F: Future + Unpin>(&self, mut connection: F) -> F::Output {
+        std::future::poll_fn(|cx| self.poll(cx, |cx| Pin::new(&mut connection).poll(cx))).await
+    }
+}
+
+impl<T: AsyncWrite + Unpin> Bottle<T> {
+    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        while !self.unsent.is_empty() {
+            match ready!(Pin::new(&mut self.io).poll_write(cx, self.unsent.bytes()))? {
+                0 => return Poll::Ready(Err(ErrorKind::WriteZero.into())),
+                length => self.unsent.consume(length),
+            }
+            self.unflushed = true;
+        }
+        if self.unflushed {
+            ready!(Pin::new(&mut self.io).poll_flush(cx))?;
+            self.unflushed = false;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn check(&self) -> io::Result<()> {
+        self.failure.map_or(Ok(()), |kind| Err(kind.into()))
+    }
+}
+
+impl<T: AsyncRead + AsyncWrite + Unpin> AsyncRead for Corked<T> {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let mut bottle = self.0.borrow_mut();
+        // What the peer sent before it left comes first.
+        match Pin::new(&mut bottle.io).poll_read(cx, into) {
+            Poll::Pending => bottle.check().map_or_else(|error| Poll::Ready(Err(error)), |()| Poll::Pending),
+            read => read,
+        }
+    }
+}
+
+impl<T: AsyncWrite + Unpin> AsyncWrite for Corked<T> {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let mut bottle = self.0.borrow_mut();
+        bottle.check()?;
+        // While the socket is full, h2 keeps its frames, and can still drop those of a stream that is reset.
+        if bottle.unsent.is_full() || bottle.unflushed {
+            ready!(bottle.poll_send(cx))?;
+        }
+        Poll::Ready(Ok(bottle.unsent.fill(|mut room| room.write_vectored(slices).unwrap_or(0))))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let mut bottle = self.0.borrow_mut();
+        bottle.check()?;
+        ready!(bottle.poll_send(cx))?;
+        Pin::new(&mut bottle.io).poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn what_a_poll_writes_leaves_together_when_it_ends() {
+        let (near, mut far) = duplex(1024);
+        let ((cork, mut corked), mut received) = (Cork::new(near), [0; 16]);
+        let connection = async {
+            for frame in [b"one", b"two"] {
+                corked.write_all(frame).await.unwrap();
+                corked.flush().await.unwrap();
+            }
+            assert!(far.read(&mut received).now_or_never().is_none());
+            std::future::pending::<()>().await;
+        };
+        assert!(cork.drive(Box::pin(connection)).now_or_never().is_none());
+        assert_eq!(far.read(&mut received).now_or_never().unwrap().unwrap(), 6);
+    }
+
+    #[tokio::test]
+    async fn a_slow_reader_holds_the_writer_back_and_gets_everything_before_the_end() {
+        let (near, mut far) = duplex(1000);
+        let ((cork, mut corked), mut received) = (Cork::new(near), Vec::new());
+        let sent: Vec<_> = (0..300_000u32).map(|n| (n % 251) as u8).collect();
+        let mut connection = Box::pin(async { corked.write_all(&sent).await.and(corked.shutdown().await) });
+        assert!(cork.drive(&mut connection).now_or_never().is_none());
+        tokio::try_join!(cork.drive(connection), far.read_to_end(&mut received)).unwrap();
+        assert!(received == sent);
+    }
+
+    #[tokio::test]
+    async fn a_write_that_fails_after_its_poll_ends_a_connection_that_only_reads() {
+        let ((silent, _peer), (broken, _)) = (duplex(16), duplex(16));
+        let (cork, mut corked) = Cork::new(tokio::io::join(silent, broken));
+        let connection = async { corked.write_all(b"frame").await.map(drop).and(corked.read_u8().await) };
+        assert_eq!(cork.drive(Box::pin(connection)).await.unwrap_err().kind(), ErrorKind::BrokenPipe);
+    }
+}
