@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
 use http::uri::Authority;
 use http::{HeaderMap, HeaderValue};
@@ -33,6 +33,7 @@ pub struct Client {
     pub(super) event_quota: Rc<Quota>,
     /// Its share of the HTTP/1.1 pools, so that a loop of failed logins queues behind itself.
     pub(super) unproven_turns: Semaphore,
+    pub(super) watch_headers: RefCell<Vec<Weak<HeaderMap>>>,
     pub(super) last_caller: RefCell<Option<LastCaller>>,
     /// Held while a rule looks up whose token it has.
     pub(super) lookup: tokio::sync::Mutex<()>,
@@ -59,6 +60,7 @@ impl Client {
             replay_quota: Quota::new(shared.replay_budget.clone()),
             event_quota: Quota::new(shared.event_budget.clone()),
             unproven_turns: Semaphore::new(MOST_UNPROVEN),
+            watch_headers: RefCell::default(),
             last_caller: RefCell::default(),
             lookup: tokio::sync::Mutex::default(),
         })

@@ -1,5 +1,7 @@
 //! A request's method, target and headers, made fit to send on.
 
+use std::rc::{Rc, Weak};
+
 use http::uri::{Authority, PathAndQuery, Scheme};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, header, request};
 
@@ -14,7 +16,7 @@ use crate::body::Reservation;
 pub struct Head {
     method: Method,
     pub uri: Uri,
-    pub headers: HeaderMap,
+    pub headers: Rc<HeaderMap>,
     _reservation: Reservation,
 }
 
@@ -37,43 +39,48 @@ impl Head {
         if !has_valid_escapes(uri.path()) {
             return Err(Refusal::BadRequest("the path has a % that begins no escape"));
         }
-        let uri = absolute(uri, headers.remove(header::HOST), client)?;
-
-        let upgrades: Vec<_> =
-            headers.get_all(header::UPGRADE).iter().filter(|_| api.kind == Kind::Upgrade).cloned().collect();
-        let wants_trailers =
-            headers.get(header::TE).is_some_and(|te| te.as_bytes().eq_ignore_ascii_case(b"trailers"));
-        remove_hop_by_hop(&mut headers);
-        // The client's side of the gateway has answered this already.
-        headers.remove(header::EXPECT);
-        if wants_trailers {
-            headers.insert(header::TE, HeaderValue::from_static("trailers"));
+        // Looking at each name once is cheaper than looking for each of those, which clients seldom send.
+        let is_odd = api.kind == Kind::Upgrade || headers.keys().any(is_not_for_the_backend);
+        let uri = absolute(uri, is_odd.then(|| headers.remove(header::HOST)).flatten(), client)?;
+        if is_odd {
+            clean(&mut headers, api.kind);
         }
-        match api.kind {
-            Kind::Upgrade => {
-                headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
-                headers.extend(upgrades.into_iter().map(|protocol| (header::UPGRADE, protocol)));
-            }
-            Kind::Watch => {
-                // Events cannot be told apart in a compressed stream, and a watch has no use for a body.
-                headers.remove(header::ACCEPT_ENCODING);
-                headers.remove(header::CONTENT_LENGTH);
-            }
-            Kind::Plain | Kind::LongRunning => {}
+        if api.kind == Kind::Watch {
+            // Events cannot be told apart in a compressed stream, and a watch has no use for a body.
+            headers.remove(header::ACCEPT_ENCODING);
+            headers.remove(header::CONTENT_LENGTH);
         }
+        if let Some(address) = &client.forwarded_for {
+            headers.insert(FORWARDED_FOR, address.clone());
+        }
+        Ok(Self { method, uri, headers: Rc::new(headers), _reservation: reservation })
+    }
 
-        // The audit log believes these two from anyone, so what a client says in them is dropped.
-        headers.remove(REAL_IP);
-        headers.remove(FORWARDED_FOR);
-        headers.extend(client.forwarded_for.clone().map(|address| (FORWARDED_FOR, address)));
-        Ok(Self { method, uri, headers, _reservation: reservation })
+    /// For a head that is kept for long. As it came, it is made of slices of its connection's buffers, and
+    /// would keep kilobytes of those alive. A client's watches mostly have the same headers, and share them.
+    pub fn detach(&mut self, client: &Client) {
+        if let Ok(copy) = Uri::try_from(self.uri.to_string().as_bytes()) {
+            self.uri = copy;
+        }
+        let mut shared = client.watch_headers.borrow_mut();
+        shared.retain(|headers| headers.strong_count() > 0);
+        if let Some(same) = shared.iter().filter_map(Weak::upgrade).find(|headers| *headers == self.headers) {
+            self.headers = same;
+            return;
+        }
+        let copy =
+            |value: &HeaderValue| HeaderValue::from_bytes(value.as_bytes()).unwrap_or_else(|_| value.clone());
+        self.headers =
+            Rc::new(self.headers.iter().map(|(name, value)| (name.clone(), copy(value))).collect());
+        shared.truncate(MOST_SHARED - 1);
+        shared.insert(0, Rc::downgrade(&self.headers));
     }
 
     pub fn request(&self) -> Request<()> {
         let mut request = Request::new(());
         *request.method_mut() = self.method.clone();
         *request.uri_mut() = self.uri.clone();
-        *request.headers_mut() = self.headers.clone();
+        *request.headers_mut() = HeaderMap::clone(&self.headers);
         request
     }
 
@@ -96,6 +103,25 @@ impl Head {
         }
         headers.insert(header::ACCEPT, HeaderValue::from_static(accept));
         Some(request)
+    }
+}
+
+fn is_not_for_the_backend(name: &HeaderName) -> bool {
+    HOP_BY_HOP.contains(name) || DROPPED.contains(name) || name == header::HOST
+}
+
+fn clean(headers: &mut HeaderMap, kind: Kind) {
+    let upgrades: Vec<_> = headers.get_all(header::UPGRADE).iter().cloned().collect();
+    let wants_trailers =
+        headers.get(header::TE).is_some_and(|te| te.as_bytes().eq_ignore_ascii_case(b"trailers"));
+    remove_hop_by_hop(headers);
+    DROPPED.iter().for_each(|name| drop(headers.remove(name)));
+    if wants_trailers {
+        headers.insert(header::TE, HeaderValue::from_static("trailers"));
+    }
+    if kind == Kind::Upgrade {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
+        headers.extend(upgrades.into_iter().map(|protocol| (header::UPGRADE, protocol)));
     }
 }
 
@@ -132,7 +158,10 @@ fn absolute(uri: Uri, host: Option<HeaderValue>, client: &Client) -> Result<Uri,
 }
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
-const REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
+
+/// The client's side of the gateway has answered the first already. The audit log believes the other two
+/// from anyone.
+static DROPPED: [HeaderName; 3] = [header::EXPECT, FORWARDED_FOR, HeaderName::from_static("x-real-ip")];
 
 static HOP_BY_HOP: [HeaderName; 6] = [
     header::CONNECTION,
@@ -148,3 +177,5 @@ static HOP_BY_HOP: [HeaderName; 6] = [
 pub const MOST_HEADER_BYTES: usize = 256 * 1024;
 /// What a line takes in the two copies of a head, although HPACK can send it in one byte.
 const LINE_COST: usize = 192;
+/// Sets of headers that a client's watches are compared with.
+const MOST_SHARED: usize = 4;

@@ -188,11 +188,12 @@ impl Proxy {
 
     fn relay(self: &Rc<Self>, call: Call, body: Source, responder: Responder) {
         let upload = Upload::new(body, &call.client.replay_quota);
+        // A future that is not boxed is copied several times on its way into a task and out of it.
         match call.api.kind {
             Kind::Plain | Kind::LongRunning => {
-                spawn_local(plain::forward(self.clone(), call, upload, responder))
+                spawn_local(Box::pin(plain::forward(self.clone(), call, upload, responder)))
             }
-            Kind::Watch => spawn_local(watch::start(self.clone(), call, responder)),
+            Kind::Watch => spawn_local(Box::pin(watch::start(self.clone(), call, responder))),
             Kind::Upgrade => spawn_local(tunnel::open(self.clone(), call, upload, responder)),
         };
     }
@@ -208,8 +209,12 @@ impl Proxy {
         }
         let (old, roster) = (self.view(), self.rosters.borrow_mut().borrow_and_update().clone());
         old.targets.iter().for_each(|target| target.update(&roster));
-        *self.view.borrow_mut() = Rc::new(View::new(roster, &self.shared, &old.targets));
-        self.watches.nudge_all();
+        *self.view.borrow_mut() = Rc::new(View::new(roster.clone(), &self.shared, &old.targets));
+        // When a backend fails, the watches on the others have nothing to do, and would only be in the way.
+        let concerns_all =
+            roster.joins != old.roster.joins || !Arc::ptr_eq(&roster.config, &old.roster.config);
+        self.watches
+            .nudge(|backend| concerns_all || !roster.member(backend).is_some_and(|member| member.usable));
     }
 
     /// Ends this worker's watches one by one within `period`, and turns new ones away.

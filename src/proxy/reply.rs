@@ -10,6 +10,7 @@ use hyper::upgrade::OnUpgrade;
 use tokio::sync::oneshot;
 
 use super::{Call, Proxy, Refusal};
+use crate::api::answer::AUDIT_ID;
 use crate::api::call::ApiCall;
 use crate::backend::Target;
 use crate::body::{Piece, PipeBody, Sink};
@@ -106,6 +107,8 @@ impl Responder {
         head.version = Version::HTTP_11;
         let sink = match self.reply {
             Reply::Http2(mut stream) => {
+                // No two are alike. In HPACK's table they would only be searched through and crowd others out.
+                head.headers.get_mut(AUDIT_ID).into_iter().for_each(|id| id.set_sensitive(true));
                 let stream = stream.send_response(Response::from_parts(head, ()), without_body);
                 stream.ok().filter(|_| !without_body).map(Sink::http2)
             }

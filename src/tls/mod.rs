@@ -37,5 +37,15 @@ pub(crate) static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
                 | CipherSuite::TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256
         )
     });
+    // aws-lc uses the wide AES instructions only together with AVX-512. Without that, ring is twice as fast.
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("vaes") && !is_x86_feature_detected!("avx512f") {
+        let rings = rustls::crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256;
+        provider
+            .cipher_suites
+            .iter_mut()
+            .filter(|suite| suite.suite() == rings.suite())
+            .for_each(|suite| *suite = rings);
+    }
     Arc::new(provider)
 });

@@ -21,14 +21,21 @@ struct Bottle<T> {
     io: T,
     unsent: Buffer,
     unflushed: bool,
+    /// Since the connection last had to wait.
+    read: usize,
     /// A write that failed when h2 was not looking. It learns of it from its next call.
     failure: Option<ErrorKind>,
 }
 
 impl<T: AsyncWrite + Unpin> Cork<T> {
     pub fn new(io: T) -> (Self, Corked<T>) {
-        let bottle =
-            Rc::new(RefCell::new(Bottle { io, unsent: Buffer::default(), unflushed: false, failure: None }));
+        let bottle = Rc::new(RefCell::new(Bottle {
+            io,
+            unsent: Buffer::default(),
+            unflushed: false,
+            read: 0,
+            failure: None,
+        }));
         (Self(bottle.clone()), Corked(bottle))
     }
 
@@ -78,12 +85,20 @@ impl<T: AsyncWrite + Unpin> Bottle<T> {
 
 impl<T: AsyncRead + AsyncWrite + Unpin> AsyncRead for Corked<T> {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let mut bottle = self.0.borrow_mut();
-        // What the peer sent before it left comes first.
-        match Pin::new(&mut bottle.io).poll_read(cx, into) {
-            Poll::Pending => bottle.check().map_or_else(|error| Poll::Ready(Err(error)), |()| Poll::Pending),
-            read => read,
+        let (mut bottle, before) = (self.0.borrow_mut(), into.filled().len());
+        let read = std::mem::take(&mut bottle.read);
+        // h2 would queue all that has arrived. In helpings, it is passed on while it is still in the
+        // processor's cache, and h2's queues, which never shrink, stay short.
+        if read >= Buffer::SIZE {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
         }
+        // What the peer sent before it left comes first.
+        if Pin::new(&mut bottle.io).poll_read(cx, into)?.is_pending() {
+            return bottle.check().map_or_else(|error| Poll::Ready(Err(error)), |()| Poll::Pending);
+        }
+        bottle.read = read + into.filled().len() - before;
+        Poll::Ready(Ok(()))
     }
 }
 

@@ -19,7 +19,7 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use http::{HeaderValue, StatusCode, header};
+use http::{HeaderMap, HeaderValue, StatusCode, header};
 
 use self::cursor::{Cursor, Unresumable};
 pub use self::rebalance::keep_rebalancing;
@@ -39,7 +39,7 @@ struct Watch {
     call: Call,
     request: WatchRequest,
     /// A new stream has to match it to the byte.
-    content_type: Option<HeaderValue>,
+    content_type: Option<Box<[u8]>>,
     encoding: Option<Encoding>,
     /// What a bookmark of the gateway's own has to say, if the client wants bookmarks.
     object_type: OnceCell<Option<ObjectType>>,
@@ -48,7 +48,7 @@ struct Watch {
 }
 
 /// Opens the watch, then leaves it to a task of its own, which is much smaller than this one.
-pub async fn start(proxy: Rc<Proxy>, call: Call, mut responder: Responder) {
+pub async fn start(proxy: Rc<Proxy>, mut call: Call, mut responder: Responder) {
     if proxy.watches.is_ending() {
         return responder.refuse(&proxy, &call.api, &Refusal::Draining);
     }
@@ -76,13 +76,13 @@ pub async fn start(proxy: Rc<Proxy>, call: Call, mut responder: Responder) {
         cursor.give_up(Unresumable::Aggregated);
     }
     // A copy, because the original would keep all the response's headers alive.
-    let content_type =
-        head.headers.get(header::CONTENT_TYPE).and_then(|value| value.as_bytes().try_into().ok());
+    let content_type = head.headers.get(header::CONTENT_TYPE).map(|value| value.as_bytes().into());
     let (Some(sink), record) = responder.begin(&proxy, &call, &load.target, head, false) else {
         return;
     };
     let drawn = || DRAWN_TIMEOUT.start + (DRAWN_TIMEOUT.end - DRAWN_TIMEOUT.start).mul_f32(fastrand::f32());
     let deadline = started + request.timeout.unwrap_or_else(drawn);
+    call.head.detach(&call.client);
     let watch = Rc::new(Watch {
         proxy,
         call,
@@ -100,6 +100,10 @@ pub async fn start(proxy: Rc<Proxy>, call: Call, mut responder: Responder) {
 impl Watch {
     fn resource(&self) -> Resource<'_> {
         self.call.api.resource().unwrap_or_default()
+    }
+
+    fn has_content_type_of(&self, answer: &HeaderMap) -> bool {
+        answer.get(header::CONTENT_TYPE).map(HeaderValue::as_bytes) == self.content_type.as_deref()
     }
 
     fn learn_type(&self, event: &Event<'_>) {

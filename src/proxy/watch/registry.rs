@@ -48,8 +48,13 @@ impl Registry {
         Registration { boxes: self.boxes.clone(), key }
     }
 
-    pub fn nudge_all(&self) {
-        self.boxes.borrow_mut().iter_mut().for_each(|(_, mailbox)| mailbox.post(|_| {}));
+    /// Has the watches on some backends look at the roster again.
+    pub fn nudge(&self, is_concerned: impl Fn(BackendId) -> bool) {
+        let mut boxes = self.boxes.borrow_mut();
+        boxes
+            .iter_mut()
+            .filter(|(_, mailbox)| is_concerned(mailbox.backend))
+            .for_each(|(_, mailbox)| mailbox.post(|_| {}));
         self.changed.notify_waiters();
     }
 

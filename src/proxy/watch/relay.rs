@@ -78,17 +78,20 @@ impl Relay {
     }
 
     /// A watch spends its life in this future, so all that is rare is boxed.
-    pub async fn run(mut self, mut stream: Stream) {
-        let mut timer = pin!(sleep_until(self.next_alarm().into()));
-        let ending = loop {
-            let interruption = poll_fn(|cx| self.poll_events(cx, &mut stream, timer.as_mut())).await;
-            match Box::pin(self.recover(interruption, stream)).await {
-                Ok(next) => stream = next,
-                Err(ending) => break ending,
-            }
-            timer.as_mut().reset(self.next_alarm().into());
-        };
-        Box::pin(self.outlet.end(ending, &self.watch, &self.cursor)).await;
+    #[expect(clippy::manual_async_fn, reason = "an async fn would hold room for its arguments twice")]
+    pub fn run(mut self, mut stream: Stream) -> impl Future<Output = ()> {
+        async move {
+            let mut timer = pin!(sleep_until(self.next_alarm().into()));
+            let ending = loop {
+                let interruption = poll_fn(|cx| self.poll_events(cx, &mut stream, timer.as_mut())).await;
+                match Box::pin(self.recover(interruption, stream)).await {
+                    Ok(next) => stream = next,
+                    Err(ending) => break ending,
+                }
+                timer.as_mut().reset(self.next_alarm().into());
+            };
+            Box::pin(self.outlet.end(ending, &self.watch, &self.cursor)).await;
+        }
     }
 
     /// The first stream has the client's own timeout, and the apiserver is left to end it.
@@ -203,3 +206,17 @@ impl Leg {
 const GRACE: Duration = Duration::from_secs(20);
 /// An apiserver ends the watch of a reader that keeps it waiting about this long.
 const SLOW: Duration = Duration::from_millis(100);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// With tokio's own 104 bytes, the next step up is 896. The largest cluster has 100,000 of these.
+    #[test]
+    fn an_open_watch_fits_a_task_of_768_bytes() {
+        fn size<F>(_: fn(Relay, Stream) -> F) -> usize {
+            size_of::<F>()
+        }
+        assert!(size(Relay::run) <= 768 - 104, "{}", size(Relay::run));
+    }
+}

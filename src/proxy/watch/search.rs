@@ -153,7 +153,7 @@ impl Search<'_> {
         if answer.head.status != StatusCode::OK {
             return Err(refusal(answer.head.status));
         }
-        if headers.get(header::CONTENT_TYPE) != watch.content_type.as_ref()
+        if !watch.has_content_type_of(headers)
             || headers.contains_key(header::CONTENT_ENCODING)
             || answer::is_aggregated(headers)
         {

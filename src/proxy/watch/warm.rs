@@ -59,9 +59,7 @@ impl Watch {
             .attempt(target, &self.call, request, &mut Upload::none())
             .await
             .map_err(|_| Untold::NotNow)?;
-        if answer.head.status != StatusCode::OK
-            || answer.head.headers.get("content-type") != self.content_type.as_ref()
-        {
+        if answer.head.status != StatusCode::OK || !self.has_content_type_of(&answer.head.headers) {
             return Err(answer.head.status.into());
         }
         let mut stream = Stream::new(self, answer.body, Load::weightless(target.clone()), false);
