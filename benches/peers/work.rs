@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use lab::load::{Encoding, Node, Nodes, now_version};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -20,6 +21,7 @@ pub enum Work {
     EventProtobuf,
     Handshake,
     Memory,
+    MemoryInTurn,
 }
 
 pub const MOST_CLIENTS: usize = 1000;
@@ -43,14 +45,16 @@ impl Work {
             Self::EventJson => ("Watch event, JSON", "µs", 0.85),
             Self::EventProtobuf => ("Watch event, protobuf", "µs", 0.85),
             Self::Handshake => ("Full mTLS handshake", "µs", 1.0),
-            Self::Memory => ("Memory, client with 10 watches", "KiB", 0.80),
+            Self::Memory => ("Client, 10 watches opened at once", "KiB", 0.80),
+            Self::MemoryInTurn => ("Client, 10 watches opened in turn", "KiB", 0.80),
         }
     }
 
     /// The proxy has to be a fresh process.
     pub async fn cost(self, proxy: &Running, nodes: &Nodes, window: Duration) -> f64 {
         let (connections, streams) = match self {
-            Self::Memory => return memory(proxy, nodes).await,
+            Self::Memory => return memory(proxy, nodes, 10).await,
+            Self::MemoryInTurn => return memory(proxy, nodes, 1).await,
             Self::GetWide | Self::Write => (200, 1),
             Self::GetDeep => (8, 16),
             Self::List => (4, 1),
@@ -101,24 +105,27 @@ async fn steady_watch(client: &Node, encoding: Encoding) -> lab::load::Subscript
     client.watch(encoding, now_version() + 100 + fastrand::u64(..100), 100).await
 }
 
-async fn memory(proxy: &Running, nodes: &Nodes) -> f64 {
+/// So many clients join at once, and each opens so many of its watches at once.
+async fn memory(proxy: &Running, nodes: &Nodes, at_once: usize) -> f64 {
     // What any first request costs does not grow with the clients.
     nodes.connect(0, proxy.address).await.get().await;
     sleep(WARM_UP).await;
     let (before, mut clients) = (proxy.process.memory("VmRSS"), Vec::new());
-    for batch in (0..MOST_CLIENTS).collect::<Vec<_>>().chunks(10) {
+    for batch in (0..MOST_CLIENTS).collect::<Vec<_>>().chunks(at_once) {
         let join = async |index: &usize| {
             let client = nodes.connect(*index, proxy.address).await;
             let watch = async |_| {
-                let mut watch = client.watch(Encoding::Json, now_version(), 3_600_000).await;
+                let mut watch = client.watch(Encoding::Json, now_version() - 1, 3_600_000).await;
                 watch.event().await;
                 watch
             };
-            (futures_util::future::join_all((0..10).map(watch)).await, client)
+            let mut watches = Vec::new();
+            while watches.len() < 10 {
+                watches.extend(join_all((0..at_once).map(watch)).await);
+            }
+            (watches, client)
         };
-        clients.extend(
-            lab::promptly("the watches", futures_util::future::join_all(batch.iter().map(join))).await,
-        );
+        clients.extend(lab::promptly("the watches", join_all(batch.iter().map(join))).await);
     }
     sleep(Duration::from_secs(3)).await;
     (proxy.process.memory("VmRSS") - before) as f64 / 1024.0 / MOST_CLIENTS as f64

@@ -19,7 +19,7 @@ pub enum Encoding {
 
 /// Every version has ten digits, so that all events have one length.
 const FIRST_VERSION: u64 = 1_000_000_000;
-static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+static EPOCH: LazyLock<Instant> = LazyLock::new(|| Instant::now() - Duration::from_secs(1));
 
 pub fn now_version() -> u64 {
     FIRST_VERSION + EPOCH.elapsed().as_millis() as u64
