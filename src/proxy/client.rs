@@ -33,6 +33,8 @@ pub struct Client {
     pub(super) event_quota: Rc<Quota>,
     /// Its share of the HTTP/1.1 pools, so that a loop of failed logins queues behind itself.
     pub(super) unproven_turns: Semaphore,
+    /// Taken only while very many watches are starting.
+    pub(super) watch_turns: Semaphore,
     pub(super) watch_headers: RefCell<Vec<Weak<HeaderMap>>>,
     pub(super) last_caller: RefCell<Option<LastCaller>>,
     /// Held while a rule looks up whose token it has.
@@ -60,6 +62,7 @@ impl Client {
             replay_quota: Quota::new(shared.replay_budget.clone()),
             event_quota: Quota::new(shared.event_budget.clone()),
             unproven_turns: Semaphore::new(MOST_UNPROVEN),
+            watch_turns: Semaphore::new(MOST_STARTING),
             watch_headers: RefCell::default(),
             last_caller: RefCell::default(),
             lookup: tokio::sync::Mutex::default(),
@@ -116,3 +119,4 @@ impl Client {
 }
 
 const MOST_UNPROVEN: usize = 8;
+const MOST_STARTING: usize = 2;

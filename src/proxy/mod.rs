@@ -188,14 +188,14 @@ impl Proxy {
 
     fn relay(self: &Rc<Self>, call: Call, body: Source, responder: Responder) {
         let upload = Upload::new(body, &call.client.replay_quota);
-        // A future that is not boxed is copied several times on its way into a task and out of it.
         match call.api.kind {
+            // A future that is not boxed is copied several times on its way into a task and out of it.
             Kind::Plain | Kind::LongRunning => {
-                spawn_local(Box::pin(plain::forward(self.clone(), call, upload, responder)))
+                drop(spawn_local(Box::pin(plain::forward(self.clone(), call, upload, responder))))
             }
-            Kind::Watch => spawn_local(Box::pin(watch::start(self.clone(), call, responder))),
-            Kind::Upgrade => spawn_local(tunnel::open(self.clone(), call, upload, responder)),
-        };
+            Kind::Watch => watch::start(self.clone(), call, responder),
+            Kind::Upgrade => drop(spawn_local(tunnel::open(self.clone(), call, upload, responder))),
+        }
     }
 
     pub fn roster(&self) -> Arc<Roster> {

@@ -159,7 +159,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(7);
         for _ in 0..300 {
             let mut text = || -> String {
-                (0..random.usize(..150)).map(|_| random.choice(r#"{}"\\a"#.chars()).unwrap()).collect()
+                (0..random.usize(..150)).map(|_| random.choice(['{', '}', '"', '\\', 'a']).unwrap()).collect()
             };
             let events = [(); 3].map(|()| serde_json::json!({text(): {text(): [text(), {}]}}).to_string());
             let expected: Vec<_> = (1..=3).map(|count| events[..count].concat().len()).collect();

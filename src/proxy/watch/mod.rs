@@ -19,14 +19,17 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use http::{HeaderMap, HeaderValue, StatusCode, header};
+use tokio::task::spawn_local;
+use tokio::time::timeout;
 
 use self::cursor::{Cursor, Unresumable};
 pub use self::rebalance::keep_rebalancing;
 pub use self::registry::Registry;
 use self::relay::Relay;
 use self::stream::Stream;
-use super::reply::Responder;
+use super::reply::{Responder, Stop};
 use super::{Call, Proxy, Refusal, plain};
 use crate::api::answer;
 use crate::api::call::Resource;
@@ -47,8 +50,26 @@ struct Watch {
     deadline: Instant,
 }
 
+/// A watch takes three times the memory while it starts, and a seat in the apiserver. So when a whole cluster
+/// connects at once, each client's watches start a few at a time. No client waits for another's.
+pub fn start(proxy: Rc<Proxy>, mut call: Call, mut responder: Responder) {
+    if Rc::strong_count(&proxy.watches.starting) <= CROWD {
+        let counted = proxy.watches.starting.clone();
+        return drop(spawn_local(Box::pin(open(proxy, call, responder, counted))));
+    }
+    call.head.detach(&call.client);
+    spawn_local(async move {
+        let client = call.client.clone();
+        let waited =
+            responder.unless_gone(pin!(timeout(LONGEST_WAIT, client.watch_turns.acquire()).map(Ok))).await;
+        let Ok(_turn) = waited else { return responder.stop(&proxy, &call, Stop::Abandoned) };
+        let counted = proxy.watches.starting.clone();
+        Box::pin(open(proxy, call, responder, counted)).await;
+    });
+}
+
 /// Opens the watch, then leaves it to a task of its own, which is much smaller than this one.
-pub async fn start(proxy: Rc<Proxy>, mut call: Call, mut responder: Responder) {
+async fn open(proxy: Rc<Proxy>, mut call: Call, mut responder: Responder, counted: Rc<()>) {
     if proxy.watches.is_ending() {
         return responder.refuse(&proxy, &call.api, &Refusal::Draining);
     }
@@ -57,6 +78,7 @@ pub async fn start(proxy: Rc<Proxy>, mut call: Call, mut responder: Responder) {
     let first = || with_bookmarks.clone().unwrap_or_else(|| call.head.request());
     let from = if let Start::After(version) = request.start { Some(version) } else { None };
     let sent = responder.unless_gone(pin!(proxy.dispatch(&call, first, from, &mut Upload::none()))).await;
+    drop(counted);
     let mut delivery = match sent {
         Ok(delivery) => delivery,
         Err(stop) => return responder.stop(&proxy, &call, stop),
@@ -94,7 +116,7 @@ pub async fn start(proxy: Rc<Proxy>, mut call: Call, mut responder: Responder) {
         deadline,
     });
     let stream = Stream::new(&watch, body, load, with_bookmarks.is_some());
-    tokio::task::spawn_local(Relay::new(watch, cursor, &stream, sink, record).run(stream));
+    spawn_local(Relay::new(watch, cursor, &stream, sink, record).run(stream));
 }
 
 impl Watch {
@@ -117,6 +139,11 @@ impl Watch {
         self.call.client.still_is(&self.call.caller, &self.proxy.roster().pki)
     }
 }
+
+/// Watches that are starting on a worker. Only a storm comes near it.
+const CROWD: usize = 1000;
+/// For a client whose earlier watches hang, as on an aggregated server that is down.
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 /// What an apiserver draws for a watch that has no timeout.
 const DRAWN_TIMEOUT: std::ops::Range<Duration> = Duration::from_mins(30)..Duration::from_mins(60);

@@ -1,6 +1,7 @@
 //! What a watch does when its flow of events stops: stay, move or end.
 
 use std::future::poll_fn;
+use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -19,41 +20,42 @@ use crate::backend::{Condition, DialError, Load};
 use crate::config::Mode;
 use crate::proxy::route::Wish;
 
+type Recovery<'a> = Pin<Box<dyn Future<Output = Result<Stream, Ending>> + 'a>>;
+
 impl Relay {
-    /// Returns the stream to go on with, which may be the same one.
-    pub(super) async fn recover(
-        &mut self,
-        interruption: Interruption,
-        stream: Stream,
-    ) -> Result<Stream, Ending> {
+    /// Returns the stream to go on with, which may be the same one. A third of a cluster's watches come here
+    /// at once, so each way is boxed by itself, and takes no more memory than it needs.
+    pub(super) fn recover(&mut self, interruption: Interruption, stream: Stream) -> Recovery<'_> {
         match interruption {
-            Interruption::ClientLeft => Err(Ending::ClientLeft),
-            Interruption::Rewound => Err(Ending::Forced("rewound")),
-            Interruption::Timer => self.review(Mail::default(), stream).await,
-            Interruption::Mail(mail) => self.review(mail, stream).await,
-            Interruption::Broken => self.fail_over(stream, "broken").await,
-            Interruption::Ended => self.after_early_end(stream).await,
-            Interruption::Expired(event) => self.after_410(stream, event).await,
+            Interruption::ClientLeft => at_once(Err(Ending::ClientLeft)),
+            Interruption::Rewound => at_once(Err(Ending::Forced("rewound"))),
+            Interruption::Timer => self.review(Mail::default(), stream),
+            Interruption::Mail(mail) => self.review(mail, stream),
+            Interruption::Broken => self.fail_over(stream, "broken"),
+            Interruption::Ended => Box::pin(self.after_early_end(stream)),
+            Interruption::Expired(event) => Box::pin(self.after_410(stream, event)),
         }
     }
 
-    async fn review(&mut self, mail: Mail, stream: Stream) -> Result<Stream, Ending> {
+    fn review(&mut self, mail: Mail, stream: Stream) -> Recovery<'_> {
         let now = Instant::now();
         self.end_at = self.end_at.or(mail.end_at);
         if now >= self.last_moment() {
             self.outlet.send_bookmark(&self.watch, &self.cursor);
-            return Err(Ending::Natural("timeout"));
+            return at_once(Err(Ending::Natural("timeout")));
         }
-        if self.end_at.is_some_and(|end| now >= end) {
-            self.drain(now, &stream)?;
+        if self.end_at.is_some_and(|end| now >= end)
+            && let Err(ending) = self.drain(now, &stream)
+        {
+            return at_once(Err(ending));
         }
         self.refresher.review(&self.watch);
         self.leg.retry_at.take_if(|retry| now >= *retry);
         let usable = stream.load.target.member().usable;
         match usable {
-            false => self.evacuate(stream).await,
-            true if mail.rebalance => self.rebalance(stream).await,
-            true => Ok(stream),
+            false => self.evacuate(stream),
+            true if mail.rebalance => Box::pin(self.rebalance(stream)),
+            true => at_once(Ok(stream)),
         }
     }
 
@@ -72,25 +74,31 @@ impl Relay {
         Ok(())
     }
 
-    async fn evacuate(&mut self, stream: Stream) -> Result<Stream, Ending> {
+    fn evacuate(&mut self, stream: Stream) -> Recovery<'_> {
         let condition = stream.load.target.member().condition.clone();
         // A stopping apiserver waits a minute for its watches, so they leave even with nowhere to go.
         let is_exiting = condition == Condition::Down(DialError::Refused);
         // A drain has to end too.
         let may_stay = !is_exiting && !stream.load.target.member().drained;
         if may_stay && self.watch.proxy.able_targets(&self.watch.call).is_empty() {
-            return Ok(stream);
+            return at_once(Ok(stream));
         }
         // A reload ends nothing, so a watch that cannot leave a removed backend stays there.
         let has_to_go =
             self.leg.failed_moves >= MOST_FAILED_MOVES && stream.load.target.member().removed.is_none();
         if is_exiting || condition.is_stuck() || has_to_go {
-            return self.fail_over(stream, "unready").await;
+            return self.fail_over(stream, "unready");
         }
-        // The old stream still delivers, so there is time for a snapshot to end or a cursor to catch up.
+        Box::pin(self.move_as_planned(stream))
+    }
+
+    /// The old stream still delivers, so there is time for a snapshot to end or a cursor to catch up.
+    async fn move_as_planned(&mut self, stream: Stream) -> Result<Stream, Ending> {
         if let (Ok(resume), None) = (self.cursor.resume(), self.leg.retry_at) {
             let watch = self.watch.clone();
-            if let Ok(next) = self.await_search(search(&watch, resume, &stream).ask_each(), PLANNED).await? {
+            let mut search = search(&watch, resume, &stream);
+            let found = self.await_search(pin!(search.ask_each()), PLANNED).await?;
+            if let Ok(next) = found {
                 return Ok(self.switch_to(next, resume, "drained"));
             }
         }
@@ -114,7 +122,9 @@ impl Relay {
         };
         let Some(load) = watch.proxy.route(&watch.call, wish).filter(is_better) else { return Ok(stream) };
         stream.load.lift();
-        match self.await_search(search(&watch, resume, &stream).ask(load), PLANNED).await? {
+        let search = search(&watch, resume, &stream);
+        let found = self.await_search(pin!(search.ask(load)), PLANNED).await?;
+        match found {
             Ok(next) => Ok(self.switch_to(next, resume, "rebalance")),
             Err(_) => {
                 stream.load = Load::watch(own);
@@ -123,23 +133,26 @@ impl Relay {
         }
     }
 
-    async fn fail_over(&mut self, stream: Stream, reason: &'static str) -> Result<Stream, Ending> {
-        let (watch, resume) = (self.watch.clone(), self.resume_after(&stream)?);
-        let mut search = search(&watch, resume, &stream);
+    fn fail_over(&mut self, stream: Stream, reason: &'static str) -> Recovery<'_> {
+        let (watch, resume) = (self.watch.clone(), self.resume_after(&stream));
         // Only the connection may have failed, and then the watch stays where it was.
         let own = Some(stream.load.target.clone()).filter(|own| own.member().usable);
-        drop(stream);
-        let window = watch.proxy.roster().config.watches.resume_window;
-        let find = async {
-            if let Some(own) = own
-                && let Ok(next) = search.ask(Load::watch(own)).await
-            {
-                return Ok(next);
-            }
-            search.persist().await
-        };
-        let found = self.await_search(find, window).await??;
-        Ok(self.switch_to(found, resume, reason))
+        let Stream { release, outages, .. } = stream;
+        Box::pin(async move {
+            let (resume, window) = (resume?, watch.proxy.roster().config.watches.resume_window);
+            let mut search =
+                Search { watch: &watch, resume, excluded: Vec::new(), expired: None, release, outages };
+            let find = async {
+                if let Some(own) = own
+                    && let Ok(next) = search.ask(Load::watch(own)).await
+                {
+                    return Ok(next);
+                }
+                search.persist().await
+            };
+            let found = self.await_search(pin!(find), window).await??;
+            Ok(self.switch_to(found, resume, reason))
+        })
     }
 
     /// An apiserver ends a watch early when it stops, when its cache is reset, and when the reader is slow.
@@ -169,7 +182,7 @@ impl Relay {
         let excluded = vec![stream.load.target.backend.id];
         let mut search = Search { excluded, expired: Some(event), ..search(&watch, resume, &stream) };
         drop(stream);
-        let found = self.await_search(search.persist(), PLANNED).await??;
+        let found = self.await_search(pin!(search.persist()), PLANNED).await??;
         Ok(self.switch_to(found, resume, "expired"))
     }
 
@@ -185,7 +198,7 @@ impl Relay {
     /// Gives a search up after `patience`, and the watch if its client leaves or its time is over.
     async fn await_search(
         &mut self,
-        search: impl Future<Output = Result<Stream, NotFound>>,
+        search: Pin<&mut impl Future<Output = Result<Stream, NotFound>>>,
         patience: Duration,
     ) -> Result<Result<Stream, NotFound>, Ending> {
         self.refresher.interrupt();
@@ -225,6 +238,10 @@ impl From<NotFound> for Ending {
             NotFound::Unavailable => Self::Forced("no_backend"),
         }
     }
+}
+
+fn at_once<'a>(outcome: Result<Stream, Ending>) -> Recovery<'a> {
+    Box::pin(std::future::ready(outcome))
 }
 
 fn search<'a>(watch: &'a Rc<Watch>, resume: Resume, from: &Stream) -> Search<'a> {

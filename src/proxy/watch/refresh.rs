@@ -84,6 +84,7 @@ impl Refresher {
     }
 }
 
+/// When a backend joins, every quiet watch waits in one of these for its turn, so its calls are boxed.
 async fn round(watch: Rc<Watch>, own: Rc<Target>, cursor: Version, pause: Duration) -> Outcome {
     if !pause.is_zero() {
         sleep(pause).await;
@@ -100,7 +101,7 @@ async fn round(watch: Rc<Watch>, own: Rc<Target>, cursor: Version, pause: Durati
     let turn = own.refreshes.borrow_mut().book(Instant::now());
     sleep(turn).await;
     let path = WatchRequest::refresh_target(&watch.call.head.uri, cursor);
-    let bookmark = timeout(Duration::from_secs(5), watch.first_bookmark(&own, &path))
+    let bookmark = timeout(Duration::from_secs(5), Box::pin(watch.first_bookmark(&own, &path)))
         .await
         .unwrap_or(Err(Untold::NotNow));
     let result = if bookmark.is_ok_and(|version| version >= floor) { "fresh" } else { "stale" };

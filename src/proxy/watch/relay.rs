@@ -84,7 +84,7 @@ impl Relay {
             let mut timer = pin!(sleep_until(self.next_alarm().into()));
             let ending = loop {
                 let interruption = poll_fn(|cx| self.poll_events(cx, &mut stream, timer.as_mut())).await;
-                match Box::pin(self.recover(interruption, stream)).await {
+                match self.recover(interruption, stream).await {
                     Ok(next) => stream = next,
                     Err(ending) => break ending,
                 }

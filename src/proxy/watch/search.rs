@@ -127,7 +127,7 @@ impl Search<'_> {
         target: &Rc<Target>,
         cursor: Version,
     ) -> Result<Option<Version>, NotFound> {
-        match Box::pin(self.watch.current_version(target, cursor)).await {
+        match self.watch.current_version(target, cursor).await {
             Err(Untold::NotNow) => Err(NotFound::Unavailable),
             told => Ok(told.ok()),
         }

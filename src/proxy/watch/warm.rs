@@ -42,8 +42,9 @@ impl Watch {
         let turn = target.refreshes.borrow_mut().book(Instant::now());
         tokio::time::sleep(turn.min(Duration::from_millis(20))).await;
         let asked = Instant::now();
-        let version =
-            tokio::time::timeout(PATIENCE, self.list(target)).await.map_err(|_| Untold::NotNow)??;
+        let version = tokio::time::timeout(PATIENCE, Box::pin(self.list(target)))
+            .await
+            .map_err(|_| Untold::NotNow)??;
         *listing = Some(Listing { version, asked });
         Ok(version)
     }
