@@ -58,17 +58,16 @@ impl Ring {
                 gateway.until_usable(1).await;
                 return Running { process: gateway.process, address, _ports: ports };
             }
-            Contender::Haproxy => ("haproxy", include_str!("haproxy.cfg"), &["-f"]),
-            Contender::HaproxyTcp => ("haproxy", include_str!("haproxy-tcp.cfg"), &["-f"]),
-            Contender::Envoy => (
-                "envoy",
-                include_str!("envoy.yaml"),
-                &["--concurrency", "1", "--disable-hot-restart", "-l", "warn", "-c"],
-            ),
+            Contender::Haproxy => ("haproxy", "haproxy.cfg", &["-f"]),
+            Contender::HaproxyTcp => ("haproxy", "haproxy-tcp.cfg", &["-f"]),
+            Contender::Envoy => {
+                ("envoy", "envoy.yaml", &["--concurrency", "1", "--disable-hot-restart", "-l", "warn", "-c"])
+            }
         };
         let pair = ["crt", "key"]
             .map(|kind| std::fs::read(self.pki.dir.join(format!("front-proxy-client.{kind}"))).unwrap());
-        let config = template
+        let config = std::fs::read_to_string(parts::root().join("benches/peers").join(template))
+            .unwrap()
             .replace("@LISTEN@", &address.to_string())
             .replace("@LISTEN_PORT@", &address.port().to_string())
             .replace("@BACKEND@", &backend.to_string())

@@ -13,6 +13,9 @@ static_resources:
             typed_config:
               "@type": type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext
               require_client_certificate: true
+              # No client resumes a session, so it is spared making tickets.
+              disable_stateless_session_resumption: true
+              disable_stateful_session_resumption: true
               common_tls_context:
                 alpn_protocols: [h2]
                 tls_certificates:

@@ -53,6 +53,7 @@ async fn main() {
     let ring = Ring { sandbox: plane.sandbox.clone(), pki: plane.pki.clone(), gateway, cores };
     let (nodes, backend) = (Nodes::new(&ring.pki, MOST_CLIENTS), StandIn::start(&ring.pki, Duration::ZERO));
 
+    println!("{}\n", report::hardware());
     println!("{}", report::heading(contenders));
     let mut rows = Vec::new();
     for work in works {
@@ -61,8 +62,16 @@ async fn main() {
         // Each round begins with another, so that none is always first.
         for turn in (0..args.rounds).flat_map(|round| round..round + contenders.len()) {
             let (contender, costs) = &mut row.costs[turn % contenders.len()];
-            let proxy = ring.start(*contender, backend.address()).await;
-            costs.push(work.cost(&proxy, &nodes, Duration::from_secs_f64(args.seconds)).await);
+            for tries in 1.. {
+                let proxy = ring.start(*contender, backend.address()).await;
+                match work.cost(&proxy, &nodes, Duration::from_secs_f64(args.seconds)).await {
+                    Some(cost) => {
+                        costs.push(cost);
+                        break;
+                    }
+                    None => assert!(tries < 5, "this machine cannot keep up with the events"),
+                }
+            }
         }
         println!("{}", row.line());
         rows.push(row);

@@ -40,6 +40,21 @@ impl Row {
     }
 }
 
+/// The cost of AES, and which library does it for the gateway, depend on these flags.
+pub fn hardware() -> String {
+    let info = std::fs::read_to_string("/proc/cpuinfo").unwrap();
+    let field = |name| {
+        info.lines()
+            .find(|line| line.starts_with(name))
+            .and_then(|line| line.split_once(": "))
+            .unwrap_or_default()
+            .1
+    };
+    let flags: Vec<_> =
+        field("flags").split(' ').filter(|flag| ["aes", "vaes", "avx2", "avx512f"].contains(flag)).collect();
+    format!("{}, with {}", field("model name"), flags.join(", "))
+}
+
 pub fn heading(contenders: &[Contender]) -> String {
     let names: Vec<_> = contenders.iter().map(|contender| contender.name()).collect();
     format!("| Cost of one | {} | Ratio | Target |\n|{}", names.join(" | "), "---|".repeat(names.len() + 3))

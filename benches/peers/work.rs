@@ -25,12 +25,15 @@ pub enum Work {
 }
 
 pub const MOST_CLIENTS: usize = 1000;
+/// A watch's period. If the load falls this far behind, its events come as a flood, which is cheaper to relay.
+const LATE_MS: u64 = 100;
 const LIST_MIB: u64 = 8;
 const WARM_UP: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 struct Progress {
     done: AtomicU64,
+    late: AtomicU64,
     stop: AtomicBool,
 }
 
@@ -50,11 +53,11 @@ impl Work {
         }
     }
 
-    /// The proxy has to be a fresh process.
-    pub async fn cost(self, proxy: &Running, nodes: &Nodes, window: Duration) -> f64 {
+    /// The proxy has to be a fresh process. `None` if more than one event in a hundred came late.
+    pub async fn cost(self, proxy: &Running, nodes: &Nodes, window: Duration) -> Option<f64> {
         let (connections, streams) = match self {
-            Self::Memory => return memory(proxy, nodes, 10).await,
-            Self::MemoryInTurn => return memory(proxy, nodes, 1).await,
+            Self::Memory => return Some(memory(proxy, nodes, 10).await),
+            Self::MemoryInTurn => return Some(memory(proxy, nodes, 1).await),
             Self::GetWide | Self::Write => (200, 1),
             Self::GetDeep => (8, 16),
             Self::List => (4, 1),
@@ -78,7 +81,12 @@ impl Work {
             tasks.spawn(async move {
                 while !progress.stop.load(Relaxed) {
                     match (self, &mut watch) {
-                        (_, Some(watch)) => watch.event().await,
+                        (_, Some(watch)) => {
+                            watch.event().await;
+                            progress
+                                .late
+                                .fetch_add((now_version() - watch.version >= LATE_MS).into(), Relaxed);
+                        }
                         (Self::List, _) => client.list((LIST_MIB << 20) as usize).await,
                         (Self::Write, _) => client.put().await,
                         // The request shows that the handshake has given the right user.
@@ -90,13 +98,14 @@ impl Work {
             });
         }
         sleep(WARM_UP).await;
+        progress.late.store(0, Relaxed);
         let before = (proxy.process.cpu_time(), progress.done.load(Relaxed));
         sleep(window).await;
         let (time, done) = (proxy.process.cpu_time() - before.0, progress.done.load(Relaxed) - before.1);
         progress.stop.store(true, Relaxed);
         lab::promptly("the clients to stop", tasks.join_all()).await;
         assert!(done > 0, "nothing got through");
-        time.as_secs_f64() * 1e6 / done as f64
+        (progress.late.load(Relaxed) * 100 <= done).then(|| time.as_secs_f64() * 1e6 / done as f64)
     }
 }
 

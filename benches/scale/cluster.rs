@@ -20,10 +20,14 @@ pub struct Cluster {
     tasks: JoinSet<()>,
 }
 
+#[derive(Default)]
 struct Ledger {
     /// For each watch, the version of its last event.
     versions: Vec<AtomicU64>,
     watching: AtomicUsize,
+    failed_renewals: AtomicUsize,
+    /// In milliseconds.
+    longest_handshake: AtomicU64,
     /// In milliseconds.
     renewals: Mutex<Vec<f64>>,
 }
@@ -32,12 +36,14 @@ impl Cluster {
     /// The nodes start over `ramp`. Returns when all their watches are open.
     pub async fn join(nodes: &Nodes, count: usize, address: SocketAddr, ramp: Duration) -> Self {
         let versions = (0..count * WATCHES_EACH).map(|_| AtomicU64::new(0)).collect();
-        let ledger = Arc::new(Ledger { versions, watching: AtomicUsize::new(0), renewals: Mutex::default() });
+        let ledger = Arc::new(Ledger { versions, ..Ledger::default() });
         let tasks = (0..count).map(|index| {
             let (nodes, ledger) = (nodes.clone(), ledger.clone());
             async move {
                 tokio::time::sleep(ramp.mul_f64(index as f64 / count as f64)).await;
+                let start = Instant::now();
                 let node = nodes.connect(index, address).await;
+                ledger.longest_handshake.fetch_max(start.elapsed().as_millis() as u64, Relaxed);
                 let watches = (0..WATCHES_EACH)
                     .map(|watch| keep_watching(&node, &ledger, index * WATCHES_EACH + watch));
                 tokio::join!(join_all(watches), keep_renewing(&node, &ledger));
@@ -62,6 +68,14 @@ impl Cluster {
     /// How long each Lease renewal has taken since this was last asked, in milliseconds.
     pub fn take_renewals(&self) -> Vec<f64> {
         std::mem::take(&mut self.ledger.renewals.lock().unwrap())
+    }
+
+    pub fn failed_renewals(&self) -> usize {
+        self.ledger.failed_renewals.load(Relaxed)
+    }
+
+    pub fn longest_handshake(&self) -> Duration {
+        Duration::from_millis(self.ledger.longest_handshake.load(Relaxed))
     }
 
     async fn until(&mut self, what: &str, done: impl Fn(&Ledger) -> bool) {
@@ -90,7 +104,9 @@ async fn keep_renewing(node: &Node, ledger: &Ledger) {
     loop {
         ticks.tick().await;
         let start = Instant::now();
-        node.put().await;
+        if !node.try_put().await {
+            ledger.failed_renewals.fetch_add(1, Relaxed);
+        }
         ledger.renewals.lock().unwrap().push(start.elapsed().as_secs_f64() * 1e3);
     }
 }

@@ -20,6 +20,9 @@ use tokio::time::sleep;
 use self::cluster::{Cluster, EVENT_PERIOD, WATCHES_EACH};
 
 const NODES: usize = 5000;
+const CLIENT_GO_PATIENCE: Duration = Duration::from_secs(10);
+/// Two workers, with 32 each.
+const MOST_STARTING: usize = 64;
 const MOST_MIB: f64 = 750.0;
 /// A real apiserver authorises a watch and gives it a seat first.
 const WATCH_START: Duration = Duration::from_millis(5);
@@ -102,12 +105,20 @@ async fn growth(stage: &Stage) {
         let cpu = 100.0 * (gateway.process.cpu_time() - before).div_duration_f64(start.elapsed());
         let memory = mib(&gateway, "VmRSS");
         println!("| {count} | {} | {cpu:.1} | {memory:.0} | {} |", count * WATCHES_EACH, latencies(&cluster));
-        figures.push([cpu, memory].map(|figure| figure / count as f64));
+        figures.push([count as f64, cpu, memory]);
+        assert_eq!(cluster.failed_renewals(), 0);
     }
-    assert!(
-        (0..2).all(|figure| figures[2][figure] <= figures[0][figure]),
-        "the cost grows faster than the load"
-    );
+    // Slopes leave out what an idle gateway costs.
+    for (figure, name, noise) in [(1, "CPU", 1.25), (2, "memory", 1.05)] {
+        let [early, late] = [0, 1].map(|at| {
+            (figures[at + 1][figure] - figures[at][figure]) / (figures[at + 1][0] - figures[at][0])
+        });
+        println!(
+            "A further node costs {:.2} times as much {name} in the second step as in the first",
+            late / early
+        );
+        assert!(late <= early * noise, "{name} grows faster than the load");
+    }
 }
 
 async fn failures(stage: &Stage) {
@@ -123,7 +134,13 @@ async fn failures(stage: &Stage) {
         "\nAll reconnect at once: all watching after {took:.1?}, {ejections} ejections, peak {:.0} MiB",
         mib(&gateway, "VmHWM")
     );
-    assert_eq!(ejections, 0.0);
+    println!(
+        "Longest handshake: {:.1?}. Lease renewals meanwhile: {}",
+        cluster.longest_handshake(),
+        latencies(&cluster)
+    );
+    assert_eq!((ejections, cluster.failed_renewals()), (0.0, 0));
+    assert!(cluster.longest_handshake() < CLIENT_GO_PATIENCE);
     sleep(Duration::from_secs(10)).await;
 
     let victim = backends.pop().unwrap();
@@ -142,7 +159,8 @@ async fn failures(stage: &Stage) {
         "One backend is killed: {stranded} watches resumed after {:.1?}, at most {most} starting on a backend at once",
         start.elapsed()
     );
-    println!("Lease renewals meanwhile: {}", latencies(&cluster));
+    println!("Lease renewals meanwhile: {}; {} failed", latencies(&cluster), cluster.failed_renewals());
+    assert!(most <= MOST_STARTING && stranded > 0.3 * (NODES * WATCHES_EACH) as f64);
     cluster.catch_up().await;
     assert_eq!(gateway.metric("backend_ejections_total", &[]).await, 1.0);
     println!("No event was lost or repeated. Peak memory: {:.0} MiB", mib(&gateway, "VmHWM"));
@@ -193,7 +211,7 @@ async fn second_worker(stage: &Stage) {
         }
         let [one, two] = rates.map(|rates| quantile(&rates, 0.5));
         println!("| {name} | {one:.0} | {two:.0} | {:.2} |", two / one);
-        assert!(two > one || !reconnects, "the second worker adds nothing");
+        assert!(two > 1.1 * one || !reconnects, "the second worker adds nothing");
     }
 }
 

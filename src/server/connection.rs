@@ -9,6 +9,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
+use super::handshakes::Turns;
 use super::socket::ClientSocket;
 use super::workers::Arrival;
 use super::{http1, http2, proxy_protocol};
@@ -18,7 +19,7 @@ use crate::wire::ReadAhead;
 pub type ClientStream = TlsStream<ReadAhead<ClientSocket>>;
 
 /// The connection goes on in a new task, which has room for only the protocol that it speaks.
-pub async fn open(proxy: Rc<Proxy>, Arrival { socket, mut address, presence, seat }: Arrival) {
+pub async fn open(proxy: Rc<Proxy>, turns: Turns, Arrival { socket, mut address, presence, seat }: Arrival) {
     let Ok((mut socket, local)) = ClientSocket::new(socket, seat) else { return };
     let roster = proxy.roster();
     let handshake = async {
@@ -27,6 +28,8 @@ pub async fn open(proxy: Rc<Proxy>, Arrival { socket, mut address, presence, sea
         {
             address = proxy_protocol::read_header(&mut socket).await?.unwrap_or(address);
         }
+        socket.readable().await?;
+        turns.wait().await;
         TlsAcceptor::from(roster.pki.server.clone()).accept(ReadAhead::new(socket)).await
     };
     let stream = match timeout(roster.config.timeouts.handshake, handshake)

@@ -1,8 +1,10 @@
 //! The connections of a worker that have yet to finish their TLS handshakes.
 
 use std::collections::VecDeque;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use tokio::sync::Semaphore;
 use tokio::task::AbortHandle;
 
 /// The oldest is first.
@@ -10,6 +12,25 @@ use tokio::task::AbortHandle;
 pub struct Handshakes {
     tasks: VecDeque<(Instant, AbortHandle)>,
     tidy_at: usize,
+}
+
+/// A handshake costs as much as fifty requests. So only a few begin before all other tasks have had a turn,
+/// and a storm of clients cannot hold up the Leases of those that are in, or the dials to backends.
+#[derive(Clone)]
+pub struct Turns(Rc<Semaphore>);
+
+impl Default for Turns {
+    fn default() -> Self {
+        Self(Rc::new(Semaphore::new(PER_TURN)))
+    }
+}
+
+impl Turns {
+    /// No peer can prolong a turn: it ends when the runtime comes round again.
+    pub async fn wait(&self) {
+        let _turn = self.0.acquire().await;
+        tokio::task::yield_now().await;
+    }
 }
 
 impl Handshakes {
@@ -29,3 +50,4 @@ impl Handshakes {
 }
 
 const STALLED: Duration = Duration::from_secs(1);
+const PER_TURN: usize = 16;

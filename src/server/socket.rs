@@ -34,6 +34,10 @@ impl ClientSocket {
         Ok((Self { open: Some((socket, seat)), has_written: false }, local))
     }
 
+    pub async fn readable(&mut self) -> io::Result<()> {
+        self.socket()?.readable().await
+    }
+
     fn socket(&mut self) -> io::Result<Pin<&mut TcpStream>> {
         self.open.as_mut().map(|(socket, _)| Pin::new(socket)).ok_or(io::ErrorKind::NotConnected.into())
     }

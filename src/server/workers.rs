@@ -1,7 +1,6 @@
 //! The worker threads, and how connections reach them.
 
 use std::net::SocketAddr;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,7 +8,7 @@ use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
 
-use super::handshakes::Handshakes;
+use super::handshakes::{Handshakes, Turns};
 use super::{connection, listeners};
 use crate::backend::Roster;
 use crate::proxy::{Presence, Proxy, Shared};
@@ -143,50 +142,33 @@ async fn work(
     shared: Arc<Shared>,
     mut roster: watch::Receiver<Arc<Roster>>,
     mut ending: watch::Receiver<Duration>,
-    crowded: watch::Receiver<()>,
-    arrivals: mpsc::Receiver<Arrival>,
+    mut crowded: watch::Receiver<()>,
+    mut arrivals: mpsc::Receiver<Arrival>,
 ) {
     let proxy = Proxy::new(shared, roster.clone());
-    // It ends when no more connections can arrive.
-    tokio::task::spawn_local(admit(proxy.clone(), crowded, arrivals));
-    let follow = async {
+    let (mut handshakes, turns) = (Handshakes::default(), Turns::default());
+    let serve = async {
         loop {
             tokio::select! {
                 biased;
                 Ok(()) = roster.changed() => proxy.update(),
                 Ok(()) = ending.changed() => proxy.end_watches(*ending.borrow_and_update()),
+                Ok(()) = crowded.changed() => {
+                    let closed = (0..ROOM_MADE).take_while(|_| handshakes.make_room(Instant::now())).count();
+                    proxy.shared.metrics.limit_hits.with_label_values(&["handshakes"]).inc_by(closed as u64);
+                }
+                Some(arrival) = arrivals.recv() => {
+                    let task = tokio::task::spawn_local(connection::open(proxy.clone(), turns.clone(), arrival));
+                    handshakes.add(task.abort_handle(), Instant::now());
+                }
                 // The process is on its way out. Unwinding would reset streams that a plain close ends cleanly.
                 else => std::future::pending::<()>().await,
             }
         }
     };
-    tokio::join!(follow, proxy.keep_house());
+    tokio::join!(serve, proxy.keep_house());
 }
 
-/// A handshake costs as much as fifty requests. So only a few begin before all other tasks have had a turn,
-/// and a storm of clients cannot hold up the Leases of those that are in, or the dials to backends.
-async fn admit(proxy: Rc<Proxy>, mut crowded: watch::Receiver<()>, mut arrivals: mpsc::Receiver<Arrival>) {
-    let (mut handshakes, mut batch) = (Handshakes::default(), Vec::new());
-    loop {
-        tokio::select! {
-            biased;
-            Ok(()) = crowded.changed() => {
-                let closed = (0..ROOM_MADE).take_while(|_| handshakes.make_room(Instant::now())).count();
-                proxy.shared.metrics.limit_hits.with_label_values(&["handshakes"]).inc_by(closed as u64);
-            }
-            1.. = arrivals.recv_many(&mut batch, ADMITTED_PER_TURN) => {
-                for arrival in batch.drain(..) {
-                    let task = tokio::task::spawn_local(connection::open(proxy.clone(), arrival));
-                    handshakes.add(task.abort_handle(), Instant::now());
-                }
-                tokio::task::yield_now().await;
-            }
-            else => return,
-        }
-    }
-}
-
-const ADMITTED_PER_TURN: usize = 4;
 const QUEUE: usize = 1024;
 /// The stalled handshakes that a worker closes each time that the gateway is found crowded.
 const ROOM_MADE: usize = 16;

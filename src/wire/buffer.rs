@@ -1,6 +1,6 @@
 //! A queue of bytes that borrows its memory from the thread only while it holds any.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ops::Range;
 
 #[derive(Debug, Default)]
@@ -9,10 +9,15 @@ pub struct Buffer {
     filled: Range<usize>,
 }
 
-thread_local! {
+struct Lender {
     /// A buffer is nearly always emptied in the poll that filled it, so all of a thread's connections take
-    /// turns with these two, which stay in the processor's cache.
-    static SPARES: [Cell<Option<Box<[u8]>>>; 2] = const { [Cell::new(None), Cell::new(None)] };
+    /// turns with a few, which stay in the processor's cache.
+    spares: RefCell<Vec<Box<[u8]>>>,
+    lent: Cell<usize>,
+}
+
+thread_local! {
+    static LENDER: Lender = const { Lender { spares: RefCell::new(Vec::new()), lent: Cell::new(0) } };
 }
 
 impl Buffer {
@@ -24,7 +29,7 @@ impl Buffer {
     }
 
     pub fn is_full(&self) -> bool {
-        self.filled.end == Self::SIZE
+        self.memory.as_ref().is_some_and(|memory| self.filled.end == memory.len())
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -33,8 +38,7 @@ impl Buffer {
 
     /// `write` gets the free room, which may hold another connection's old bytes, and says how much it filled.
     pub fn fill(&mut self, write: impl FnOnce(&mut [u8]) -> usize) -> usize {
-        let spare = || SPARES.with(|spares| spares.iter().find_map(Cell::take));
-        let memory = self.memory.get_or_insert_with(|| spare().unwrap_or_else(|| vec![0; Self::SIZE].into()));
+        let memory = self.memory.get_or_insert_with(|| LENDER.with(Lender::lend));
         let length = write(&mut memory[self.filled.end..]);
         self.filled.end += length;
         self.consume(0);
@@ -44,10 +48,62 @@ impl Buffer {
     pub fn consume(&mut self, length: usize) {
         self.filled.start += length;
         if self.is_empty() {
-            self.filled = 0..0;
-            SPARES.with(|spares| {
-                spares.iter().fold(self.memory.take(), |moved, spare| spare.replace(Some(moved?)))
-            });
+            self.clear();
         }
+    }
+
+    pub fn clear(&mut self) {
+        self.filled = 0..0;
+        if let Some(memory) = self.memory.take().filter(|memory| memory.len() == Self::SIZE) {
+            // It fails only while the thread is ending.
+            let _ = LENDER.try_with(|lender| lender.take_back(memory));
+        }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
+
+impl Lender {
+    fn lend(&self) -> Box<[u8]> {
+        if self.lent.get() >= MOST_LENT {
+            return vec![0; SMALL].into();
+        }
+        self.lent.update(|lent| lent + 1);
+        self.spares.borrow_mut().pop().unwrap_or_else(|| vec![0; Buffer::SIZE].into())
+    }
+
+    fn take_back(&self, memory: Box<[u8]>) {
+        self.lent.update(|lent| lent.saturating_sub(1));
+        let mut spares = self.spares.borrow_mut();
+        if spares.len() < MOST_SPARES {
+            spares.push(memory);
+        }
+    }
+}
+
+/// A peer that does not read keeps its buffers. Such peers can hold 16 MiB of a thread's, and beyond that
+/// everyone makes do with small ones.
+const MOST_LENT: usize = 256;
+const SMALL: usize = 4096;
+const MOST_SPARES: usize = 16;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn large_buffers_are_lent_up_to_a_limit_and_come_back() {
+        let filled = || {
+            let mut buffer = Buffer::default();
+            (buffer.fill(|room| room.len()), buffer)
+        };
+        let held: Vec<_> = (0..MOST_LENT).map(|_| filled()).collect();
+        assert_eq!((held[MOST_LENT - 1].0, filled().0), (Buffer::SIZE, SMALL));
+        drop(held);
+        assert_eq!(filled().0, Buffer::SIZE);
     }
 }

@@ -23,7 +23,8 @@ struct Bottle<T> {
     unflushed: bool,
     /// Since the connection last had to wait.
     read: usize,
-    /// A write that failed when h2 was not looking. It learns of it from its next call.
+    /// Why writing has failed. h2 is told only when there is nothing more to read, because the peer's last
+    /// answers and its GOAWAY say which requests have run.
     failure: Option<ErrorKind>,
 }
 
@@ -46,13 +47,9 @@ impl<T: AsyncWrite + Unpin> Cork<T> {
         connection: impl FnOnce(&mut Context<'_>) -> Poll<R>,
     ) -> Poll<R> {
         let outcome = connection(cx);
-        let mut bottle = self.0.borrow_mut();
-        if outcome.is_pending()
-            && bottle.failure.is_none()
-            && let Poll::Ready(Err(error)) = bottle.poll_send(cx)
-        {
-            bottle.failure = Some(error.kind());
-            cx.waker().wake_by_ref();
+        if outcome.is_pending() {
+            // If the socket is full, it wakes this task when it has room.
+            let _ = self.0.borrow_mut().poll_send(cx);
         }
         outcome
     }
@@ -63,7 +60,18 @@ impl<T: AsyncWrite + Unpin> Cork<T> {
 }
 
 impl<T: AsyncWrite + Unpin> Bottle<T> {
-    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if self.failure.is_none()
+            && let Err(error) = ready!(self.poll_write_all(cx))
+        {
+            self.failure = Some(error.kind());
+            cx.waker().wake_by_ref();
+        }
+        self.unsent.clear();
+        Poll::Ready(())
+    }
+
+    fn poll_write_all(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         while !self.unsent.is_empty() {
             match ready!(Pin::new(&mut self.io).poll_write(cx, self.unsent.bytes()))? {
                 0 => return Poll::Ready(Err(ErrorKind::WriteZero.into())),
@@ -93,7 +101,6 @@ impl<T: AsyncRead + AsyncWrite + Unpin> AsyncRead for Corked<T> {
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
-        // What the peer sent before it left comes first.
         if Pin::new(&mut bottle.io).poll_read(cx, into)?.is_pending() {
             return bottle.check().map_or_else(|error| Poll::Ready(Err(error)), |()| Poll::Pending);
         }
@@ -113,10 +120,9 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Corked<T> {
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let mut bottle = self.0.borrow_mut();
-        bottle.check()?;
         // While the socket is full, h2 keeps its frames, and can still drop those of a stream that is reset.
         if bottle.unsent.is_full() || bottle.unflushed {
-            ready!(bottle.poll_send(cx))?;
+            ready!(bottle.poll_send(cx));
         }
         Poll::Ready(Ok(bottle.unsent.fill(|mut room| room.write_vectored(slices).unwrap_or(0))))
     }
@@ -131,8 +137,8 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Corked<T> {
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let mut bottle = self.0.borrow_mut();
+        ready!(bottle.poll_send(cx));
         bottle.check()?;
-        ready!(bottle.poll_send(cx))?;
         Pin::new(&mut bottle.io).poll_shutdown(cx)
     }
 }
@@ -169,6 +175,22 @@ mod tests {
         assert!(cork.drive(&mut connection).now_or_never().is_none());
         tokio::try_join!(cork.drive(connection), far.read_to_end(&mut received)).unwrap();
         assert!(received == sent);
+    }
+
+    #[tokio::test]
+    async fn all_that_a_peer_sent_before_it_left_is_read_although_writes_fail() {
+        let (near, mut far) = duplex(1 << 20);
+        far.write_all(&vec![7; 5 * Buffer::SIZE]).await.unwrap();
+        drop(far);
+        let ((cork, mut corked), mut received) = (Cork::new(near), 0);
+        let connection = async {
+            while let length @ 1.. = corked.read(&mut [0; 16_384]).await.unwrap() {
+                received += length;
+                corked.write_all(b"window update").await.unwrap();
+            }
+        };
+        cork.drive(Box::pin(connection)).await;
+        assert_eq!(received, 5 * Buffer::SIZE);
     }
 
     #[tokio::test]

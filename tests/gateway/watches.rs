@@ -428,3 +428,36 @@ async fn an_event_larger_than_any_window_arrives_with_or_without_a_budget_to_gat
         }
     }
 }
+
+#[tokio::test]
+async fn in_a_crowd_of_starting_watches_a_client_waits_only_for_its_own() {
+    let gate = tokio::sync::watch::Sender::new(false);
+    let opened = gate.subscribe();
+    let rig = Scripted::new(1, move |_, seen| {
+        let mut opened = opened.clone();
+        async move {
+            if seen.path().ends_with("/slow") {
+                opened.wait_for(|open| *open).await.unwrap();
+            }
+            lab::sim::text(403, "")
+        }
+    });
+    let gateway = rig.launch().args(&["--goaway-chance", "0"]).start().await;
+    let mut watches = tokio::task::JoinSet::new();
+    let mut open_slow = |count| {
+        let client = gateway.client();
+        for _ in 0..count {
+            watches.spawn(client.call("GET", "/api/v1/slow?watch=true").reply());
+        }
+        client
+    };
+    (0..2).for_each(|_| drop(open_slow(500)));
+    lab::until("the crowd has gathered", async || rig.count("GET /api/v1/slow") == 1000).await;
+    open_slow(50);
+    lab::until("two more have started", async || rig.count("GET /api/v1/slow") >= 1002).await;
+    assert_eq!(gateway.client().get("/api/v1/quick?watch=true").await.status, 403);
+    assert_eq!(rig.count("GET /api/v1/slow"), 1002);
+    gate.send_replace(true);
+    assert!(watches.join_all().await.iter().all(|reply| reply.status == 403));
+    assert_eq!(rig.count("GET /api/v1/slow"), 1050);
+}

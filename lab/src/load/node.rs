@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use h2::RecvStream;
 use h2::client::SendRequest;
-use http::{HeaderValue, Method, Request};
+use http::{HeaderValue, Method, Request, Response};
 use rustls::client::Resumption;
 use rustls::crypto::CryptoProvider;
 use rustls::crypto::aws_lc_rs::{cipher_suite, kx_group};
@@ -91,11 +91,24 @@ impl Node {
 
     /// The stand-in checks the object, and sends it back.
     pub async fn put(&self) {
+        assert!(self.try_put().await, "the write got a 503");
+    }
+
+    /// False for a 503, which is right for a write that was on a backend when that died.
+    pub async fn try_put(&self) -> bool {
         let path = format!(
             "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/node-{}?timeout=10s",
             self.index
         );
-        assert_eq!(read_objects(self.call(Method::PUT, &path, Encoding::Json).await).await, OBJECT.len());
+        let response = self.send(Method::PUT, &path, Encoding::Json).await;
+        if response.status() == 503 {
+            return false;
+        }
+        assert_eq!(
+            (response.status().as_u16(), read_objects(response.into_body()).await),
+            (200, OBJECT.len())
+        );
+        true
     }
 
     pub async fn list(&self, size: usize) {
@@ -124,6 +137,12 @@ impl Node {
     }
 
     async fn call(&self, method: Method, target: &str, encoding: Encoding) -> RecvStream {
+        let response = self.send(method, target, encoding).await;
+        assert_eq!(response.status(), 200, "{target}");
+        response.into_body()
+    }
+
+    async fn send(&self, method: Method, target: &str, encoding: Encoding) -> Response<RecvStream> {
         let accept = if encoding == Encoding::Json {
             "application/json, */*"
         } else {
@@ -145,9 +164,7 @@ impl Node {
         if has_body {
             upload.send_data(OBJECT.clone(), true).unwrap();
         }
-        let response = response.await.unwrap();
-        assert_eq!(response.status(), 200, "{target}");
-        response.into_body()
+        response.await.unwrap()
     }
 }
 

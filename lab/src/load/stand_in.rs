@@ -106,7 +106,10 @@ async fn answer(
     let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or("");
     // A node names itself in its user agent, which a proxy does not touch.
     let node = header("user-agent").rsplit(' ').next()?;
-    let is_vouched_for = header("x-remote-user").contains(node) && header("x-remote-group") == "system:nodes";
+    // Envoy gives the whole subject.
+    let user = header("x-remote-user").trim_start_matches("CN=").split(',').next()?;
+    let is_vouched_for =
+        user.strip_prefix("system:node:") == Some(node) && header("x-remote-group") == "system:nodes";
     let mut received = Vec::new();
     while let Some(data) = body.data().await {
         let data = data.ok()?;

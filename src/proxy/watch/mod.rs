@@ -21,6 +21,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use http::{HeaderMap, HeaderValue, StatusCode, header};
+use tokio::sync::SemaphorePermit;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
@@ -50,26 +51,33 @@ struct Watch {
     deadline: Instant,
 }
 
+/// A watch that awaits its first answer.
+struct Starting<'a> {
+    _counted: Rc<()>,
+    _turn: Option<SemaphorePermit<'a>>,
+}
+
 /// A watch takes three times the memory while it starts, and a seat in the apiserver. So when a whole cluster
-/// connects at once, each client's watches start a few at a time. No client waits for another's.
+/// connects at once, each client's watches start a few at a time. They wait only for that client's own.
 pub fn start(proxy: Rc<Proxy>, mut call: Call, mut responder: Responder) {
     if Rc::strong_count(&proxy.watches.starting) <= CROWD {
-        let counted = proxy.watches.starting.clone();
-        return drop(spawn_local(Box::pin(open(proxy, call, responder, counted))));
+        let starting = Starting { _counted: proxy.watches.starting.clone(), _turn: None };
+        return drop(spawn_local(Box::pin(open(proxy, call, responder, starting))));
     }
     call.head.detach(&call.client);
     spawn_local(async move {
         let client = call.client.clone();
         let waited =
             responder.unless_gone(pin!(timeout(LONGEST_WAIT, client.watch_turns.acquire()).map(Ok))).await;
-        let Ok(_turn) = waited else { return responder.stop(&proxy, &call, Stop::Abandoned) };
-        let counted = proxy.watches.starting.clone();
-        Box::pin(open(proxy, call, responder, counted)).await;
+        let Ok(turn) = waited else { return responder.stop(&proxy, &call, Stop::Abandoned) };
+        let starting =
+            Starting { _counted: proxy.watches.starting.clone(), _turn: turn.ok().and_then(Result::ok) };
+        Box::pin(open(proxy, call, responder, starting)).await;
     });
 }
 
 /// Opens the watch, then leaves it to a task of its own, which is much smaller than this one.
-async fn open(proxy: Rc<Proxy>, mut call: Call, mut responder: Responder, counted: Rc<()>) {
+async fn open(proxy: Rc<Proxy>, mut call: Call, mut responder: Responder, starting: Starting<'_>) {
     if proxy.watches.is_ending() {
         return responder.refuse(&proxy, &call.api, &Refusal::Draining);
     }
@@ -78,7 +86,7 @@ async fn open(proxy: Rc<Proxy>, mut call: Call, mut responder: Responder, counte
     let first = || with_bookmarks.clone().unwrap_or_else(|| call.head.request());
     let from = if let Start::After(version) = request.start { Some(version) } else { None };
     let sent = responder.unless_gone(pin!(proxy.dispatch(&call, first, from, &mut Upload::none()))).await;
-    drop(counted);
+    drop(starting);
     let mut delivery = match sent {
         Ok(delivery) => delivery,
         Err(stop) => return responder.stop(&proxy, &call, stop),
@@ -142,7 +150,8 @@ impl Watch {
 
 /// Watches that are starting on a worker. Only a storm comes near it.
 const CROWD: usize = 1000;
-/// For a client whose earlier watches hang, as on an aggregated server that is down.
+/// For a client whose earlier watches hang, as on an aggregated server that is down. A watch's timeout counts
+/// from the end of the wait, as it does after a wait for Priority and Fairness.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 /// What an apiserver draws for a watch that has no timeout.
