@@ -10,12 +10,16 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
+use futures_util::future::join_all;
 use lab::control_plane::ControlPlane;
 use lab::load::{self, Nodes, StandIn};
 
 use self::contenders::{Contender, Ring};
 use self::report::Row;
-use self::work::{MOST_CLIENTS, Work};
+use self::work::{Bout, MOST_CLIENTS, Work};
+
+/// For its first ten seconds with a backend, the gateway makes further checks of each request's headers.
+const SETTLING: Duration = Duration::from_secs(10);
 
 #[derive(Parser)]
 struct Args {
@@ -24,10 +28,11 @@ struct Args {
     /// [default: all]
     #[arg(long, value_delimiter = ',')]
     only: Vec<Contender>,
-    #[arg(long, default_value_t = 5)]
+    /// Memory hardly varies, and gets three at most
+    #[arg(long, default_value_t = 25)]
     rounds: usize,
     /// How long each round measures each proxy
-    #[arg(long, default_value_t = 2.0)]
+    #[arg(long, default_value_t = 0.25)]
     seconds: f64,
     /// Write the plot here
     #[arg(long)]
@@ -55,27 +60,31 @@ async fn main() {
 
     println!("{}\n", report::hardware());
     println!("{}", report::heading(contenders));
-    let mut rows = Vec::new();
+    let mut proxies = Vec::new();
+    for contender in contenders {
+        proxies.push(ring.start(*contender, backend.address()).await);
+    }
+    tokio::time::sleep(SETTLING).await;
+    let (mut rows, window) = (Vec::new(), Duration::from_secs_f64(args.seconds));
     for work in works {
         let mut row =
             Row { work: *work, costs: contenders.iter().map(|contender| (*contender, Vec::new())).collect() };
-        // Each round begins with another, so that none is always first.
-        for turn in (0..args.rounds).flat_map(|round| round..round + contenders.len()) {
+        let bouts = join_all(proxies.iter().map(|proxy| Bout::new(*work, proxy, &nodes))).await;
+        let rounds = if work.at_once().is_some() { args.rounds.min(3) } else { args.rounds };
+        // A shared machine's speed drifts within seconds, so turns are short. Each round begins with another.
+        for turn in (0..rounds).flat_map(|round| round..round + contenders.len()) {
             let (contender, costs) = &mut row.costs[turn % contenders.len()];
-            for tries in 1.. {
-                let proxy = ring.start(*contender, backend.address()).await;
-                match work.cost(&proxy, &nodes, Duration::from_secs_f64(args.seconds)).await {
-                    Some(cost) => {
-                        costs.push(cost);
-                        break;
-                    }
-                    None => assert!(tries < 5, "this machine cannot keep up with the events"),
+            costs.push(match work.at_once() {
+                Some(at_once) => {
+                    work::memory(&ring.start(*contender, backend.address()).await, &nodes, at_once).await
                 }
-            }
+                None => bouts[turn % contenders.len()].cost(window).await,
+            });
         }
         println!("{}", row.line());
         rows.push(row);
     }
+    drop(proxies);
     if let Some(path) = args.plot {
         std::fs::write(path, report::plot(&rows)).unwrap();
     }

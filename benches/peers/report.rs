@@ -12,15 +12,15 @@ pub struct Row {
 }
 
 impl Row {
-    /// The median of the better L7 peer.
-    fn bar(&self) -> Option<f64> {
+    /// The median, over the rounds, of a cost divided by the better L7 peer's in the same round.
+    fn relative(&self, costs: &[f64]) -> Option<f64> {
         let peers = self.costs.iter().filter(|(contender, _)| contender.is_l7_peer());
-        peers.map(|(_, costs)| quantile(costs, 0.5)).min_by(f64::total_cmp)
+        let (_, better) = peers.min_by(|(_, a), (_, b)| quantile(a, 0.5).total_cmp(&quantile(b, 0.5)))?;
+        Some(quantile(&costs.iter().zip(better).map(|(cost, peer)| cost / peer).collect::<Vec<_>>(), 0.5))
     }
 
     fn ratio(&self) -> Option<f64> {
-        let (_, own) = self.costs.iter().find(|(contender, _)| *contender == Contender::Evenkeel)?;
-        Some(quantile(own, 0.5) / self.bar()?)
+        self.relative(&self.costs.iter().find(|(contender, _)| *contender == Contender::Evenkeel)?.1)
     }
 
     pub fn falls_short(&self) -> bool {
@@ -30,9 +30,9 @@ impl Row {
     pub fn line(&self) -> String {
         let (name, unit, target) = self.work.describe();
         let cell = |(_, costs): &(Contender, Vec<f64>)| {
-            let [least, median, most] = [0.0, 0.5, 1.0].map(|share| quantile(costs, share));
+            let [low, median, high] = [0.25, 0.5, 0.75].map(|share| quantile(costs, share));
             let digits = usize::from(median < 100.0);
-            format!("{median:.digits$} ({least:.digits$}–{most:.digits$})")
+            format!("{median:.digits$} ({low:.digits$}–{high:.digits$})")
         };
         let cells: Vec<_> = self.costs.iter().map(cell).collect();
         let ratio = self.ratio().map(|ratio| format!("**{ratio:.2}**")).unwrap_or_default();
@@ -60,7 +60,7 @@ pub fn heading(contenders: &[Contender]) -> String {
     format!("| Cost of one | {} | Ratio | Target |\n|{}", names.join(" | "), "---|".repeat(names.len() + 3))
 }
 
-/// Bars of the medians, with the better L7 peer as 1.
+/// Bars, with the better L7 peer as 1.
 pub fn plot(rows: &[Row]) -> String {
     const COLOURS: [&str; 4] = ["#2a7ab9", "#e69f00", "#cc79a7", "#b8bec7"];
     const LONGEST: f64 = 1.9;
@@ -85,10 +85,8 @@ pub fn plot(rows: &[Row]) -> String {
             row.work.describe().0
         ));
         for (place, (contender, costs)) in row.costs.iter().enumerate() {
-            let (ratio, colour) = (
-                quantile(costs, 0.5) / row.bar().expect("a plot needs a peer"),
-                COLOURS[*contender as usize],
-            );
+            let (ratio, colour) =
+                (row.relative(costs).expect("a plot needs a peer"), COLOURS[*contender as usize]);
             let y = top + 12 * place;
             svg.push(format!(r#"<path d="M230 {y}H{:.0}v10H230Z" fill="{colour}"/>"#, x(ratio)));
             svg.push(format!(

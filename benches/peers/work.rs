@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use lab::load::{Encoding, Node, Nodes, now_version};
@@ -25,8 +25,10 @@ pub enum Work {
 }
 
 pub const MOST_CLIENTS: usize = 1000;
-/// A watch's period. If the load falls this far behind, its events come as a flood, which is cheaper to relay.
-const LATE_MS: u64 = 100;
+/// Events that fall far behind it come as a flood, which is cheaper to relay.
+const PERIOD_MS: u64 = 100;
+/// Time for all the watches to open before their first events.
+const OPENING_MS: u64 = 200;
 const LIST_MIB: u64 = 8;
 const WARM_UP: Duration = Duration::from_millis(500);
 
@@ -53,69 +55,126 @@ impl Work {
         }
     }
 
-    /// The proxy has to be a fresh process. `None` if more than one event in a hundred came late.
-    pub async fn cost(self, proxy: &Running, nodes: &Nodes, window: Duration) -> Option<f64> {
-        let (connections, streams) = match self {
-            Self::Memory => return Some(memory(proxy, nodes, 10).await),
-            Self::MemoryInTurn => return Some(memory(proxy, nodes, 1).await),
+    /// For memory: how many clients join at once, and how many watches each opens at once.
+    pub fn at_once(self) -> Option<usize> {
+        match self {
+            Self::Memory => Some(10),
+            Self::MemoryInTurn => Some(1),
+            _ => None,
+        }
+    }
+
+    /// Connections, and streams on each.
+    fn shape(self) -> (usize, usize) {
+        match self {
             Self::GetWide | Self::Write => (200, 1),
             Self::GetDeep => (8, 16),
             Self::List => (4, 1),
             Self::EventJson | Self::EventProtobuf => (200, 10),
             Self::Handshake => (8, 1),
-        };
-        let mut clients = Vec::new();
-        for index in 0..connections {
-            clients.push(nodes.connect(index, proxy.address).await);
-            clients[index].get().await;
+            Self::Memory | Self::MemoryInTurn => (0, 0),
         }
-        let (progress, mut tasks) = (Arc::<Progress>::default(), JoinSet::new());
-        for (index, client) in clients.iter().enumerate().cycle().take(connections * streams) {
-            let (client, progress, nodes, address) =
-                (client.clone(), progress.clone(), nodes.clone(), proxy.address);
-            let mut watch = match self {
-                Self::EventJson => Some(steady_watch(&client, Encoding::Json).await),
-                Self::EventProtobuf => Some(steady_watch(&client, Encoding::Protobuf).await),
-                _ => None,
-            };
-            tasks.spawn(async move {
-                while !progress.stop.load(Relaxed) {
-                    match (self, &mut watch) {
-                        (_, Some(watch)) => {
-                            watch.event().await;
-                            progress
-                                .late
-                                .fetch_add((now_version() - watch.version >= LATE_MS).into(), Relaxed);
-                        }
-                        (Self::List, _) => client.list((LIST_MIB << 20) as usize).await,
-                        (Self::Write, _) => client.put().await,
-                        // The request shows that the handshake has given the right user.
-                        (Self::Handshake, _) => nodes.connect(index, address).await.get().await,
-                        _ => client.get().await,
-                    }
-                    progress.done.fetch_add(if self == Self::List { LIST_MIB } else { 1 }, Relaxed);
-                }
-            });
-        }
-        sleep(WARM_UP).await;
-        progress.late.store(0, Relaxed);
-        let before = (proxy.process.cpu_time(), progress.done.load(Relaxed));
-        sleep(window).await;
-        let (time, done) = (proxy.process.cpu_time() - before.0, progress.done.load(Relaxed) - before.1);
-        progress.stop.store(true, Relaxed);
-        lab::promptly("the clients to stop", tasks.join_all()).await;
-        assert!(done > 0, "nothing got through");
-        (progress.late.load(Relaxed) * 100 <= done).then(|| time.as_secs_f64() * 1e6 / done as f64)
     }
 }
 
-/// Ten events a second, at a millisecond of its own drawing.
-async fn steady_watch(client: &Node, encoding: Encoding) -> lab::load::Subscription {
-    client.watch(encoding, now_version() + 100 + fastrand::u64(..100), 100).await
+/// One proxy's clients for one kind of work.
+pub struct Bout<'a> {
+    work: Work,
+    proxy: &'a Running,
+    nodes: &'a Nodes,
+    clients: Vec<Node>,
 }
 
-/// So many clients join at once, and each opens so many of its watches at once.
-async fn memory(proxy: &Running, nodes: &Nodes, at_once: usize) -> f64 {
+impl<'a> Bout<'a> {
+    pub async fn new(work: Work, proxy: &'a Running, nodes: &'a Nodes) -> Self {
+        let mut clients = Vec::new();
+        for index in 0..work.shape().0 {
+            clients.push(nodes.connect(index, proxy.address).await);
+            clients[index].get().await;
+        }
+        Self { work, proxy, nodes, clients }
+    }
+
+    /// In microseconds of CPU for each unit.
+    pub async fn cost(&self, window: Duration) -> f64 {
+        let encoding = match self.work {
+            Work::EventJson => Encoding::Json,
+            Work::EventProtobuf => Encoding::Protobuf,
+            _ => return self.requests(window).await,
+        };
+        for _ in 0..10 {
+            if let Some(cost) = self.events(encoding, window).await {
+                return cost;
+            }
+        }
+        panic!("this machine cannot keep up with the events");
+    }
+
+    fn streams(&self) -> impl Iterator<Item = (usize, Node)> {
+        let (connections, streams) = self.work.shape();
+        self.clients.iter().cloned().enumerate().cycle().take(connections * streams)
+    }
+
+    async fn requests(&self, window: Duration) -> f64 {
+        let (work, address, end) = (self.work, self.proxy.address, Instant::now() + window);
+        let before = self.proxy.process.cpu_time();
+        let tasks = self.streams().map(|(index, client)| {
+            let (nodes, mut done) = (self.nodes.clone(), 0);
+            async move {
+                while Instant::now() < end {
+                    match work {
+                        Work::List => client.list((LIST_MIB << 20) as usize).await,
+                        Work::Write => client.put().await,
+                        // The request shows that the handshake has given the right user.
+                        Work::Handshake => nodes.connect(index, address).await.get().await,
+                        _ => client.get().await,
+                    }
+                    done += if work == Work::List { LIST_MIB } else { 1 };
+                }
+                done
+            }
+        });
+        let done = lab::promptly("the clients", tasks.collect::<JoinSet<u64>>().join_all()).await;
+        self.cost_since(before, done.iter().sum())
+    }
+
+    /// `None` if more than one in a hundred came late.
+    async fn events(&self, encoding: Encoding, window: Duration) -> Option<f64> {
+        let (progress, first) = (Arc::<Progress>::default(), now_version() + OPENING_MS);
+        let tasks = self.streams().map(|(_, client)| {
+            let progress = progress.clone();
+            async move {
+                let mut watch = client.watch(encoding, first + fastrand::u64(..PERIOD_MS), PERIOD_MS).await;
+                while !progress.stop.load(Relaxed) {
+                    watch.event().await;
+                    progress.done.fetch_add(1, Relaxed);
+                    progress.late.fetch_add((now_version() - watch.version >= PERIOD_MS / 2).into(), Relaxed);
+                }
+                watch
+            }
+        });
+        let tasks: JoinSet<_> = tasks.collect();
+        sleep(Duration::from_millis(OPENING_MS + PERIOD_MS / 2)).await;
+        let before = self.proxy.process.cpu_time();
+        progress.done.store(0, Relaxed);
+        sleep(window).await;
+        let (done, late) = (progress.done.load(Relaxed), progress.late.load(Relaxed));
+        let cost = (done > 0 && late * 100 <= done).then(|| self.cost_since(before, done));
+        progress.stop.store(true, Relaxed);
+        drop(lab::promptly("the watches", tasks.join_all()).await);
+        // This proxy's clearing up must not fall into the next one's turn.
+        join_all(self.clients.iter().map(Node::get)).await;
+        cost
+    }
+
+    fn cost_since(&self, before: Duration, done: u64) -> f64 {
+        assert!(done > 0, "nothing got through");
+        (self.proxy.process.cpu_time() - before).as_secs_f64() * 1e6 / done as f64
+    }
+}
+
+/// In KiB for each client. The proxy has to be a fresh process.
+pub async fn memory(proxy: &Running, nodes: &Nodes, at_once: usize) -> f64 {
     // What any first request costs does not grow with the clients.
     nodes.connect(0, proxy.address).await.get().await;
     sleep(WARM_UP).await;
