@@ -1,7 +1,7 @@
 //! Counts the HTTP/2 frames that cost the gateway work and ask it for nothing.
 //!
 //! h2 bounds the memory that such frames can take, but would go on answering them for ever, in time that
-//! belongs to the worker's other clients.
+//! belongs to the worker's other clients. Since it sees where frames end, it also feeds h2 one request at a time.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -9,9 +9,10 @@ use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::Notify;
 
+use super::frames::Frames;
 use crate::balance::allowance::Allowance;
 
 /// Once the allowance is spent it rings the alarm, and reads no more.
@@ -20,21 +21,21 @@ pub struct FloodGuard<T> {
     scanner: Scanner,
     allowance: Allowance,
     alarm: Option<Rc<Notify>>,
+    /// Makes h2 hand a request over before it reads the next. Its queue of them would never shrink again.
+    pauses: bool,
 }
 
 struct Scanner {
-    /// What is left of the preface, or of the current frame's payload.
-    skip: usize,
-    header: [u8; 9],
-    filled: usize,
+    frames: Frames<9>,
     /// Bytes sent to the client that no window update has answered yet.
     unanswered: usize,
 }
 
 impl<T> FloodGuard<T> {
     pub fn new(io: T, alarm: Rc<Notify>) -> Self {
-        let scanner = Scanner { skip: PREFACE, header: [0; 9], filled: 0, unanswered: 0 };
-        Self { io, scanner, allowance: Allowance::new(BURST, PER_SECOND, Instant::now()), alarm: Some(alarm) }
+        let scanner = Scanner { frames: Frames::new(PREFACE), unanswered: 0 };
+        let allowance = Allowance::new(BURST, PER_SECOND, Instant::now());
+        Self { io, scanner, allowance, alarm: Some(alarm), pauses: false }
     }
 }
 
@@ -44,47 +45,53 @@ impl Scanner {
         length
     }
 
-    fn count_idle_frames(&mut self, mut bytes: &[u8]) -> usize {
-        let mut count = 0;
-        loop {
-            let skipped = self.skip.min(bytes.len());
-            self.skip -= skipped;
-            let (part, rest) = bytes[skipped..].split_at((9 - self.filled).min(bytes.len() - skipped));
-            self.header[self.filled..][..part.len()].copy_from_slice(part);
-            (self.filled, bytes) = (self.filled + part.len(), rest);
-            if self.filled < 9 {
-                return count;
-            }
-            let [a, b, c, kind, flags, ..] = self.header;
-            (self.skip, self.filled) = (u32::from_be_bytes([0, a, b, c]) as usize, 0);
-            count += usize::from(match kind {
-                DATA => self.skip == 0 && flags & END_STREAM == 0,
-                HEADERS | CONTINUATION => false,
-                WINDOW_UPDATE => {
-                    self.unanswered.checked_sub(BYTES_PER_UPDATE).map(|left| self.unanswered = left).is_none()
-                }
-                _ => true,
+    /// Stops at the end of a HEADERS frame. Returns the bytes taken, and the idle frames among them.
+    fn scan(&mut self, bytes: &[u8]) -> (usize, usize) {
+        let (mut taken, mut idle, mut has_request) = (0, 0, false);
+        while taken < bytes.len() && !has_request {
+            taken += self.frames.take(&bytes[taken..], |[a, b, c, kind, flags, ..]| {
+                let length = u32::from_be_bytes([0, a, b, c]) as usize;
+                has_request = kind == HEADERS;
+                idle += usize::from(match kind {
+                    DATA => length == 0 && flags & END_STREAM == 0,
+                    HEADERS | CONTINUATION => false,
+                    WINDOW_UPDATE => self
+                        .unanswered
+                        .checked_sub(BYTES_PER_UPDATE)
+                        .map(|left| self.unanswered = left)
+                        .is_none(),
+                    _ => true,
+                });
+                length
             });
         }
+        (taken, idle)
     }
 }
 
-impl<T: AsyncRead + Unpin> AsyncRead for FloodGuard<T> {
+impl<T: AsyncBufRead + Unpin> AsyncRead for FloodGuard<T> {
     fn poll_read(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if self.alarm.is_none() {
+        let Self { io, scanner, allowance, alarm, pauses } = self.get_mut();
+        if alarm.is_none() {
+            return Poll::Pending;
+        } else if std::mem::take(pauses) {
+            cx.waker().wake_by_ref();
             return Poll::Pending;
         }
-        let before = buffer.filled().len();
-        ready!(Pin::new(&mut self.io).poll_read(cx, buffer))?;
-        let idle_frames = self.scanner.count_idle_frames(&buffer.filled()[before..]);
+        let available = ready!(Pin::new(&mut *io).poll_fill_buf(cx))?;
+        let fitting = &available[..available.len().min(buffer.remaining())];
+        let (taken, idle_frames) = scanner.scan(fitting);
+        buffer.put_slice(&fitting[..taken]);
+        *pauses = taken < fitting.len();
+        Pin::new(io).consume(taken);
         if idle_frames > 0 {
             let now = Instant::now();
-            if !(0..idle_frames).all(|_| self.allowance.take(now)) {
-                self.alarm.take().inspect(|alarm| alarm.notify_one());
+            if !(0..idle_frames).all(|_| allowance.take(now)) {
+                alarm.take().inspect(|alarm| alarm.notify_one());
             }
         }
         Poll::Ready(Ok(()))
@@ -147,12 +154,14 @@ mod tests {
             [vec![0; PREFACE], frame(4, 0, b""), useful, ping, frame(DATA, 0, b""), frame(3, 0, &[0; 4])]
                 .concat();
         for step in 1..=stream.len() {
-            let mut scanner = Scanner { skip: PREFACE, header: [0; 9], filled: 0, unanswered: 0 };
-            assert_eq!(
-                stream.chunks(step).map(|piece| scanner.count_idle_frames(piece)).sum::<usize>(),
-                4,
-                "{step}"
-            );
+            let (mut scanner, mut count) = (Scanner { frames: Frames::new(PREFACE), unanswered: 0 }, 0);
+            for mut piece in stream.chunks(step) {
+                while !piece.is_empty() {
+                    let (taken, idle) = scanner.scan(piece);
+                    (piece, count) = (&piece[taken..], count + idle);
+                }
+            }
+            assert_eq!(count, 4, "{step}");
         }
     }
 }

@@ -5,6 +5,7 @@
 
 mod connection;
 mod flood;
+mod frames;
 mod handshakes;
 mod http1;
 mod http2;
