@@ -67,12 +67,12 @@ pub fn plot(rows: &[Row]) -> String {
     let (x, height) = (|ratio: f64| 230.0 + 250.0 * ratio.min(LONGEST), 70 + 58 * rows.len());
     let mut svg = vec![
         format!(
-            r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 {height}" font-family="sans-serif" font-size="13">"#
+            r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="-20 0 780 {height}" font-family="sans-serif" font-size="13">"#
         ),
-        r##"<rect width="100%" height="100%" fill="#fff"/>"##.into(),
+        r##"<rect x="-20" width="100%" height="100%" fill="#fff"/>"##.into(),
         format!(r##"<path d="M{} 36V{}" stroke="#888" stroke-dasharray="3"/>"##, x(1.0), height - 26),
         format!(
-            r#"<text x="{}" y="{}" text-anchor="middle">the better of HAProxy and Envoy; shorter is cheaper</text>"#,
+            r#"<text x="{}" y="{}" text-anchor="middle">the better of HAProxy and Envoy; long bars are cut</text>"#,
             x(1.0),
             height - 10
         ),
