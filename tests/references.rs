@@ -39,7 +39,7 @@ fn every_command_has_an_example_and_every_example_in_the_guides_parses() {
     let mut shown = std::collections::HashSet::new();
     for line in lines {
         let words: Vec<_> = line
-            .split(['#', '>'])
+            .split(['#', '>', '&'])
             .next()
             .unwrap()
             .split_whitespace()

@@ -21,6 +21,11 @@ pub fn read(text: &str, wanted: Option<&str>) -> Result<Draft, String> {
     let fronts =
         sections.iter().enumerate().filter(|(_, section)| matches!(section.kind, "frontend" | "listen"));
     let proxies: Vec<_> = fronts.filter_map(|(index, front)| Some((index, backend_of(front)?))).collect();
+    if proxies.is_empty() {
+        return Err(
+            "it has no frontend or listen section with a backend; check the file and its line endings".into(),
+        );
+    }
     let fits = |(front, back): &&(usize, usize)| match wanted {
         Some(name) => sections[*front].name == name,
         None => sections[*back].servers().any(|address| proxies.len() == 1 || address.ends_with(":6443")),
@@ -241,6 +246,7 @@ backend masters
 
     #[test]
     fn a_guess_between_proxies_is_left_to_the_user() {
+        assert!(read("", None).unwrap_err().contains("no frontend or listen section"));
         let odd_ports = MIXED.replace(":6443", ":7443");
         assert!(read(&odd_ports, None).unwrap_err().contains("--frontend"));
         assert_eq!(read(&odd_ports, Some("api")).unwrap().backends.len(), 2);
