@@ -15,12 +15,16 @@ pub enum Contender {
     Haproxy,
     Envoy,
     HaproxyTcp,
+    /// An earlier build of the gateway.
+    #[value(skip)]
+    Baseline,
 }
 
 pub struct Ring {
     pub sandbox: Arc<Sandbox>,
     pub pki: Pki,
     pub gateway: PathBuf,
+    pub baseline: Option<PathBuf>,
     /// The proxies', then everything else's.
     pub cores: [usize; 2],
 }
@@ -38,20 +42,23 @@ impl Contender {
             Self::Haproxy => "HAProxy",
             Self::Envoy => "Envoy",
             Self::HaproxyTcp => "HAProxy, TCP",
+            Self::Baseline => "baseline",
         }
     }
 
-    pub fn is_l7_peer(self) -> bool {
-        matches!(self, Self::Haproxy | Self::Envoy)
+    /// Ratios are to the best of these.
+    pub fn is_yardstick(self) -> bool {
+        matches!(self, Self::Haproxy | Self::Envoy | Self::Baseline)
     }
 }
 
 impl Ring {
     pub async fn start(&self, contender: Contender, backend: SocketAddr) -> Running {
-        let launch = Launch::new(&self.gateway, &self.sandbox, &self.pki, &[backend]);
+        let baseline = self.baseline.as_ref().filter(|_| contender == Contender::Baseline);
+        let launch = Launch::new(baseline.unwrap_or(&self.gateway), &self.sandbox, &self.pki, &[backend]);
         let (ports, address) = (launch.ports.clone(), launch.ports[0].address());
         let (program, template, args): (_, _, &[_]) = match contender {
-            Contender::Evenkeel => {
+            Contender::Evenkeel | Contender::Baseline => {
                 let gateway =
                     self.pinned(|| launch.args(&["--workers", "1", "--goaway-chance", "0"]).spawn());
                 gateway.process.logs("serving listen").await;

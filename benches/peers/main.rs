@@ -40,6 +40,9 @@ struct Args {
     /// Another build of the gateway
     #[arg(long)]
     gateway: Option<PathBuf>,
+    /// Compare with this build of the gateway, in place of the peers
+    #[arg(long, conflicts_with_all = ["only", "plot"])]
+    baseline: Option<PathBuf>,
     /// cargo passes it
     #[arg(long, hide = true)]
     bench: bool,
@@ -50,12 +53,22 @@ async fn main() {
     let args = Args::parse();
     // The one that cargo builds for a benchmark has the features that tests ask of its dependencies.
     let gateway = args.gateway.unwrap_or_else(|| lab::parts::build_gateway(true));
-    let contenders = if args.only.is_empty() { Contender::value_variants() } else { &args.only };
+    let contenders = match (&args.baseline, &args.only[..]) {
+        (Some(_), _) => &[Contender::Evenkeel, Contender::Baseline],
+        (None, []) => Contender::value_variants(),
+        (None, only) => only,
+    };
     let works = if args.work.is_empty() { Work::value_variants() } else { &args.work };
     load::allow_open_files(10_000);
     let (cores, mut plane) = (load::two_cores(), ControlPlane::prepare(1, &["--audit-log-path="]).await);
     load::pin_to(&cores[1..]);
-    let ring = Ring { sandbox: plane.sandbox.clone(), pki: plane.pki.clone(), gateway, cores };
+    let ring = Ring {
+        sandbox: plane.sandbox.clone(),
+        pki: plane.pki.clone(),
+        gateway,
+        baseline: args.baseline,
+        cores,
+    };
     let (nodes, backend) = (Nodes::new(&ring.pki, MOST_CLIENTS), StandIn::start(&ring.pki, Duration::ZERO));
 
     println!("{}\n", report::hardware());
@@ -91,7 +104,7 @@ async fn main() {
     if args.work.is_empty() {
         latency::report(&ring, &mut plane, contenders).await;
     }
-    for row in rows.iter().filter(|row| row.falls_short()) {
+    for row in rows.iter().filter(|row| ring.baseline.is_none() && row.falls_short()) {
         println!("Short of its target: {}", row.work.describe().0);
     }
 }

@@ -14,7 +14,7 @@ pub struct Row {
 impl Row {
     /// The median, over the rounds, of a cost divided by the better L7 peer's in the same round.
     fn relative(&self, costs: &[f64]) -> Option<f64> {
-        let peers = self.costs.iter().filter(|(contender, _)| contender.is_l7_peer());
+        let peers = self.costs.iter().filter(|(contender, _)| contender.is_yardstick());
         let (_, better) = peers.min_by(|(_, a), (_, b)| quantile(a, 0.5).total_cmp(&quantile(b, 0.5)))?;
         Some(quantile(&costs.iter().zip(better).map(|(cost, peer)| cost / peer).collect::<Vec<_>>(), 0.5))
     }
