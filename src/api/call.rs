@@ -112,10 +112,9 @@ impl ApiCall {
             && self.resource().is_some_and(|r| r.subresource == "log")
     }
 
-    /// Whether the answer may be large or slow, and so has to stay out of the way of Lease renewals.
+    /// Whether a plain answer may be large, and so has to stay out of the way of Lease renewals and watches.
     pub fn is_bulky(&self) -> bool {
-        self.kind != Kind::Plain
-            || matches!(self.verb, Verb::List | Verb::DeleteCollection)
+        matches!(self.verb, Verb::List | Verb::DeleteCollection)
             || self.path.starts_with("/openapi/")
             || self.path.starts_with("/metrics")
     }

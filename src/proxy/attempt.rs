@@ -138,8 +138,9 @@ impl Proxy {
 fn traffic(call: &Call) -> Traffic {
     match call.api.kind {
         Kind::Upgrade => Traffic::Upgrade,
-        _ if call.api.is_bulky() => Traffic::Bulk,
-        _ => Traffic::Prompt,
+        Kind::Watch | Kind::LongRunning => Traffic::Lasting,
+        Kind::Plain if call.api.is_bulky() => Traffic::Bulk,
+        Kind::Plain => Traffic::Prompt,
     }
 }
 

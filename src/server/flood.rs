@@ -1,7 +1,7 @@
 //! Counts the HTTP/2 frames that cost the gateway work and ask it for nothing.
 //!
 //! h2 bounds the memory that such frames can take, but would go on answering them for ever, in time that
-//! belongs to the worker's other clients. Since it sees where frames end, it also feeds h2 one request at a time.
+//! belongs to the worker's other clients.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -9,11 +9,11 @@ use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
-use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::Notify;
 
-use super::frames::Frames;
 use crate::balance::allowance::Allowance;
+use crate::wire::{FrameHeader, Frames};
 
 /// Once the allowance is spent it rings the alarm, and reads no more.
 pub struct FloodGuard<T> {
@@ -21,73 +21,61 @@ pub struct FloodGuard<T> {
     scanner: Scanner,
     allowance: Allowance,
     alarm: Option<Rc<Notify>>,
-    /// Makes h2 hand a request over before it reads the next. Its queue of them would never shrink again.
-    pauses: bool,
 }
 
 struct Scanner {
-    frames: Frames<9>,
+    frames: Frames,
     /// Bytes sent to the client that no window update has answered yet.
     unanswered: usize,
 }
 
 impl<T> FloodGuard<T> {
     pub fn new(io: T, alarm: Rc<Notify>) -> Self {
-        let scanner = Scanner { frames: Frames::new(PREFACE), unanswered: 0 };
         let allowance = Allowance::new(BURST, PER_SECOND, Instant::now());
-        Self { io, scanner, allowance, alarm: Some(alarm), pauses: false }
+        Self { io, scanner: Scanner::new(), allowance, alarm: Some(alarm) }
     }
 }
 
 impl Scanner {
+    fn new() -> Self {
+        Self { frames: Frames::of_a_client(), unanswered: 0 }
+    }
+
     fn sent(&mut self, length: usize) -> usize {
         self.unanswered = (self.unanswered + length).min(MOST_UNANSWERED);
         length
     }
 
-    /// Stops at the end of a HEADERS frame. Returns the bytes taken, and the idle frames among them.
-    fn scan(&mut self, bytes: &[u8]) -> (usize, usize) {
-        let (mut taken, mut idle, mut has_request) = (0, 0, false);
-        while taken < bytes.len() && !has_request {
-            taken += self.frames.take(&bytes[taken..], |[a, b, c, kind, flags, ..]| {
-                let length = u32::from_be_bytes([0, a, b, c]) as usize;
-                has_request = kind == HEADERS;
-                idle += usize::from(match kind {
-                    DATA => length == 0 && flags & END_STREAM == 0,
-                    HEADERS | CONTINUATION => false,
-                    WINDOW_UPDATE => self
-                        .unanswered
-                        .checked_sub(BYTES_PER_UPDATE)
-                        .map(|left| self.unanswered = left)
-                        .is_none(),
-                    _ => true,
-                });
-                length
-            });
+    fn count_idle(&mut self, mut bytes: &[u8]) -> usize {
+        let mut idle = 0;
+        while !bytes.is_empty() {
+            let (taken, header) = self.frames.take(bytes);
+            bytes = &bytes[taken..];
+            idle += usize::from(header.is_some_and(|header| self.is_idle(header)));
         }
-        (taken, idle)
+        idle
+    }
+
+    fn is_idle(&mut self, header: FrameHeader) -> bool {
+        match header.kind {
+            FrameHeader::DATA => header.length == 0 && header.flags & END_STREAM == 0,
+            FrameHeader::HEADERS | FrameHeader::CONTINUATION => false,
+            FrameHeader::WINDOW_UPDATE => {
+                self.unanswered.checked_sub(BYTES_PER_UPDATE).map(|left| self.unanswered = left).is_none()
+            }
+            _ => true,
+        }
     }
 }
 
-impl<T: AsyncBufRead + Unpin> AsyncRead for FloodGuard<T> {
-    fn poll_read(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let Self { io, scanner, allowance, alarm, pauses } = self.get_mut();
+impl<T: AsyncRead + Unpin> AsyncRead for FloodGuard<T> {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let (Self { io, scanner, allowance, alarm }, before) = (self.get_mut(), into.filled().len());
         if alarm.is_none() {
             return Poll::Pending;
-        } else if std::mem::take(pauses) {
-            cx.waker().wake_by_ref();
-            return Poll::Pending;
         }
-        let available = ready!(Pin::new(&mut *io).poll_fill_buf(cx))?;
-        let fitting = &available[..available.len().min(buffer.remaining())];
-        let (taken, idle_frames) = scanner.scan(fitting);
-        buffer.put_slice(&fitting[..taken]);
-        *pauses = taken < fitting.len();
-        Pin::new(io).consume(taken);
+        ready!(Pin::new(io).poll_read(cx, into))?;
+        let idle_frames = scanner.count_idle(&into.filled()[before..]);
         if idle_frames > 0 {
             let now = Instant::now();
             if !(0..idle_frames).all(|_| allowance.take(now)) {
@@ -124,11 +112,6 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for FloodGuard<T> {
     }
 }
 
-const PREFACE: usize = 24;
-const DATA: u8 = 0;
-const HEADERS: u8 = 1;
-const WINDOW_UPDATE: u8 = 8;
-const CONTINUATION: u8 = 9;
 const END_STREAM: u8 = 1;
 
 /// Even a client that answers each small frame with two updates stays within this.
@@ -141,27 +124,21 @@ const PER_SECOND: u32 = 2_000;
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::wire::frame;
 
     #[test]
     fn frames_are_counted_alike_however_they_are_split() {
-        let frame = |kind, flags, payload: &[u8]| {
-            [&[0, 0, payload.len() as u8, kind, flags, 0, 0, 0, 1], payload].concat()
-        };
-        let ping = frame(6, 0, &[0; 8]);
-        let useful =
-            [frame(HEADERS, 4, b"abc"), frame(DATA, 0, &ping), frame(DATA, END_STREAM, b"")].concat();
-        let stream =
-            [vec![0; PREFACE], frame(4, 0, b""), useful, ping, frame(DATA, 0, b""), frame(3, 0, &[0; 4])]
-                .concat();
-        for step in 1..=stream.len() {
-            let (mut scanner, mut count) = (Scanner { frames: Frames::new(PREFACE), unanswered: 0 }, 0);
-            for mut piece in stream.chunks(step) {
-                while !piece.is_empty() {
-                    let (taken, idle) = scanner.scan(piece);
-                    (piece, count) = (&piece[taken..], count + idle);
-                }
-            }
-            assert_eq!(count, 4, "{step}");
+        let (data, ping) = (FrameHeader::DATA, frame(6, 0, 0, &[0; 8]));
+        let useful = [
+            frame(FrameHeader::HEADERS, 4, 1, b"abc"),
+            frame(data, 0, 1, &ping),
+            frame(data, END_STREAM, 1, b""),
+        ];
+        let idle = [frame(4, 0, 0, b""), ping, frame(data, 0, 1, b""), frame(3, 0, 1, &[0; 4])];
+        let bytes = [vec![0; 24], useful.concat(), idle.concat()].concat();
+        for step in 1..=bytes.len() {
+            let mut scanner = Scanner::new();
+            assert_eq!(bytes.chunks(step).map(|piece| scanner.count_idle(piece)).sum::<usize>(), 4, "{step}");
         }
     }
 }

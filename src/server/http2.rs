@@ -17,12 +17,13 @@ use super::flood::FloodGuard;
 use crate::body::Source;
 use crate::config::Config;
 use crate::proxy::{Client, MOST_HEADER_BYTES, Proxy, Reply, Retirement};
-use crate::wire::Cork;
+use crate::wire::{Buffer, Cork, Frames, Helping, Helpings};
 
 pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStream>) {
     let config = proxy.roster().config.clone();
     let flooded = Rc::new(Notify::new());
-    let (cork, stream) = Cork::new(FloodGuard::new(stream, flooded.clone()));
+    let (cork, stream) = Cork::new(stream, Helpings::new(Frames::of_a_client(), HELPING));
+    let stream = FloodGuard::new(stream, flooded.clone());
     let preface = Box::pin(timeout(config.timeouts.handshake, settings(&config).handshake(stream)));
     let Ok(Ok(mut connection)) = cork.drive(preface).await else { return };
     let period = config.timeouts.idle / IDLE_CHECKS;
@@ -105,6 +106,8 @@ fn settings(config: &Config) -> Builder {
     builder
 }
 
+/// There are thousands of clients, and each would keep room for as many requests as it ever sent at once.
+const HELPING: Helping = Helping { bytes: Buffer::SIZE, streams: 1 };
 /// As in the apiserver.
 const UPLOAD_WINDOW: u32 = 256 * 1024;
 /// It takes 32 stalled uploads to hold up a client's others.

@@ -5,7 +5,6 @@
 
 mod connection;
 mod flood;
-mod frames;
 mod handshakes;
 mod http1;
 mod http2;

@@ -7,11 +7,11 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 
-use super::buffer::Buffer;
+use super::{Buffer, Helpings};
 
-/// What h2 is given. Its flushes do nothing.
+/// What h2 is given. Its flushes do nothing, and it reads in helpings.
 pub struct Corked<T>(Rc<RefCell<Bottle<T>>>);
 
 /// The connection has to be polled through this, or what it writes is not sent.
@@ -21,20 +21,19 @@ struct Bottle<T> {
     io: T,
     unsent: Buffer,
     unflushed: bool,
-    /// Since the connection last had to wait.
-    read: usize,
+    helpings: Helpings,
     /// Why writing has failed. h2 is told only when there is nothing more to read, because the peer's last
     /// answers and its GOAWAY say which requests have run.
     failure: Option<ErrorKind>,
 }
 
 impl<T: AsyncWrite + Unpin> Cork<T> {
-    pub fn new(io: T) -> (Self, Corked<T>) {
+    pub fn new(io: T, helpings: Helpings) -> (Self, Corked<T>) {
         let bottle = Rc::new(RefCell::new(Bottle {
             io,
             unsent: Buffer::default(),
             unflushed: false,
-            read: 0,
+            helpings,
             failure: None,
         }));
         (Self(bottle.clone()), Corked(bottle))
@@ -91,20 +90,22 @@ impl<T: AsyncWrite + Unpin> Bottle<T> {
     }
 }
 
-impl<T: AsyncRead + AsyncWrite + Unpin> AsyncRead for Corked<T> {
+impl<T: AsyncBufRead + AsyncWrite + Unpin> AsyncRead for Corked<T> {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let (mut bottle, before) = (self.0.borrow_mut(), into.filled().len());
-        let read = std::mem::take(&mut bottle.read);
-        // h2 would queue all that has arrived. In helpings, it is passed on while it is still in the
-        // processor's cache, and h2's queues, which never shrink, stay short.
-        if read >= Buffer::SIZE {
+        let bottle = &mut *self.0.borrow_mut();
+        let Poll::Ready(available) = Pin::new(&mut bottle.io).poll_fill_buf(cx)? else {
+            bottle.helpings.begin();
+            bottle.check()?;
+            return Poll::Pending;
+        };
+        if bottle.helpings.is_over() {
+            bottle.helpings.begin();
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
-        if Pin::new(&mut bottle.io).poll_read(cx, into)?.is_pending() {
-            return bottle.check().map_or_else(|error| Poll::Ready(Err(error)), |()| Poll::Pending);
-        }
-        bottle.read = read + into.filled().len() - before;
+        let taken = bottle.helpings.take(&available[..available.len().min(into.remaining())]);
+        into.put_slice(&available[..taken]);
+        Pin::new(&mut bottle.io).consume(taken);
         Poll::Ready(Ok(()))
     }
 }
@@ -146,14 +147,20 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Corked<T> {
 #[cfg(test)]
 mod tests {
     use futures_util::FutureExt;
-    use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, duplex};
 
     use super::*;
+    use crate::wire::{Frames, Helping};
+
+    fn cork<T: AsyncRead + AsyncWrite + Unpin>(io: T) -> (Cork<BufReader<T>>, Corked<BufReader<T>>) {
+        let size = Helping { bytes: Buffer::SIZE, streams: 1 };
+        Cork::new(BufReader::new(io), Helpings::new(Frames::of_a_server(), size))
+    }
 
     #[tokio::test]
     async fn what_a_poll_writes_leaves_together_when_it_ends() {
         let (near, mut far) = duplex(1024);
-        let ((cork, mut corked), mut received) = (Cork::new(near), [0; 16]);
+        let ((cork, mut corked), mut received) = (cork(near), [0; 16]);
         let connection = async {
             for frame in [b"one", b"two"] {
                 corked.write_all(frame).await.unwrap();
@@ -169,7 +176,7 @@ mod tests {
     #[tokio::test]
     async fn a_slow_reader_holds_the_writer_back_and_gets_everything_before_the_end() {
         let (near, mut far) = duplex(1000);
-        let ((cork, mut corked), mut received) = (Cork::new(near), Vec::new());
+        let ((cork, mut corked), mut received) = (cork(near), Vec::new());
         let sent: Vec<_> = (0..300_000u32).map(|n| (n % 251) as u8).collect();
         let mut connection = Box::pin(async { corked.write_all(&sent).await.and(corked.shutdown().await) });
         assert!(cork.drive(&mut connection).now_or_never().is_none());
@@ -182,7 +189,7 @@ mod tests {
         let (near, mut far) = duplex(1 << 20);
         far.write_all(&vec![7; 5 * Buffer::SIZE]).await.unwrap();
         drop(far);
-        let ((cork, mut corked), mut received) = (Cork::new(near), 0);
+        let ((cork, mut corked), mut received) = (cork(near), 0);
         let connection = async {
             while let length @ 1.. = corked.read(&mut [0; 16_384]).await.unwrap() {
                 received += length;
@@ -196,7 +203,7 @@ mod tests {
     #[tokio::test]
     async fn a_write_that_fails_after_its_poll_ends_a_connection_that_only_reads() {
         let ((silent, _peer), (broken, _)) = (duplex(16), duplex(16));
-        let (cork, mut corked) = Cork::new(tokio::io::join(silent, broken));
+        let (cork, mut corked) = cork(tokio::io::join(silent, broken));
         let connection = async { corked.write_all(b"frame").await.map(drop).and(corked.read_u8().await) };
         assert_eq!(cork.drive(Box::pin(connection)).await.unwrap_err().kind(), ErrorKind::BrokenPipe);
     }

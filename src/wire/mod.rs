@@ -6,7 +6,14 @@
 
 mod buffer;
 mod cork;
+mod frames;
+mod helpings;
 mod read_ahead;
 
+pub use buffer::Buffer;
 pub use cork::{Cork, Corked};
+#[cfg(test)]
+pub use frames::frame;
+pub use frames::{FrameHeader, Frames};
+pub use helpings::{Helping, Helpings};
 pub use read_ahead::ReadAhead;

@@ -20,15 +20,17 @@ use tokio::time::{sleep, timeout};
 
 use super::dialer::{Credential, Dialer};
 use super::exchange::{Answered, Failure};
+use super::tuning::Tuning;
 use crate::backend::dial::BackendStream;
 use crate::backend::{Backend, DialError};
 use crate::body::{Sink, Source};
 use crate::telemetry::Gauged;
-use crate::wire::{Cork, Corked};
+use crate::wire::{Cork, Corked, Frames, Helpings};
 
 pub struct Http2Pool {
     dialer: Rc<Dialer>,
     credential: Credential,
+    tuning: Tuning,
     /// Streams go to the first with room, so that later ones fall idle and close.
     connections: RefCell<Vec<Rc<Connection>>>,
     dialing: Cell<bool>,
@@ -42,6 +44,8 @@ pub struct Http2Pool {
 struct Connection {
     sender: RefCell<SendRequest<Bytes>>,
     streams: Cell<usize>,
+    /// Slots taken since the connection's task last ran.
+    burst: Cell<u8>,
     /// The backend's stream limit, as of the last frame read.
     limit: Cell<usize>,
     retired: Cell<bool>,
@@ -56,6 +60,8 @@ struct Connection {
 #[derive(Debug)]
 pub struct Slot {
     connection: Rc<Connection>,
+    /// In the burst that it was taken in.
+    place: u8,
     /// Whether a request has been sent and its answer has not begun.
     pub(super) awaiting: bool,
 }
@@ -66,10 +72,11 @@ struct Driver {
 }
 
 impl Http2Pool {
-    pub fn new(dialer: Rc<Dialer>, credential: Credential) -> Rc<Self> {
+    pub fn new(dialer: Rc<Dialer>, credential: Credential, tuning: Tuning) -> Rc<Self> {
         Rc::new(Self {
             dialer,
             credential,
+            tuning,
             connections: RefCell::default(),
             dialing: Cell::new(false),
             waiting: RefCell::default(),
@@ -79,13 +86,19 @@ impl Http2Pool {
 
     /// Waits only for dials, which have a timeout.
     pub async fn slot(self: &Rc<Self>) -> Result<Slot, DialError> {
-        if let Some(slot) = self.free_slot() {
-            return Ok(slot);
+        let slot = match self.free_slot() {
+            Some(slot) => slot,
+            None => {
+                let (sender, slot) = oneshot::channel();
+                self.waiting.borrow_mut().push_back(sender);
+                self.grow();
+                slot.await.unwrap_or(Err(DialError::Refused))?
+            }
+        };
+        for _ in 0..usize::from(slot.place) / self.tuning.opened_at_once {
+            tokio::task::yield_now().await;
         }
-        let (sender, slot) = oneshot::channel();
-        self.waiting.borrow_mut().push_back(sender);
-        self.grow();
-        slot.await.unwrap_or(Err(DialError::Refused))
+        Ok(slot)
     }
 
     pub fn retire_all(&self) {
@@ -111,6 +124,7 @@ impl Http2Pool {
                 Rc::downgrade(self),
                 self.dialer.clone(),
                 self.credential,
+                self.tuning,
                 generation,
             ));
         }
@@ -140,8 +154,19 @@ impl Drop for Http2Pool {
     }
 }
 
-async fn run(pool: Weak<Http2Pool>, dialer: Rc<Dialer>, credential: Credential, generation: u64) {
-    let dialed = Box::pin(dialer.connect(credential, |tls| &tls.http2, handshake)).await;
+async fn run(
+    pool: Weak<Http2Pool>,
+    dialer: Rc<Dialer>,
+    credential: Credential,
+    tuning: Tuning,
+    generation: u64,
+) {
+    let dialed = Box::pin(dialer.connect(
+        credential,
+        |tls| &tls.http2,
+        async |stream| handshake(stream, tuning).await,
+    ))
+    .await;
     let Some(owner) = pool.upgrade() else { return };
     let (connection, mut driver, pings) = match dialed {
         Ok(_) if owner.generation.get() != generation => return owner.finish_dial(Ok(())),
@@ -168,19 +193,23 @@ async fn run(pool: Weak<Http2Pool>, dialer: Rc<Dialer>, credential: Credential, 
     }
 }
 
-async fn handshake(stream: BackendStream) -> Result<(Rc<Connection>, Driver, PingPong), DialError> {
+async fn handshake(
+    stream: BackendStream,
+    tuning: Tuning,
+) -> Result<(Rc<Connection>, Driver, PingPong), DialError> {
     if stream.get_ref().1.alpn_protocol() != Some(b"h2") {
         return Err(DialError::Tls(
             "it does not offer HTTP/2; start it without --disable-http2-serving".into(),
         ));
     }
     let broken = |error: h2::Error| DialError::Broken(error.to_string());
-    let (cork, stream) = Cork::new(stream);
+    let (cork, stream) = Cork::new(stream, Helpings::new(Frames::of_a_server(), tuning.helping));
     let (sender, mut driver) = h2::client::Builder::new()
         .initial_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_header_list_size(MOST_HEADER_BYTES)
         .max_send_buffer_size(STREAM_WINDOW as usize)
+        .max_frame_size(tuning.largest_frame)
         .enable_push(false)
         // These two guards would close a connection that many clients share over what one of them did:
         // cancelling many watches, or not reading a log of short lines.
@@ -199,6 +228,7 @@ async fn handshake(stream: BackendStream) -> Result<(Rc<Connection>, Driver, Pin
         limit: Cell::new(sender.current_max_send_streams().min(MOST_STREAMS as usize)),
         sender: RefCell::new(sender),
         streams: Cell::new(0),
+        burst: Cell::new(0),
         retired: Cell::new(false),
         used_lately: Cell::new(true),
         cancelled: Cell::new(0),
@@ -230,6 +260,7 @@ impl Connection {
     }
 
     fn poll_driver(&self, driver: &mut Driver, backend: &Backend, cx: &mut Context<'_>) -> Poll<()> {
+        self.burst.set(0);
         let outcome = driver.cork.poll(cx, |cx| Pin::new(&mut driver.h2).poll(cx));
         if !self.retired.get() && !matches!(outcome, Poll::Ready(Err(_))) && self.is_going_away() {
             self.retire();
@@ -260,7 +291,8 @@ impl Slot {
     fn take(connection: &Rc<Connection>) -> Self {
         connection.streams.update(|streams| streams + 1);
         connection.used_lately.set(true);
-        Self { connection: connection.clone(), awaiting: false }
+        let place = connection.burst.replace(connection.burst.get().saturating_add(1));
+        Self { connection: connection.clone(), place, awaiting: false }
     }
 
     pub(super) fn send(

@@ -4,6 +4,7 @@ mod dialer;
 mod exchange;
 mod http1;
 mod http2;
+mod tuning;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use self::exchange::Link;
 pub use self::exchange::{Answer, Download, Failure};
 use self::http1::Http1Pool;
 use self::http2::Http2Pool;
+use self::tuning::Tuning;
 use super::{Backend, Member, Roster};
 use crate::identity::Asserted;
 
@@ -33,27 +35,32 @@ pub enum Outbound {
 pub enum Traffic {
     /// Small and urgent, such as a Lease renewal.
     Prompt,
-    /// Lists, watches and logs.
+    /// Lists and other large answers.
     Bulk,
+    /// Watches and logs, which stay open and are mostly silent.
+    Lasting,
     /// It may take over its connection.
     Upgrade,
 }
 
 pub(super) struct Lanes {
     dialer: Rc<Dialer>,
-    /// Each pair is prompt, then bulk.
-    front_proxy: [Rc<Http2Pool>; 2],
-    proven: [Rc<Http2Pool>; 2],
+    /// Each is prompt, bulk and lasting.
+    front_proxy: [Rc<Http2Pool>; 3],
+    proven: [Rc<Http2Pool>; 3],
     unproven: Rc<Http1Pool>,
 }
 
 impl Lanes {
     pub fn new(backend: Arc<Backend>, roster: &Roster) -> Self {
         let dialer = Rc::new(Dialer::new(backend, roster));
-        let pair = |credential| [(); 2].map(|()| Http2Pool::new(dialer.clone(), credential));
+        let pools = |credential| {
+            [Tuning::PROMPT, Tuning::BULK, Tuning::LASTING]
+                .map(|tuning| Http2Pool::new(dialer.clone(), credential, tuning))
+        };
         Self {
-            front_proxy: pair(Credential::FrontProxy),
-            proven: pair(Credential::None),
+            front_proxy: pools(Credential::FrontProxy),
+            proven: pools(Credential::None),
             unproven: Http1Pool::new(dialer.clone()),
             dialer,
         }
@@ -89,8 +96,9 @@ impl Lanes {
                 Box::pin(http1::single_use(&self.dialer, credential)).await.map(Link::Http1)
             }
             (None, Traffic::Upgrade) => Box::pin(self.unproven.single_use(slow)).await.map(Link::Http1),
-            (Some(([prompt, _], _)), Traffic::Prompt) => prompt.slot().await.map(Link::Http2),
-            (Some(([_, bulk], _)), Traffic::Bulk) => bulk.slot().await.map(Link::Http2),
+            (Some(([pool, _, _], _)), Traffic::Prompt)
+            | (Some(([_, pool, _], _)), Traffic::Bulk)
+            | (Some(([_, _, pool], _)), Traffic::Lasting) => pool.slot().await.map(Link::Http2),
             (None, _) => Box::pin(self.unproven.lease(slow)).await.map(Link::Http1),
         };
         Ok((link.map_err(|error| Failure::Unreachable(Box::new(error)))?, request))

@@ -1,0 +1,33 @@
+//! How the connections of each HTTP/2 lane are tuned to its traffic.
+
+use crate::wire::{Buffer, Helping};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Tuning {
+    pub largest_frame: u32,
+    pub helping: Helping,
+    /// Further requests of a burst let the connection's task send these first.
+    pub opened_at_once: usize,
+}
+
+impl Tuning {
+    pub const PROMPT: Self = Self {
+        // HTTP/2's default. h2's read buffer grows to the largest frame, and any slice keeps all of it alive.
+        largest_frame: 16 * 1024,
+        helping: Helping { bytes: Buffer::SIZE, streams: usize::MAX },
+        opened_at_once: usize::MAX,
+    };
+
+    /// A backend interleaves its lists frame by frame. These give each client enough at a time to fill a write.
+    pub const BULK: Self = Self {
+        // With the headers of frames and records, it still fits one buffer and one segment of TCP's offload.
+        largest_frame: Buffer::SIZE as u32 - 1024,
+        helping: Helping { bytes: 4 * Buffer::SIZE, streams: usize::MAX },
+        ..Self::PROMPT
+    };
+
+    /// There is a connection for every hundred watches. A burst over them would lengthen its queues in h2
+    /// for good, and those of the clients' connections, which start with room for four frames.
+    pub const LASTING: Self =
+        Self { helping: Helping { bytes: Buffer::SIZE, streams: 4 }, opened_at_once: 8, ..Self::PROMPT };
+}

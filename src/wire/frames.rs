@@ -1,0 +1,85 @@
+//! Follows the frames of an HTTP/2 connection as its bytes go by. It holds no payload.
+
+#[derive(Debug)]
+pub struct Frames {
+    header: [u8; 9],
+    filled: usize,
+    /// What is left of the payload.
+    left: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct FrameHeader {
+    pub length: usize,
+    pub kind: u8,
+    pub flags: u8,
+    pub stream: u32,
+}
+
+impl FrameHeader {
+    pub const DATA: u8 = 0;
+    pub const HEADERS: u8 = 1;
+    pub const WINDOW_UPDATE: u8 = 8;
+    pub const CONTINUATION: u8 = 9;
+}
+
+impl Frames {
+    /// They begin after the 24 bytes of its preface.
+    pub fn of_a_client() -> Self {
+        Self { left: 24, ..Self::of_a_server() }
+    }
+
+    pub fn of_a_server() -> Self {
+        Self { header: [0; 9], filled: 0, left: 0 }
+    }
+
+    /// Takes bytes up to the end of a frame at most. Returns how many, and the header if they complete one.
+    pub fn take(&mut self, bytes: &[u8]) -> (usize, Option<FrameHeader>) {
+        let (mut taken, mut header) = (0, None);
+        if self.left == 0 {
+            taken = (self.header.len() - self.filled).min(bytes.len());
+            self.header[self.filled..][..taken].copy_from_slice(&bytes[..taken]);
+            self.filled += taken;
+            if self.filled == self.header.len() {
+                let [a, b, c, kind, flags, stream @ ..] = self.header;
+                (self.left, self.filled) = (u32::from_be_bytes([0, a, b, c]) as usize, 0);
+                header =
+                    Some(FrameHeader { length: self.left, kind, flags, stream: u32::from_be_bytes(stream) });
+            }
+        }
+        let payload = self.left.min(bytes.len() - taken);
+        self.left -= payload;
+        (taken + payload, header)
+    }
+
+    pub fn is_between_frames(&self) -> bool {
+        self.left == 0 && self.filled == 0
+    }
+}
+
+#[cfg(test)]
+pub fn frame(kind: u8, flags: u8, stream: u8, payload: &[u8]) -> Vec<u8> {
+    [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags, 0, 0, 0, stream], payload].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_header_is_seen_once_and_no_piece_spans_two_frames() {
+        let bytes = [vec![9; 24], frame(1, 0, 3, b"ab"), frame(4, 0, 0, b""), frame(0, 0, 5, b"c")].concat();
+        for step in 1..=bytes.len() {
+            let (mut frames, mut seen, mut ends, mut at) = (Frames::of_a_client(), Vec::new(), Vec::new(), 0);
+            for mut piece in bytes.chunks(step) {
+                while !piece.is_empty() {
+                    let (taken, header) = frames.take(piece);
+                    (piece, at) = (&piece[taken..], at + taken);
+                    seen.extend(header.map(|header| (header.kind, header.stream)));
+                    ends.extend(frames.is_between_frames().then_some(at));
+                }
+            }
+            assert_eq!((seen, ends), (vec![(1, 3), (4, 0), (0, 5)], vec![24, 35, 44, 54]), "{step}");
+        }
+    }
+}
