@@ -59,7 +59,10 @@ impl Head {
     /// For a head that is kept for long. As it came, it is made of slices of its connection's buffers, and
     /// would keep kilobytes of those alive. A client's watches mostly have the same headers, and share them.
     pub fn detach(&mut self, client: &Client) {
-        if let Ok(copy) = Uri::try_from(self.uri.to_string().as_bytes()) {
+        let mut parts = self.uri.clone().into_parts();
+        parts.authority = parts.authority.and_then(|authority| authority.as_str().parse().ok());
+        parts.path_and_query = parts.path_and_query.and_then(|target| target.as_str().parse().ok());
+        if let Ok(copy) = Uri::from_parts(parts) {
             self.uri = copy;
         }
         let mut shared = client.watch_headers.borrow_mut();

@@ -166,7 +166,15 @@ async fn work(
             }
         }
     };
-    tokio::join!(serve, proxy.keep_house());
+    tokio::join!(serve, proxy.keep_house(), keep_returning_memory());
+}
+
+/// Of itself, the allocator gives a thread's free pages back only while that thread goes on allocating.
+async fn keep_returning_memory() {
+    loop {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        mimalloc::collect(true);
+    }
 }
 
 const QUEUE: usize = 1024;

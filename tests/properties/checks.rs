@@ -75,7 +75,7 @@ pub fn request_class(input: &[u8]) {
     let Ok(resumed) = target.parse::<Uri>() else { return };
     let request = WatchRequest::parse(&resumed, &headers);
     assert_eq!(
-        (request.start, request.timeout.map(|timeout| timeout.as_secs())),
+        (request.start, request.timeout().map(|timeout| timeout.as_secs())),
         (Start::After(Version(7)), Some(10))
     );
     assert_eq!((classify(&resumed).kind, classify(&resumed).resource()), (Kind::Watch, call.resource()));

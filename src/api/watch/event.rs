@@ -34,8 +34,8 @@ pub enum EventKind {
 /// The `apiVersion` and `kind` of a watch's objects, which a bookmark has to repeat.
 #[derive(Clone, Debug)]
 pub struct ObjectType {
-    api_version: Box<str>,
-    kind: Box<str>,
+    /// As in `Deployment/apps/v1`. Every watch keeps one.
+    kind_and_api_version: Box<str>,
 }
 
 impl Encoding {
@@ -57,7 +57,8 @@ impl Encoding {
         }
     }
 
-    pub fn bookmark_event(self, ObjectType { api_version, kind }: &ObjectType, version: Version) -> Bytes {
+    pub fn bookmark_event(self, of: &ObjectType, version: Version) -> Bytes {
+        let (kind, api_version) = of.kind_and_api_version.split_once('/').unwrap_or_default();
         let object = match self {
             Self::Json => format!(
                 r#"{{"kind":"{kind}","apiVersion":"{api_version}","metadata":{{"resourceVersion":"{version}"}}}}"#
@@ -136,8 +137,9 @@ impl<'a> Event<'a> {
             }
             Encoding::Protobuf => protobuf::type_of(self.object)?,
         };
-        let text = |bytes| std::str::from_utf8(bytes).ok().map(Box::from);
-        Some(ObjectType { api_version: text(api_version)?, kind: text(kind)? })
+        let text =
+            String::from_utf8([kind, b"/", api_version].concat()).ok().filter(|_| !kind.contains(&b'/'))?;
+        Some(ObjectType { kind_and_api_version: text.into() })
     }
 
     fn metadata(&self, name: &str, number: u64) -> Option<&'a [u8]> {
@@ -156,13 +158,13 @@ mod tests {
 
     #[test]
     fn the_gateways_own_events_read_back() {
-        let pods = ObjectType { api_version: "v1".into(), kind: "Pod".into() };
+        let deployments = ObjectType { kind_and_api_version: "Deployment/apps/v1".into() };
         let gone = Status::new(StatusCode::GONE, "too old");
         for encoding in [Encoding::Json, Encoding::Protobuf] {
-            let bookmark = encoding.bookmark_event(&pods, Version(42));
+            let bookmark = encoding.bookmark_event(&deployments, Version(42));
             let event = Event::parse(encoding, &bookmark).unwrap();
             assert_eq!((event.kind, event.version()), (EventKind::Bookmark, Some(Version(42))));
-            assert_eq!(&*event.object_type().unwrap().kind, "Pod");
+            assert_eq!(event.object_type().unwrap().kind_and_api_version, deployments.kind_and_api_version);
             assert_eq!(
                 Event::parse(encoding, &encoding.error_event(&gone)).unwrap().status().as_ref(),
                 Some(&gone)

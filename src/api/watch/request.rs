@@ -1,5 +1,6 @@
 //! What a watch request asks for, and the requests that the gateway derives from it.
 
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use http::{HeaderMap, Uri, header};
@@ -13,7 +14,7 @@ pub struct WatchRequest {
     pub start: Start,
     /// Whether the client wants bookmarks.
     pub bookmarks: bool,
-    pub timeout: Option<Duration>,
+    timeout_seconds: Option<NonZeroU32>,
     /// Whether the answer may be a Table, whose columns come with the first event, even a bookmark.
     pub table: bool,
     /// Whether every media type that the client accepts is one whose bookmarks can be taken out.
@@ -50,7 +51,7 @@ impl WatchRequest {
         };
         let seconds =
             query.first("timeoutSeconds").and_then(|text| str::from_utf8(&text).ok()?.parse::<u64>().ok());
-        let timeout = seconds.filter(|s| *s > 0).map(|s| Duration::from_secs(s.min(LONGEST_TIMEOUT_SECONDS)));
+        let timeout_seconds = seconds.and_then(|s| NonZeroU32::new(s.min(LONGEST_TIMEOUT_SECONDS) as u32));
 
         let accepted = || {
             headers.get_all(header::ACCEPT).iter().flat_map(|line| line.to_str().unwrap_or("?").split(','))
@@ -63,7 +64,11 @@ impl WatchRequest {
                 "" | "*/*" | "application/*" | "application/json" | "application/vnd.kubernetes.protobuf"
             )
         };
-        Self { start, bookmarks, timeout, table, filterable: !table && accepted().all(parsed) }
+        Self { start, bookmarks, timeout_seconds, table, filterable: !table && accepted().all(parsed) }
+    }
+
+    pub fn timeout(&self) -> Option<Duration> {
+        self.timeout_seconds.map(|seconds| Duration::from_secs(seconds.get().into()))
     }
 
     /// The target of the first attempt, where it is not the client's own. Bookmarks keep a quiet

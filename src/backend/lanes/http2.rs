@@ -210,6 +210,7 @@ async fn handshake(
         .max_header_list_size(MOST_HEADER_BYTES)
         .max_send_buffer_size(STREAM_WINDOW as usize)
         .max_frame_size(tuning.largest_frame)
+        .header_table_size(tuning.header_table)
         .enable_push(false)
         // These two guards would close a connection that many clients share over what one of them did:
         // cancelling many watches, or not reading a log of short lines.

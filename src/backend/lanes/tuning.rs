@@ -5,6 +5,8 @@ use crate::wire::{Buffer, Helping};
 #[derive(Clone, Copy, Debug)]
 pub struct Tuning {
     pub largest_frame: u32,
+    /// HPACK's, for the answers.
+    pub header_table: u32,
     pub helping: Helping,
     /// Further requests of a burst let the connection's task send these first.
     pub opened_at_once: usize,
@@ -14,6 +16,7 @@ impl Tuning {
     pub const PROMPT: Self = Self {
         // HTTP/2's default. h2's read buffer grows to the largest frame, and any slice keeps all of it alive.
         largest_frame: 16 * 1024,
+        header_table: 4096,
         helping: Helping { bytes: Buffer::SIZE, streams: usize::MAX },
         opened_at_once: usize::MAX,
     };
@@ -28,6 +31,11 @@ impl Tuning {
 
     /// There is a connection for every hundred watches. A burst over them would lengthen its queues in h2
     /// for good, and those of the clients' connections, which start with room for four frames.
-    pub const LASTING: Self =
-        Self { helping: Helping { bytes: Buffer::SIZE, streams: 4 }, opened_at_once: 8, ..Self::PROMPT };
+    pub const LASTING: Self = Self {
+        // It holds the headers that answers share. More would only fill up with audit ids.
+        header_table: 1024,
+        helping: Helping { bytes: Buffer::SIZE, streams: 4 },
+        opened_at_once: 4,
+        ..Self::PROMPT
+    };
 }

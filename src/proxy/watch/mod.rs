@@ -111,7 +111,7 @@ async fn open(proxy: Rc<Proxy>, mut call: Call, mut responder: Responder, starti
         return;
     };
     let drawn = || DRAWN_TIMEOUT.start + (DRAWN_TIMEOUT.end - DRAWN_TIMEOUT.start).mul_f32(fastrand::f32());
-    let deadline = started + request.timeout.unwrap_or_else(drawn);
+    let deadline = started + request.timeout().unwrap_or_else(drawn);
     call.head.detach(&call.client);
     let watch = Rc::new(Watch {
         proxy,
@@ -156,3 +156,14 @@ const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 /// What an apiserver draws for a watch that has no timeout.
 const DRAWN_TIMEOUT: std::ops::Range<Duration> = Duration::from_mins(30)..Duration::from_mins(60);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// With its `Rc`'s 16 bytes, the next step up is 448.
+    #[test]
+    fn what_a_watch_keeps_fits_384_bytes() {
+        assert!(size_of::<Watch>() <= 384 - 16, "{}", size_of::<Watch>());
+    }
+}

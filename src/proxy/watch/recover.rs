@@ -158,7 +158,7 @@ impl Relay {
     /// An apiserver ends a watch early when it stops, when its cache is reset, and when the reader is slow.
     async fn after_early_end(&mut self, stream: Stream) -> Result<Stream, Ending> {
         let drawn_by_backend =
-            self.watch.request.timeout.is_none() && stream.opened.elapsed() >= DRAWN_TIMEOUT.start;
+            self.watch.request.timeout().is_none() && stream.opened.elapsed() >= DRAWN_TIMEOUT.start;
         if Instant::now() >= self.watch.deadline || drawn_by_backend {
             return Err(Ending::Natural("timeout"));
         }

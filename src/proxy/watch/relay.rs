@@ -96,7 +96,7 @@ impl Relay {
 
     /// The first stream has the client's own timeout, and the apiserver is left to end it.
     pub(super) fn last_moment(&self) -> Instant {
-        let backend_ends_it = !self.leg.resumed && self.watch.request.timeout.is_some();
+        let backend_ends_it = !self.leg.resumed && self.watch.request.timeout().is_some();
         self.watch.deadline + if backend_ends_it { GRACE } else { Duration::ZERO }
     }
 
