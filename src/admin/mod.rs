@@ -72,12 +72,15 @@ impl Admin {
     }
 
     async fn answer(self: Rc<Self>, request: Request<Incoming>, peer: IpAddr) -> Result<Page, Infallible> {
-        let path = request.uri().path();
-        let wanted = if matches!(path, "/drain" | "/undrain") { Method::POST } else { Method::GET };
-        if request.method() != wanted && (request.method(), &wanted) != (&Method::HEAD, &Method::GET) {
-            return Ok(text(StatusCode::METHOD_NOT_ALLOWED, format!("only {wanted} is served here")));
-        }
+        let (path, is_read) = (request.uri().path(), matches!(*request.method(), Method::GET | Method::HEAD));
         Ok(match path {
+            "/drain" | "/undrain" if request.method() == Method::POST => self.private(&request, peer),
+            "/drain" | "/undrain" => text(StatusCode::METHOD_NOT_ALLOWED, "only POST is served here"),
+            "/livez" | "/readyz" | "/metrics" | "/" | "/page.css" | "/page.js" | "/status" | "/history"
+                if !is_read =>
+            {
+                text(StatusCode::METHOD_NOT_ALLOWED, "only GET is served here")
+            }
             "/livez" => text(StatusCode::OK, "ok"),
             "/readyz" => match self.unreadiness() {
                 None => text(StatusCode::OK, "ok"),
@@ -87,7 +90,7 @@ impl Admin {
             "/" => page("text/html; charset=utf-8", include_str!("page/index.html")),
             "/page.css" => page("text/css; charset=utf-8", include_str!("page/page.css")),
             "/page.js" => page("text/javascript; charset=utf-8", include_str!("page/page.js")),
-            "/status" | "/history" | "/drain" | "/undrain" => self.private(&request, peer),
+            "/status" | "/history" => self.private(&request, peer),
             _ => text(StatusCode::NOT_FOUND, "try /, /metrics, /livez or /readyz"),
         })
     }

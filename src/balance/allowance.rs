@@ -15,6 +15,11 @@ impl Allowance {
         Self { burst: burst.into(), per_second: per_second.into(), left: burst.into(), as_of: now }
     }
 
+    /// One in ten seconds, for a fault that every request or connection would report.
+    pub fn for_warnings(now: Instant) -> Self {
+        Self::new(1, 0.1, now)
+    }
+
     pub fn has_some(&mut self, now: Instant) -> bool {
         self.refill(now);
         self.left >= 1.0

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::finding::{AFTER_THE_REST, Check, Finding};
 use super::server::Server;
+use crate::api::items;
 
 /// What one server has said.
 #[derive(Clone)]
@@ -17,12 +18,21 @@ pub struct View<'a, T> {
     pub value: T,
 }
 
-/// Pairs each server that differs from the most with one of those. Any that does not answer is noted.
+/// Pairs each server that differs from the most with one of those.
 pub async fn compare<'a, T: Clone + PartialEq>(
     check: &mut Check,
     servers: &'a [Server],
     ask: impl AsyncFn(&Server) -> Result<T, String>,
 ) -> Vec<(View<'a, T>, View<'a, T>)> {
+    odd_ones(&survey(check, servers, ask).await)
+}
+
+/// Any server that does not answer is noted.
+async fn survey<'a, T>(
+    check: &mut Check,
+    servers: &'a [Server],
+    ask: impl AsyncFn(&Server) -> Result<T, String>,
+) -> Vec<View<'a, T>> {
     let mut views = Vec::new();
     for (server, answer) in servers.iter().zip(join_all(servers.iter().map(|server| ask(server))).await) {
         match answer {
@@ -37,6 +47,10 @@ pub async fn compare<'a, T: Clone + PartialEq>(
             "list all apiservers as backends",
         );
     }
+    views
+}
+
+fn odd_ones<'a, T: Clone + PartialEq>(views: &[View<'a, T>]) -> Vec<(View<'a, T>, View<'a, T>)> {
     let backing = |view: &&View<'_, T>| views.iter().filter(|other| other.value == view.value).count();
     let Some(usual) = views.iter().rev().max_by_key(backing) else { return Vec::new() };
     views.iter().filter(|view| view.value != usual.value).map(|odd| (odd.clone(), usual.clone())).collect()
@@ -62,7 +76,8 @@ pub async fn cluster(servers: &[Server]) -> Vec<Finding> {
 pub async fn service_account_keys(servers: &[Server]) -> Vec<Finding> {
     const COPY: &str = "copy sa.key and sa.pub from a master that is right, and restart this apiserver";
     let mut check = Check::new("service-account-keys");
-    for (odd, usual) in compare(&mut check, servers, key_ids).await {
+    let (keys, mut issuers) = (survey(&mut check, servers, key_ids).await, Vec::new());
+    for (odd, usual) in odd_ones(&keys) {
         let fault = format!(
             "its service-account keys differ from those of {}, so tokens get \"Unauthorized\" at random",
             usual.name
@@ -70,25 +85,31 @@ pub async fn service_account_keys(servers: &[Server]) -> Vec<Finding> {
         check.error(odd.name, fault, COPY);
     }
     for server in servers {
-        let Ok(accepted) = key_ids(server).await else { continue };
+        let name = server.name();
+        let Some(accepted) = keys.iter().find(|view| view.name == name) else { continue };
+        match server
+            .get("/.well-known/openid-configuration")
+            .await
+            .and_then(|document| text(&document["issuer"]))
+        {
+            Ok(value) => issuers.push(View { name, value }),
+            Err(why) => check.not_made(name, why, "check its --service-account-issuer, and read its log"),
+        }
         match signing_key_id(server).await {
-            Ok(signing) if accepted.contains(&signing) => {}
+            Ok(signing) if accepted.value.contains(&signing) => {}
             Ok(_) => check.error(
-                server.name(),
+                name,
                 "it signs tokens with a service-account key that it does not accept itself",
                 COPY,
             ),
             Err(why) => check.not_made(
-                format!("the signing key of {}", server.name()),
+                format!("the signing key of {name}"),
                 why,
                 "run this again once a controller-manager has made the service account kube-system/default",
             ),
         }
     }
-    let issuer =
-        async |server: &Server| text(&server.get("/.well-known/openid-configuration").await?["issuer"]);
-    // A server that does not answer has been noted once already.
-    for (odd, usual) in compare(&mut Check::new(""), servers, issuer).await {
+    for (odd, usual) in odd_ones(&issuers) {
         let fault =
             format!("its token issuer is {:?}, and that of {} is {:?}", odd.value, usual.name, usual.value);
         check.warn(
@@ -170,10 +191,6 @@ async fn resources(server: &Server) -> Result<BTreeSet<String>, String> {
         }
     }
     if found.is_empty() { Err("it has no aggregated discovery".into()) } else { Ok(found) }
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 fn text(value: &Value) -> Result<String, String> {

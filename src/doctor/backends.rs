@@ -5,7 +5,7 @@ use http::StatusCode;
 
 use super::bypass::is_among;
 use super::certificates::check_dates;
-use super::finding::{AFTER_THE_REST, Check, Finding};
+use super::finding::{AFTER_THE_REST, Check, Finding, fault_and_remedy};
 use super::server::Server;
 use crate::backend::{Condition, DialError, failed_checks};
 use crate::config::{Config, Endpoint};
@@ -22,7 +22,7 @@ pub async fn readiness(mut check: Check, servers: &mut [Server]) -> Vec<Finding>
             Ok(answered) => answered,
             Err(error) => {
                 let text = error.to_string();
-                let (fault, remedy) = text.split_once("; ").unwrap_or((&text, remedy(&error)));
+                let (fault, remedy) = fault_and_remedy(&text, remedy(&error));
                 check.error(name, fault, remedy);
                 server.unreadable = Some("it cannot be reached");
                 continue;
@@ -97,10 +97,7 @@ pub async fn service_endpoints(
     let mut check = Check::new("service-endpoints");
     let listed = match super::first_answer(servers, &slices_path("default", "kubernetes")).await {
         Ok(slices) => in_slices(&slices),
-        Err(why) => {
-            check.not_made(SERVICE, why, AFTER_THE_REST);
-            return check.or_passed("");
-        }
+        Err(why) => return check.given_up(SERVICE, why),
     };
     if listed.is_empty() {
         let remedy =

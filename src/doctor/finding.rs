@@ -49,6 +49,12 @@ impl Check {
         self.add(Level::Warning, false, [&subject, &format_args!("not checked: {why}"), &remedy]);
     }
 
+    /// Ends a check that could not begin.
+    pub fn given_up(mut self, subject: impl Display, why: impl Display) -> Vec<Finding> {
+        self.not_made(subject, why, AFTER_THE_REST);
+        self.findings
+    }
+
     pub fn or_passed(mut self, message: impl Display) -> Vec<Finding> {
         if self.findings.is_empty() {
             let (check, message) = (self.name, message.to_string());
@@ -82,6 +88,11 @@ impl Display for Finding {
         write!(f, "{level:<9}{:<22}{}", self.check, printable(&(subject + &self.message)))?;
         self.remedy.iter().try_for_each(|remedy| write!(f, "\n{:31}-> {}", "", printable(remedy)))
     }
+}
+
+/// The gateway's own errors give their remedy, if they have one, after a semicolon.
+pub fn fault_and_remedy<'a>(error: &'a str, otherwise: &'a str) -> (&'a str, &'a str) {
+    error.split_once("; ").unwrap_or((error, otherwise))
 }
 
 /// The remedy for a check that another finding stands in the way of.

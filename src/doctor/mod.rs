@@ -14,7 +14,7 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 
-use self::finding::{AFTER_THE_REST, Check};
+use self::finding::Check;
 pub use self::finding::{Finding, Level};
 use self::server::Server;
 use crate::config::{BackendConfig, Config, DiscoverySource, Endpoint, MOST_BACKENDS};
@@ -63,10 +63,7 @@ pub async fn examine(patient: &Patient) -> prometheus::Result<Vec<Finding>> {
             };
             findings.extend(backends::service_endpoints(config, &servers, server_at).await);
         }
-        _ => {
-            check.not_made("everything about the apiservers", "none can be called", AFTER_THE_REST);
-            findings.extend(check.or_passed(""));
-        }
+        _ => findings.extend(check.given_up("everything about the apiservers", "none can be called")),
     }
     findings.extend(proxy_variables::examine(endpoint, &patient.kubeadm_dir));
     findings.extend(bypass::examine(&patient.kubeconfigs, endpoint, config.listen, &backends).await);

@@ -13,7 +13,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
 use super::agreement::compare;
-use super::finding::{AFTER_THE_REST, Check, Finding};
+use super::finding::{AFTER_THE_REST, Check, Finding, fault_and_remedy};
 use super::server::Server;
 use crate::backend::{Failed, NAMES_PATH, vet};
 use crate::config::Config;
@@ -33,7 +33,7 @@ pub async fn acceptance(config: &Config, servers: &mut [Server]) -> Vec<Finding>
             Ok(()) => {}
             Err(Failed::Inconclusive(why)) => check.not_made(server.name(), why, AFTER_THE_REST),
             Err(Failed::Rejected(why)) => {
-                let (fault, remedy) = why.split_once("; ").unwrap_or((&why, "restore that role's binding"));
+                let (fault, remedy) = fault_and_remedy(&why, "restore that role's binding");
                 check.error(server.name(), format!("{fault} ({})", path.display()), remedy);
                 (server.unreadable, rejected) = (Some("it does not accept the front proxy"), true);
             }

@@ -1,6 +1,5 @@
 //! Puts a request through the rules. A gateway that has none never comes here.
 
-use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,9 +8,10 @@ use http::{HeaderName, HeaderValue, Method, StatusCode, header};
 use tokio::time::timeout;
 
 use super::held::Held;
+use super::recent::Recent;
 use super::route::Wish;
 use super::{Call, Proxy, Refusal};
-use crate::api::review;
+use crate::api::{items, review};
 use crate::backend::Backend;
 use crate::body::Upload;
 use crate::identity::{Caller, TokenHash};
@@ -28,12 +28,7 @@ pub struct Grant {
 
 /// Whose each token is, by an apiserver's word. This is for rules only: the token still travels with
 /// every request, and the apiserver still decides who is calling.
-#[derive(Default)]
-pub struct Owners {
-    /// Two generations bound the memory.
-    recent: HashMap<TokenHash, (Rc<Who>, Instant)>,
-    older: HashMap<TokenHash, (Rc<Who>, Instant)>,
-}
+pub type Owners = Recent<TokenHash, (Rc<Who>, Instant), 16_384>;
 
 impl Proxy {
     pub(super) async fn govern(&self, policy: &Policy, call: &Call) -> Result<Grant, Refusal> {
@@ -90,16 +85,21 @@ impl Proxy {
     /// If no apiserver will say, the last answer stands, or else the caller is nobody in particular.
     async fn owner_of(&self, token: TokenHash, call: &Call) -> Rc<Who> {
         let fresh = || {
-            self.owners.borrow().get(token).filter(|(_, until)| Instant::now() < *until).map(|(who, _)| who)
+            self.owners
+                .borrow()
+                .get(&token)
+                .cloned()
+                .filter(|(_, until)| Instant::now() < *until)
+                .map(|(who, _)| who)
         };
         if let Some(who) = fresh() {
             return who;
         }
-        let stale = self.owners.borrow().get(token).map(|(who, _)| who);
+        let stale = self.owners.borrow().get(&token).cloned().map(|(who, _)| who);
         let _alone = match &stale {
             // One request renews an old answer, and the others go on with it meanwhile.
             Some(who) => {
-                self.owners.borrow_mut().insert(token, who.clone(), Instant::now() + KEEP_FAILURE + LOOKUP);
+                self.owners.borrow_mut().insert(token, (who.clone(), Instant::now() + KEEP_FAILURE + LOOKUP));
                 None
             }
             // A client's first requests come together, and one lookup serves them all.
@@ -113,7 +113,7 @@ impl Proxy {
             (None, Some(who)) if !who.name.is_empty() => (who, KEEP / 10),
             (None, _) => (Rc::default(), KEEP_FAILURE),
         };
-        self.owners.borrow_mut().insert(token, who.clone(), Instant::now() + keep);
+        self.owners.borrow_mut().insert(token, (who.clone(), Instant::now() + keep));
         who
     }
 
@@ -139,11 +139,7 @@ impl Proxy {
             if let Some(user) =
                 Held::beginning(&mut answer.body).await.and_then(|body| review::user_info(&body))
             {
-                let groups = user["groups"]
-                    .as_array()
-                    .into_iter()
-                    .flatten()
-                    .filter_map(|group| Some(group.as_str()?.to_owned()));
+                let groups = items(&user["groups"]).filter_map(|group| Some(group.as_str()?.to_owned()));
                 return Some(Who { name: user["username"].as_str()?.into(), groups: groups.collect() });
             }
             let mut tokens = self.tokens.borrow_mut();
@@ -154,20 +150,6 @@ impl Proxy {
     }
 }
 
-impl Owners {
-    fn get(&self, token: TokenHash) -> Option<(Rc<Who>, Instant)> {
-        self.recent.get(&token).or_else(|| self.older.get(&token)).cloned()
-    }
-
-    fn insert(&mut self, token: TokenHash, who: Rc<Who>, until: Instant) {
-        if self.recent.len() >= MOST_TOKENS {
-            self.older = std::mem::take(&mut self.recent);
-        }
-        self.recent.insert(token, (who, until));
-    }
-}
-
-const MOST_TOKENS: usize = 16_384;
 const LOOKUP: Duration = Duration::from_secs(5);
 const KEEP: Duration = Duration::from_secs(300);
 const KEEP_FAILURE: Duration = Duration::from_secs(2);

@@ -10,6 +10,7 @@ mod head;
 mod held;
 mod homes;
 mod plain;
+mod recent;
 mod refusal;
 mod reply;
 mod route;
@@ -59,7 +60,8 @@ pub struct Shared {
     pub event_budget: Arc<Budget>,
 }
 
-/// One worker's gateway. An ordinary request takes no lock that another worker could hold.
+/// One worker's gateway. An ordinary request takes no lock that another worker could hold, unless its caller
+/// is not the one before it on its connection.
 pub struct Proxy {
     pub shared: Arc<Shared>,
     rosters: RefCell<Receiver<Arc<Roster>>>,

@@ -4,15 +4,14 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use super::recent::Recent;
 use crate::backend::{Backend, BackendId};
 use crate::balance::allowance::Allowance;
 use crate::identity::TokenHash;
 
 pub struct Tokens {
-    /// Two generations bound the memory: when `recent` is full or old, it replaces `older`.
-    recent: HashMap<(TokenHash, BackendId), (Standing, Instant)>,
-    older: HashMap<(TokenHash, BackendId), (Standing, Instant)>,
-    rotated: Instant,
+    seen: Recent<(TokenHash, BackendId), (Standing, Instant), 32_768>,
+    aged: Instant,
     /// When each backend was last reported for rejecting a token that another accepted.
     odd: HashMap<BackendId, Instant>,
     /// For second opinions that only confirm a rejection.
@@ -28,25 +27,20 @@ pub enum Standing {
 
 impl Tokens {
     pub fn new(now: Instant) -> Self {
-        Self {
-            recent: HashMap::new(),
-            older: HashMap::new(),
-            rotated: now,
-            odd: HashMap::new(),
-            waste: Allowance::new(5, 1, now),
-        }
+        Self { seen: Recent::default(), aged: now, odd: HashMap::new(), waste: Allowance::new(5, 1, now) }
     }
 
     pub fn standing(&self, token: TokenHash, backend: BackendId, now: Instant) -> Standing {
-        let entry = self.recent.get(&(token, backend)).or_else(|| self.older.get(&(token, backend)));
+        let entry = self.seen.get(&(token, backend));
         entry.filter(|(_, seen)| now - *seen < MEMORY).map_or(Standing::Unknown, |(standing, _)| *standing)
     }
 
     pub fn note(&mut self, token: TokenHash, backend: BackendId, standing: Standing, now: Instant) {
-        if self.recent.len() >= MOST_ENTRIES || now - self.rotated >= MEMORY {
-            (self.older, self.rotated) = (std::mem::take(&mut self.recent), now);
+        if now - self.aged >= MEMORY {
+            self.seen.age();
+            self.aged = now;
         }
-        self.recent.insert((token, backend), (standing, now));
+        self.seen.insert((token, backend), (standing, now));
     }
 
     /// Whether to ask another backend about a token that this one has rejected. A flood of bad tokens
@@ -76,7 +70,6 @@ impl Tokens {
 /// Each answer renews it, so a token in steady use stays proven.
 const MEMORY: Duration = Duration::from_secs(60);
 const ODD_MEMORY: Duration = Duration::from_secs(3600);
-const MOST_ENTRIES: usize = 32_768;
 
 #[cfg(test)]
 mod tests {
@@ -90,14 +83,5 @@ mod tests {
         assert_eq!(tokens.standing(token, BackendId(1), now + MEMORY / 2), Standing::Accepted);
         assert_eq!(tokens.standing(token, BackendId(2), now), Standing::Unknown);
         assert_eq!(tokens.standing(token, BackendId(1), now + MEMORY), Standing::Unknown);
-    }
-
-    #[test]
-    fn a_flood_of_tokens_is_bounded() {
-        let now = Instant::now();
-        let mut tokens = Tokens::new(now);
-        (0..5 * MOST_ENTRIES)
-            .for_each(|n| tokens.note(TokenHash::of(&n.to_string()), BackendId(1), Standing::Rejected, now));
-        assert!(tokens.recent.len() + tokens.older.len() <= 2 * MOST_ENTRIES);
     }
 }

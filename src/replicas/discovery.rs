@@ -9,6 +9,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::api::Api;
 use super::endpoints;
+use crate::api::items;
 use crate::backend::Cluster;
 use crate::config::{BackendConfig, DiscoverySource, Endpoint};
 
@@ -89,7 +90,7 @@ pub fn slices_path(namespace: &str, service: &str) -> String {
 
 /// The ready addresses in a list of EndpointSlices.
 pub fn in_slices(list: &Value) -> BTreeSet<SocketAddr> {
-    list["items"].as_array().into_iter().flatten().flat_map(endpoints::in_slice).collect()
+    items(&list["items"]).flat_map(endpoints::in_slice).collect()
 }
 
 const AT_FIRST: Duration = Duration::from_secs(1);

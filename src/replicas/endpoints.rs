@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use super::api::{Api, ApiError, MANAGER};
+use crate::api::items;
 
 #[derive(Default)]
 pub struct Publisher {
@@ -158,10 +159,6 @@ fn https_port(ports: &Value) -> Option<u16> {
 
 fn address(ip: &Value, port: u16) -> Option<SocketAddr> {
     Some((ip.as_str()?.parse::<IpAddr>().ok()?, port).into())
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 fn endpoints(wanted: &Addresses, current: &Value) -> Value {

@@ -11,6 +11,7 @@ use std::time::{Duration, SystemTime};
 use serde_json::{Value, json};
 
 use super::api::{Api, ApiError, MANAGER};
+use crate::api::items;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Report {
@@ -47,7 +48,7 @@ pub async fn renew(api: &mut Api, name: &str, report: &Report) -> Result<(), Api
 
 /// Those that are malformed, or in a format from the future, are left out.
 pub async fn list(api: &mut Api) -> Result<Vec<Lease>, ApiError> {
-    Ok(api.get(LEASES).await?["items"].as_array().into_iter().flatten().filter_map(parse).collect())
+    Ok(items(&api.get(LEASES).await?["items"]).filter_map(parse).collect())
 }
 
 /// With a `version`, only if it has not been renewed since.

@@ -11,6 +11,7 @@ use tokio::sync::{mpsc, watch};
 use super::handshakes::{Handshakes, Turns};
 use super::{connection, listeners};
 use crate::backend::Roster;
+use crate::balance::allowance::Allowance;
 use crate::proxy::{Presence, Proxy, Shared};
 
 pub struct Workers {
@@ -78,10 +79,9 @@ impl Workers {
         roster: &watch::Receiver<Arc<Roster>>,
     ) {
         let most_by_files = listeners::most_clients();
-        let mut last_warning: Option<Instant> = None;
+        let mut warnings = Allowance::for_warnings(Instant::now());
         let mut warn_seldom = |reason: &str| {
-            if last_warning.is_none_or(|at| at.elapsed() > Duration::from_secs(10)) {
-                last_warning = Some(Instant::now());
+            if warnings.take(Instant::now()) {
                 tracing::warn!(reason, "cannot take a connection");
             }
         };

@@ -38,14 +38,15 @@ impl Callers {
 
     /// Anyone can make up user agents, so those give way first when room is short.
     pub fn account(&self, user: &str, agent: &str) -> Account {
+        let mut key = (clip(user, LONGEST).into(), clip(agent, LONGEST).into());
         let accounts = &mut self.table().accounts;
-        let (user, agent) = (clip(user, LONGEST), clip(agent, LONGEST));
-        let key = match accounts.len() {
-            count if count < MOST / 2 || accounts.contains_key(&(user.into(), agent.into())) => (user, agent),
-            count if count < MOST || accounts.contains_key(&(user.into(), OTHERS.into())) => (user, OTHERS),
-            _ => (OTHERS, OTHERS),
-        };
-        accounts.entry((key.0.into(), key.1.into())).or_default().clone()
+        if accounts.len() >= MOST / 2 && !accounts.contains_key(&key) {
+            key.1 = OTHERS.into();
+        }
+        if accounts.len() >= MOST && !accounts.contains_key(&key) {
+            key.0 = OTHERS.into();
+        }
+        accounts.entry(key).or_default().clone()
     }
 
     /// Starts a new period if it is time, and forgets those who have left.

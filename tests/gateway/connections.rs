@@ -1,5 +1,7 @@
 //! Many clients share few backend connections.
 
+use std::sync::{Arc, Mutex};
+
 use futures_util::future::join_all;
 use lab::client::{Client, Watch};
 use lab::control_plane::{ControlPlane, TOKEN};
@@ -88,4 +90,22 @@ async fn proxy_variables_are_ignored() {
         .fold(rig.launch(), |launch, name| launch.env(name, &format!("http://{}", trap.address())));
     // The trap leads nowhere, so an answer cannot have come through it.
     assert_eq!(launch.start().await.client().get("/api").await.status, 200);
+}
+
+#[tokio::test]
+async fn a_list_shares_a_connection_with_neither_a_lease_nor_a_watch() {
+    let connections = Arc::new(Mutex::new(Vec::new()));
+    let rig = Scripted::new(1, move |_, seen: sim::Seen| {
+        let mut known = connections.lock().unwrap();
+        known.push(seen.connection.clone());
+        let first = known.iter().position(|connection| *connection == seen.connection).unwrap();
+        std::future::ready(sim::text(200, first.to_string()))
+    });
+    let gateway = rig.gateway().await;
+    let (client, leases) = (gateway.client(), "/apis/coordination.k8s.io/v1/namespaces/a/leases");
+    for _ in 0..2 {
+        for (connection, rest) in [("0", "/b"), ("1", ""), ("2", "?watch=true")] {
+            assert_eq!(client.get(&format!("{leases}{rest}")).await.text(), connection);
+        }
+    }
 }

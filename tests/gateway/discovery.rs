@@ -6,9 +6,9 @@ use lab::control_plane::{Apiserver, ControlPlane};
 use lab::fleet::{self, Fleet, Plan};
 use lab::gateway::Gateway;
 use lab::sandbox::Port;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::rig::{Scripted, apply_rbac, before};
+use crate::rig::{Scripted, apply_rbac, before, evenkeel};
 
 /// Three apiservers on 192.0.2.21 to .23, all on port 6443.
 async fn plane() -> ControlPlane {
@@ -114,4 +114,28 @@ async fn a_gateway_takes_neither_itself_nor_another_for_a_backend() {
         assert_eq!(client.get("/api").await.status, 200);
     }
     assert_eq!(other.metric("requests_total", &[("code", "200")]).await, 0.0);
+}
+
+/// The static list may be a balancer that leads to the very apiserver that is being drained.
+#[tokio::test]
+async fn the_static_list_comes_back_when_all_that_was_found_is_dead_but_not_for_a_drain() {
+    let mut rig = Scripted::numbered(2);
+    let found = rig.addresses()[1].to_string();
+    let mut launch = rig.launch().args(&["--discover-dns", &found]);
+    launch.backends.truncate(1);
+    let gateway = launch.listening().await;
+    let backends = async || {
+        let status: Value = serde_json::from_str(&gateway.page("/status").await.1).unwrap();
+        status["backends"].as_array().unwrap().len()
+    };
+    let client = gateway.client();
+    lab::until("only the one that was found is left", async || {
+        client.get("/api").await.text() == "1" && backends().await == 1
+    })
+    .await;
+    let admin = gateway.admin_address().to_string();
+    evenkeel(&rig.sandbox, &["drain", &found, "--force", "--admin-listen", &admin]).await.ok();
+    assert_eq!((backends().await, client.get("/api").await.status), (1, 503));
+    rig.sims[1].kill().await;
+    lab::until("the static one serves", async || client.get("/api").await.text() == "0").await;
 }

@@ -8,13 +8,15 @@ use lab::gateway::Launch;
 use lab::pki::{Credential, KeyKind, Pki, Template, pem};
 use lab::relay::Relay;
 use lab::sandbox::{self, Port};
+use lab::sim;
 use rcgen::PublicKeyData;
 use serde_json::{Value, json};
 
-use crate::rig::{before, named};
+use crate::rig::{Scripted, before, named};
 
 struct Report {
     success: bool,
+    endpoint: Value,
     findings: Vec<Value>,
 }
 
@@ -26,7 +28,11 @@ async fn doctor(launch: &Launch) -> Report {
     assert!(
         report["method"].as_str().unwrap().contains("system:masters") && !finished.stdout.contains("hunter2")
     );
-    Report { success: finished.success, findings: report["findings"].as_array().unwrap().clone() }
+    Report {
+        success: finished.success,
+        endpoint: report["endpoint"].clone(),
+        findings: report["findings"].as_array().unwrap().clone(),
+    }
 }
 
 impl Report {
@@ -140,6 +146,12 @@ async fn a_healthy_cluster_passes_and_each_fault_around_it_is_named() {
     doctor(&fewer).await.finds(&[
         ["warning", "redundancy", &names[0], "nothing to fail over to"],
         ["warning", "cluster", &names[0], "no other apiserver"],
+    ]);
+
+    fewer.backends = names[1..].to_vec();
+    doctor(&fewer).await.finds(&[
+        ["warning", "redundancy", &names[1], "with two apiservers"],
+        ["warning", "service-endpoints", &names[0], "it is not a backend"],
     ]);
 
     let dead = Port::reserve_on([192, 0, 2, 2].into());
@@ -333,4 +345,36 @@ async fn the_one_apiserver_that_is_unlike_the_others_is_named() {
         ["error", "backends", &plane.addresses()[2].to_string(), "does not answer"],
         ["warning", "redundancy", "", "single"],
     ]);
+}
+
+/// A real apiserver serves its keys and its issuer together or not at all.
+#[tokio::test]
+async fn the_keys_do_not_pass_if_only_an_issuer_cannot_be_read() {
+    let rig = Scripted::new(2, async |index, seen: sim::Seen| match seen.path() {
+        "/openid/v1/jwks" => sim::json(200, &json!({"keys": [{"kid": "a"}]})),
+        "/.well-known/openid-configuration" if index == 0 => sim::json(200, &json!({"issuer": "https://a"})),
+        // It begins with {"kid":"a"}.
+        path if path.ends_with("/token") => {
+            sim::json(201, &json!({"status": {"token": "eyJraWQiOiJhIn0.."}}))
+        }
+        _ => sim::text(500, ""),
+    });
+    let findings = doctor(&rig.launch()).await.findings;
+    let mut keys = findings.iter().filter(|finding| finding["check"] == "service-account-keys");
+    let names_it =
+        |finding: &Value| finding["checked"] == false && finding["subject"] == rig.addresses()[1].to_string();
+    assert!(keys.any(names_it), "{findings:#?}");
+    assert_eq!(rig.count("GET /openid/v1/jwks"), 2);
+}
+
+#[tokio::test]
+async fn the_name_in_kubeadms_kubeconfig_is_the_endpoint_if_it_has_the_gateways_port() {
+    let rig = Scripted::numbered(1);
+    let launch = rig.launch();
+    let port = launch.ports[0].address().port();
+    for (listed, expected) in [(port, "localhost"), (1, "127.0.0.1")] {
+        let cluster = json!({"name": "a", "cluster": {"server": format!("https://localhost:{listed}")}});
+        std::fs::write(rig.sandbox.path("admin.conf"), json!({"clusters": [cluster]}).to_string()).unwrap();
+        assert_eq!(doctor(&launch).await.endpoint, format!("https://{expected}:{port}"));
+    }
 }

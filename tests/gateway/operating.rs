@@ -1,5 +1,7 @@
 //! `status`, `drain` and `undrain`, and who may use their routes.
 
+use std::net::SocketAddr;
+
 use lab::control_plane::ControlPlane;
 use lab::fleet::{Fleet, Plan};
 use lab::gateway::{Gateway, plain_get};
@@ -11,6 +13,14 @@ use crate::rig::{CONFIG_MAPS, Scripted, before, evenkeel, service_account_token}
 
 async fn ask(sandbox: &Sandbox, gateway: &Gateway, args: &[&str]) -> Finished {
     evenkeel(sandbox, &[args, &["--admin-listen", &gateway.admin_address().to_string()]].concat()).await
+}
+
+async fn send(admin: SocketAddr, method_and_target: &str) -> String {
+    let (mut socket, mut answer) = (tokio::net::TcpStream::connect(admin).await.unwrap(), String::new());
+    let request = format!("{method_and_target} HTTP/1.0\r\nHost: {admin}\r\nEvenkeel-Admin: 1\r\n\r\n");
+    socket.write_all(request.as_bytes()).await.unwrap();
+    socket.read_to_string(&mut answer).await.unwrap();
+    answer
 }
 
 async fn status(sandbox: &Sandbox, gateway: &Gateway) -> Value {
@@ -127,14 +137,58 @@ async fn the_network_gets_metrics_but_no_names_and_no_drain_until_it_is_trusted(
         for (path, code) in [("/metrics", 200), ("/status", code), ("/history", code), ("/drain", 405)] {
             assert_eq!(plain_get(admin, path).await.unwrap().0, code, "{path}");
         }
-        let (mut socket, mut answer) = (tokio::net::TcpStream::connect(admin).await.unwrap(), String::new());
-        let request =
-            format!("POST /drain?backend={name} HTTP/1.0\r\nHost: {admin}\r\nEvenkeel-Admin: 1\r\n\r\n");
-        socket.write_all(request.as_bytes()).await.unwrap();
-        socket.read_to_string(&mut answer).await.unwrap();
+        let answer = send(admin, &format!("POST /drain?backend={name}")).await;
         assert!(answer.starts_with(&format!("HTTP/1.0 {code}")), "{answer}");
         // On the gateway's own host the commands work whatever the listener's address.
         let state = &status(&rig.sandbox, &gateway).await["backends"][0]["state"];
         assert_eq!(state, if code == 200 { "drained" } else { "ready" });
     }
+}
+
+#[tokio::test]
+async fn a_route_names_its_method_and_a_path_that_is_none_is_not_found() {
+    let rig = Scripted::numbered(1);
+    let gateway = rig.gateway().await;
+    for (request, code) in [
+        ("POST /none", 404),
+        ("GET /none", 404),
+        ("POST /metrics", 405),
+        ("HEAD /drain", 405),
+        ("HEAD /livez", 200),
+    ] {
+        let answer = send(gateway.admin_address(), request).await;
+        assert!(answer.starts_with(&format!("HTTP/1.0 {code}")), "{request}: {answer}");
+    }
+}
+
+#[tokio::test]
+async fn a_drain_fails_if_its_backend_leaves_the_list_with_a_log_open() {
+    let (feeds, mut fed) = tokio::sync::mpsc::unbounded_channel();
+    let rig = Scripted::new(2, move |index, _| {
+        let (answer, feed) = lab::sim::feed("text/plain");
+        feeds.send((index, feed)).unwrap();
+        std::future::ready(answer)
+    });
+    let config = rig.sandbox.path("evenkeel.yaml");
+    let list = |backends: &[SocketAddr]| {
+        let backends: Vec<_> = backends.iter().map(ToString::to_string).collect();
+        std::fs::write(&config, format!("apiVersion: evenkeel/v1\nbackends: {backends:?}")).unwrap();
+    };
+    list(&rig.addresses());
+    let mut launch = rig.launch().args(&["--config", config.to_str().unwrap()]);
+    launch.backends.clear();
+    let mut gateway = launch.listening().await;
+    gateway.until_usable(2).await;
+    let client = gateway.client();
+    let _log = client.call("GET", "/api/v1/namespaces/a/pods/b/log?follow=true").send().await.unwrap();
+    let (busy, _feed) = fed.recv().await.unwrap();
+    let (name, admin) = (rig.addresses()[busy].to_string(), gateway.admin_address().to_string());
+    let remove = async {
+        gateway.process.logs("an operator has changed a backend's drain").await;
+        list(&[rig.addresses()[1 - busy]]);
+        gateway.process.signal(Signal::HUP);
+    };
+    let args = ["drain", &name, "--admin-listen", &admin];
+    let (drain, ()) = tokio::join!(evenkeel(&rig.sandbox, &args), remove);
+    assert!(!drain.success && drain.stderr.contains("has left the list of backends"), "{drain:?}");
 }

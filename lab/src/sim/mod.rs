@@ -1,6 +1,6 @@
 //! A simulated apiserver, for faults and loads that a real one cannot give.
 //!
-//! It answers the gateway's own calls by itself, and leaves all others to a script.
+//! It answers the gateway's health checks by itself, and leaves all other calls to a script.
 
 mod answers;
 mod cluster;
@@ -146,6 +146,12 @@ impl Seen {
     }
 }
 
+impl PartialEq for Connection {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
 impl Connection {
     /// Closes it without a word.
     pub fn kill(&self) {
@@ -208,7 +214,8 @@ async fn answer(
     let (head, body) = request.into_parts();
     let seen = Seen { head, body: body.collect().await?.to_bytes(), certified, connection };
     let is_the_gateways = seen.header("user-agent").is_some_and(|agent| agent.starts_with("evenkeel/"));
-    if !is_the_gateways {
+    let checks = ["/readyz", "/version", "/selfsubjectreviews", "/extension-apiserver-authentication"];
+    if !is_the_gateways || !checks.iter().any(|end| seen.path().ends_with(end)) {
         if state.keeps_log {
             state.log.lock().unwrap().push(format!(
                 "{} {}",

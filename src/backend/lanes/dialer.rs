@@ -8,6 +8,7 @@ use rustls::ClientConfig;
 
 use crate::backend::dial::{BackendStream, dial};
 use crate::backend::{Backend, DialError, Pass, Roster};
+use crate::balance::allowance::Allowance;
 use crate::tls::{BackendTls, Pki};
 
 pub struct Dialer {
@@ -16,7 +17,7 @@ pub struct Dialer {
     /// The keys that the backend has accepted, if any.
     front_proxy: RefCell<Option<Arc<Pki>>>,
     timeout: Cell<Duration>,
-    last_warning: Cell<Option<Instant>>,
+    warnings: RefCell<Allowance>,
 }
 
 /// The client certificate on a connection.
@@ -38,7 +39,7 @@ impl Dialer {
             plain: RefCell::new(roster.pki.clone()),
             front_proxy: RefCell::default(),
             timeout: Cell::new(roster.config.timeouts.dial),
-            last_warning: Cell::default(),
+            warnings: RefCell::new(Allowance::for_warnings(Instant::now())),
         }
     }
 
@@ -76,10 +77,7 @@ impl Dialer {
     fn report(&self, error: &DialError) {
         self.backend.probe_now.notify_one();
         // The probe reports a refusal, which is the usual sign of a restart.
-        if *error != DialError::Refused
-            && self.last_warning.get().is_none_or(|at| at.elapsed().as_secs() >= 10)
-        {
-            self.last_warning.set(Some(Instant::now()));
+        if *error != DialError::Refused && self.warnings.borrow_mut().take(Instant::now()) {
             tracing::warn!(
                 backend = &*self.backend.name,
                 reason = error.to_string().as_str(),

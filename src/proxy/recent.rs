@@ -1,0 +1,46 @@
+//! A map that forgets what has not been written lately, so that clients cannot make it grow without bound.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+
+/// It has two generations of at most `MOST` entries.
+pub struct Recent<K, V, const MOST: usize> {
+    newer: HashMap<K, V>,
+    older: HashMap<K, V>,
+}
+
+impl<K: Eq + Hash, V, const MOST: usize> Recent<K, V, MOST> {
+    pub fn get(&self, key: &K) -> Option<&V> {
+        self.newer.get(key).or_else(|| self.older.get(key))
+    }
+
+    pub fn insert(&mut self, key: K, value: V) {
+        if self.newer.len() >= MOST {
+            self.age();
+        }
+        self.newer.insert(key, value);
+    }
+
+    /// Drops the older generation.
+    pub fn age(&mut self) {
+        self.older = std::mem::take(&mut self.newer);
+    }
+}
+
+impl<K, V, const MOST: usize> Default for Recent<K, V, MOST> {
+    fn default() -> Self {
+        Self { newer: HashMap::new(), older: HashMap::new() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_leaves_only_the_last_two_generations() {
+        let mut recent = Recent::<_, _, 3>::default();
+        (0..11).for_each(|key| recent.insert(key, ()));
+        assert!((0..11).filter(|key| recent.get(key).is_some()).eq(6..11));
+    }
+}
