@@ -29,7 +29,7 @@ struct Args {
     #[arg(long, value_delimiter = ',')]
     only: Vec<Contender>,
     /// Memory hardly varies, and gets three at most
-    #[arg(long, default_value_t = 25)]
+    #[arg(long, default_value_t = 60)]
     rounds: usize,
     /// How long each round measures each proxy
     #[arg(long, default_value_t = 0.25)]
