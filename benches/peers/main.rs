@@ -2,7 +2,7 @@
 //! `docs/performance.md` has the method.
 
 mod contenders;
-mod latency;
+mod real;
 mod report;
 mod work;
 
@@ -23,7 +23,7 @@ const SETTLING: Duration = Duration::from_secs(10);
 
 #[derive(Parser)]
 struct Args {
-    /// [default: all, and the latency]
+    /// [default: all, and the figures before a real apiserver]
     work: Vec<Work>,
     /// [default: all]
     #[arg(long, value_delimiter = ',')]
@@ -102,7 +102,7 @@ async fn main() {
         std::fs::write(path, report::plot(&rows)).unwrap();
     }
     if args.work.is_empty() {
-        latency::report(&ring, &mut plane, contenders).await;
+        real::report(&ring, &mut plane, contenders).await;
     }
     for row in rows.iter().filter(|row| ring.baseline.is_none() && row.falls_short()) {
         println!("Short of its target: {}", row.work.describe().0);

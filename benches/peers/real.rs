@@ -1,0 +1,85 @@
+//! Before a real apiserver: the time that each proxy adds to a read, and its CPU for a list.
+
+use std::time::Instant;
+
+use lab::control_plane::ControlPlane;
+use lab::load::{Node, Nodes, quantile};
+use serde_json::json;
+
+use crate::contenders::{Contender, Ring, Running};
+
+const READS: usize = 5000;
+const LISTS: usize = 15;
+const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
+
+/// One client on each path, and the paths take turns request by request.
+pub async fn report(ring: &Ring, plane: &mut ControlPlane, contenders: &[Contender]) {
+    plane.start_servers().await;
+    let binding = json!({
+        "metadata": {"name": "nodes"},
+        "roleRef": {"kind": "ClusterRole", "name": "cluster-admin"},
+        "subjects": [{"kind": "Group", "name": "system:nodes"}],
+    });
+    plane.direct().create("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", &binding).await;
+    let (backend, nodes) = (plane.addresses()[0], Nodes::new(&ring.pki, 1));
+    let (mut proxies, mut clients) = (Vec::new(), vec![nodes.connect(0, backend).await]);
+    for contender in contenders {
+        let proxy = ring.start(*contender, backend).await;
+        clients.push(nodes.connect(0, proxy.address).await);
+        proxies.push(proxy);
+    }
+    tokio::time::sleep(crate::SETTLING).await;
+    let (times, costs) = (read_times(plane, &clients).await, list_costs(plane, &clients, &proxies).await);
+    let [median, tail] = [0.5, 0.99].map(|share| quantile(&times[0], share));
+    println!("\n| Before a real apiserver | p50 | p99 | CPU for a MiB of a list |\n|---|---|---|---|");
+    println!("| Direct | {median:.0} µs | {tail:.0} µs | |");
+    for ((contender, times), costs) in contenders.iter().zip(&times[1..]).zip(costs) {
+        let (added, cost) =
+            ((quantile(times, 0.5) - median, quantile(times, 0.99) - tail), quantile(&costs, 0.5));
+        println!("| {} adds | {:.0} µs | {:.0} µs | {cost:.0} µs |", contender.name(), added.0, added.1);
+    }
+}
+
+/// For each client, in microseconds.
+async fn read_times(plane: &ControlPlane, clients: &[Node]) -> Vec<Vec<f64>> {
+    plane.direct().create(CONFIG_MAPS, &config_map("read", 1700)).await;
+    let path = format!("{CONFIG_MAPS}/read");
+    let expected = clients[0].read(&path).await;
+    let (mut times, mut order) = (vec![Vec::new(); clients.len()], Vec::from_iter(0..clients.len()));
+    for _ in 0..READS {
+        // The apiserver collects its garbage at a rhythm that must not always fall on one path.
+        fastrand::shuffle(&mut order);
+        for index in &order {
+            let start = Instant::now();
+            assert_eq!(clients[*index].read(&path).await, expected);
+            times[*index].push(start.elapsed().as_secs_f64() * 1e6);
+        }
+    }
+    times
+}
+
+/// For each proxy, in microseconds. An apiserver sends a list in small frames as it encodes and compresses it,
+/// where the stand-in sends as fast as it may.
+async fn list_costs(plane: &ControlPlane, clients: &[Node], proxies: &[Running]) -> Vec<Vec<f64>> {
+    let admin = plane.direct();
+    for index in 0..1000 {
+        admin.create(CONFIG_MAPS, &config_map(&format!("listed-{index}"), 8000)).await;
+    }
+    let version = admin.version_of(CONFIG_MAPS).await;
+    let path = format!("{CONFIG_MAPS}?resourceVersion={version}&resourceVersionMatch=Exact");
+    let (expected, mut costs) = (clients[0].read(&path).await, vec![Vec::new(); proxies.len()]);
+    for _ in 0..LISTS {
+        for ((client, proxy), costs) in clients[1..].iter().zip(proxies).zip(&mut costs) {
+            let before = proxy.process.cpu_time();
+            assert!(client.read(&path).await == expected, "the list differs");
+            let mebibytes = expected.len() as f64 / f64::from(1 << 20);
+            costs.push((proxy.process.cpu_time() - before).as_secs_f64() * 1e6 / mebibytes);
+        }
+    }
+    costs
+}
+
+fn config_map(name: &str, size: usize) -> serde_json::Value {
+    let text: String = std::iter::repeat_with(fastrand::alphanumeric).take(size).collect();
+    json!({"metadata": {"name": name}, "data": {"text": text}})
+}
