@@ -28,12 +28,14 @@ pub const MOST_CLIENTS: usize = 1000;
 /// Events that fall far behind it come as a flood, which is cheaper to relay.
 const PERIOD_MS: u64 = 100;
 /// Time for all the watches to open before their first events.
-const OPENING_MS: u64 = 200;
+const OPENING_MS: u64 = 350;
 const LIST_MIB: u64 = 8;
-const WARM_UP: Duration = Duration::from_millis(500);
+/// By then a proxy has given back what it needed only to start.
+const WARM_UP: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 struct Progress {
+    opened: AtomicU64,
     done: AtomicU64,
     late: AtomicU64,
     stop: AtomicBool,
@@ -138,13 +140,14 @@ impl<'a> Bout<'a> {
         self.cost_since(before, done.iter().sum())
     }
 
-    /// `None` if more than one in a hundred came late.
+    /// `None` if a watch was still opening, or more than one event in a hundred came late.
     async fn events(&self, encoding: Encoding, window: Duration) -> Option<f64> {
         let (progress, first) = (Arc::<Progress>::default(), now_version() + OPENING_MS);
         let tasks = self.streams().map(|(_, client)| {
             let progress = progress.clone();
             async move {
                 let mut watch = client.watch(encoding, first + fastrand::u64(..PERIOD_MS), PERIOD_MS).await;
+                progress.opened.fetch_add(1, Relaxed);
                 while !progress.stop.load(Relaxed) {
                     watch.event().await;
                     progress.done.fetch_add(1, Relaxed);
@@ -155,11 +158,12 @@ impl<'a> Bout<'a> {
         });
         let tasks: JoinSet<_> = tasks.collect();
         sleep(Duration::from_millis(OPENING_MS + PERIOD_MS / 2)).await;
-        let before = self.proxy.process.cpu_time();
+        let (before, all_open) =
+            (self.proxy.process.cpu_time(), progress.opened.load(Relaxed) == tasks.len() as u64);
         progress.done.store(0, Relaxed);
         sleep(window).await;
         let (done, late) = (progress.done.load(Relaxed), progress.late.load(Relaxed));
-        let cost = (done > 0 && late * 100 <= done).then(|| self.cost_since(before, done));
+        let cost = (all_open && done > 0 && late * 100 <= done).then(|| self.cost_since(before, done));
         progress.stop.store(true, Relaxed);
         drop(lab::promptly("the watches", tasks.join_all()).await);
         // This proxy's clearing up must not fall into the next one's turn.

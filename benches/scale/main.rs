@@ -23,6 +23,8 @@ const NODES: usize = 5000;
 const CLIENT_GO_PATIENCE: Duration = Duration::from_secs(10);
 /// Two workers, with 32 each.
 const MOST_STARTING: usize = 64;
+/// Only the renewals that are on a backend as it dies may fail. It gets this many in a third of a second.
+const MOST_IN_FLIGHT: usize = 55;
 const MOST_MIB: f64 = 750.0;
 /// A real apiserver authorises a watch and gives it a seat first.
 const WATCH_START: Duration = Duration::from_millis(5);
@@ -43,6 +45,7 @@ struct Args {
 enum Part {
     Growth,
     Failures,
+    LostMaster,
     List,
     Workers,
 }
@@ -70,6 +73,7 @@ fn main() {
         match part {
             Part::Growth => runtime.block_on(growth(&stage)),
             Part::Failures => runtime.block_on(failures(&stage)),
+            Part::LostMaster => runtime.block_on(lost_master(&stage)),
             Part::List => runtime.block_on(long_list(&stage)),
             Part::Workers => runtime.block_on(second_worker(&stage)),
         }
@@ -149,22 +153,54 @@ async fn failures(stage: &Stage) {
     backends.iter().for_each(|backend| _ = backend.take_most_starting());
     drop(victim);
     let start = Instant::now();
-    lab::until("the watches have moved", async || {
-        sleep(Duration::from_millis(100)).await;
-        gateway.metric("watch_moves_total", &[]).await >= stranded
-    })
-    .await;
+    until_moved(&gateway, stranded).await;
     let most = backends.iter().map(StandIn::take_most_starting).max().unwrap();
     println!(
         "One backend is killed: {stranded} watches resumed after {:.1?}, at most {most} starting on a backend at once",
         start.elapsed()
     );
     println!("Lease renewals meanwhile: {}; {} failed", latencies(&cluster), cluster.failed_renewals());
+    assert!(cluster.failed_renewals() <= MOST_IN_FLIGHT);
     assert!(most <= MOST_STARTING && stranded > 0.3 * (NODES * WATCHES_EACH) as f64);
     cluster.catch_up().await;
     assert_eq!(gateway.metric("backend_ejections_total", &[]).await, 1.0);
     println!("No event was lost or repeated. Peak memory: {:.0} MiB", mib(&gateway, "VmHWM"));
     assert!(mib(&gateway, "VmHWM") < MOST_MIB);
+}
+
+/// It took an apiserver and another gateway with it, so a failover and a storm come together.
+async fn lost_master(stage: &Stage) {
+    let (gateway, mut backends) = stage.start(2).await;
+    let mut own = stage.join(&gateway, NODES / 2).await;
+    let victim = backends.pop().unwrap();
+    let (stranded, start) = (gateway.watches(&[victim.address()]).await[0], Instant::now());
+    own.take_renewals();
+    drop(victim);
+    let moved = async {
+        until_moved(&gateway, stranded).await;
+        start.elapsed()
+    };
+    let (mut others, took) =
+        tokio::join!(Cluster::join(&stage.nodes, NODES / 2, gateway.address(), Duration::ZERO), moved);
+    println!(
+        "\nA master is lost: {stranded} watches resumed after {took:.1?}, all watching after {:.1?}, longest handshake {:.1?}",
+        start.elapsed(),
+        others.longest_handshake(),
+    );
+    println!("Lease renewals meanwhile: {}; {} failed", latencies(&own), own.failed_renewals());
+    tokio::join!(own.catch_up(), others.catch_up());
+    println!("No event was lost or repeated. Peak memory: {:.0} MiB", mib(&gateway, "VmHWM"));
+    assert_eq!(gateway.metric("backend_ejections_total", &[]).await, 1.0);
+    assert!(own.failed_renewals() + others.failed_renewals() <= MOST_IN_FLIGHT);
+    assert!(others.longest_handshake() < CLIENT_GO_PATIENCE && mib(&gateway, "VmHWM") < MOST_MIB);
+}
+
+async fn until_moved(gateway: &Gateway, watches: f64) {
+    lab::until("the watches have moved", async || {
+        sleep(Duration::from_millis(100)).await;
+        gateway.metric("watch_moves_total", &[]).await >= watches
+    })
+    .await;
 }
 
 async fn long_list(stage: &Stage) {
