@@ -17,7 +17,7 @@ use super::flood::FloodGuard;
 use crate::body::Source;
 use crate::config::Config;
 use crate::proxy::{Client, MOST_HEADER_BYTES, Proxy, Reply, Retirement};
-use crate::wire::{Buffer, Cork, Frames, Helping, Helpings};
+use crate::wire::{Buffer, Cork, Frames, Helping, Helpings, Portion};
 
 pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStream>) {
     let config = proxy.roster().config.clone();
@@ -107,7 +107,7 @@ fn settings(config: &Config) -> Builder {
 }
 
 /// There are thousands of clients, and each would keep room for as many requests as it ever sent at once.
-const HELPING: Helping = Helping { bytes: Buffer::SIZE, streams: 1 };
+const HELPING: Helping = Helping { bytes: Buffer::SIZE, portion: Portion::Request };
 /// As in the apiserver.
 const UPLOAD_WINDOW: u32 = 256 * 1024;
 /// It takes 32 stalled uploads to hold up a client's others.

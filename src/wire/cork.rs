@@ -6,6 +6,7 @@ use std::io::{self, ErrorKind, IoSlice, Write};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
+use std::time::Instant;
 
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 
@@ -53,6 +54,11 @@ impl<T: AsyncWrite + Unpin> Cork<T> {
         outcome
     }
 
+    /// Whether the last poll left something unread.
+    pub fn is_behind(&self) -> bool {
+        self.0.borrow().helpings.is_paused()
+    }
+
     pub async fn drive<F: Future + Unpin>(&self, mut connection: F) -> F::Output {
         std::future::poll_fn(|cx| self.poll(cx, |cx| Pin::new(&mut connection).poll(cx))).await
     }
@@ -94,14 +100,16 @@ impl<T: AsyncBufRead + AsyncWrite + Unpin> AsyncRead for Corked<T> {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let bottle = &mut *self.0.borrow_mut();
         let Poll::Ready(available) = Pin::new(&mut bottle.io).poll_fill_buf(cx)? else {
-            bottle.helpings.begin();
+            bottle.helpings.catch_up();
             bottle.check()?;
             return Poll::Pending;
         };
         if bottle.helpings.is_over() {
-            bottle.helpings.begin();
+            bottle.helpings.pause(Instant::now());
             cx.waker().wake_by_ref();
             return Poll::Pending;
+        } else if bottle.helpings.is_paused() {
+            bottle.helpings.resume(Instant::now());
         }
         let taken = bottle.helpings.take(&available[..available.len().min(into.remaining())]);
         into.put_slice(&available[..taken]);
@@ -150,10 +158,10 @@ mod tests {
     use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, duplex};
 
     use super::*;
-    use crate::wire::{Frames, Helping};
+    use crate::wire::{FrameHeader, Frames, Helping, Portion, frame};
 
     fn cork<T: AsyncRead + AsyncWrite + Unpin>(io: T) -> (Cork<BufReader<T>>, Corked<BufReader<T>>) {
-        let size = Helping { bytes: Buffer::SIZE, streams: 1 };
+        let size = Helping { bytes: Buffer::SIZE, portion: Portion::Request };
         Cork::new(BufReader::new(io), Helpings::new(Frames::of_a_server(), size))
     }
 
@@ -171,6 +179,22 @@ mod tests {
         };
         assert!(cork.drive(Box::pin(connection)).now_or_never().is_none());
         assert_eq!(far.read(&mut received).now_or_never().unwrap().unwrap(), 6);
+    }
+
+    #[tokio::test]
+    async fn a_pause_between_helpings_ends_by_itself_and_shows_that_there_is_more() {
+        let (near, mut far) = duplex(1024);
+        far.write_all(&[1, 3].map(|id| frame(FrameHeader::HEADERS, 0, id, b"x")).concat()).await.unwrap();
+        let ((cork, mut corked), mut received) = (cork(near), [0; 20]);
+        let mut both = Box::pin(corked.read_exact(&mut received));
+        let mut polls = Vec::new();
+        let watched = std::future::poll_fn(|cx| {
+            let outcome = both.as_mut().poll(cx);
+            polls.push(cork.is_behind());
+            outcome
+        });
+        watched.await.unwrap();
+        assert_eq!(polls, [true, false]);
     }
 
     #[tokio::test]

@@ -15,5 +15,5 @@ pub use cork::{Cork, Corked};
 #[cfg(test)]
 pub use frames::frame;
 pub use frames::{FrameHeader, Frames};
-pub use helpings::{Helping, Helpings};
+pub use helpings::{BUSY_ROUND, Helping, Helpings, Portion};
 pub use read_ahead::ReadAhead;

@@ -28,7 +28,7 @@ pub struct Download {
     source: Source,
     /// The request's body, if the answer began before it was all sent.
     unfinished: Option<Box<Sink>>,
-    _link: Link,
+    link: Link,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -63,7 +63,7 @@ impl Link {
             }
         };
         let (head, source) = response.into_parts();
-        Ok(Answer { head, body: Download { source, unfinished: unfinished.map(Box::new), _link: self } })
+        Ok(Answer { head, body: Download { source, unfinished: unfinished.map(Box::new), link: self } })
     }
 }
 
@@ -88,6 +88,11 @@ async fn while_uploading(
 impl Download {
     pub fn is_finished(&self) -> bool {
         self.source.is_finished()
+    }
+
+    /// Whether a piece may have arrived, and be waiting behind other streams' on its connection.
+    pub fn may_be_queued(&self) -> bool {
+        matches!(&self.link, Link::Http2(slot) if slot.is_behind())
     }
 
     pub fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece, Broken>> {

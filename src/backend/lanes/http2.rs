@@ -9,7 +9,7 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::{Rc, Weak};
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use h2::client::SendRequest;
@@ -25,7 +25,7 @@ use crate::backend::dial::BackendStream;
 use crate::backend::{Backend, DialError};
 use crate::body::{Sink, Source};
 use crate::telemetry::Gauged;
-use crate::wire::{Cork, Corked, Frames, Helpings};
+use crate::wire::{BUSY_ROUND, Cork, Corked, Frames, Helpings};
 
 pub struct Http2Pool {
     dialer: Rc<Dialer>,
@@ -48,6 +48,8 @@ struct Connection {
     burst: Cell<u8>,
     /// The backend's stream limit, as of the last frame read.
     limit: Cell<usize>,
+    /// Whether frames have arrived that h2 has not been given yet.
+    behind: Cell<bool>,
     retired: Cell<bool>,
     used_lately: Cell<bool>,
     /// Streams given up before their answer, since the last ping.
@@ -84,21 +86,24 @@ impl Http2Pool {
         })
     }
 
-    /// Waits only for dials, which have a timeout.
+    /// Waits only for dials, which have a timeout, and for a few of the worker's rounds.
     pub async fn slot(self: &Rc<Self>) -> Result<Slot, DialError> {
-        let slot = match self.free_slot() {
-            Some(slot) => slot,
-            None => {
-                let (sender, slot) = oneshot::channel();
-                self.waiting.borrow_mut().push_back(sender);
-                self.grow();
-                slot.await.unwrap_or(Err(DialError::Refused))?
+        loop {
+            let slot = match self.free_slot() {
+                Some(slot) => slot,
+                None => {
+                    let (sender, slot) = oneshot::channel();
+                    self.waiting.borrow_mut().push_back(sender);
+                    self.grow();
+                    slot.await.unwrap_or(Err(DialError::Refused))?
+                }
+            };
+            let generation = self.generation.get();
+            let_others_run(usize::from(slot.place) / self.tuning.opened_at_once).await;
+            if self.generation.get() == generation {
+                return Ok(slot);
             }
-        };
-        for _ in 0..usize::from(slot.place) / self.tuning.opened_at_once {
-            tokio::task::yield_now().await;
         }
-        Ok(slot)
     }
 
     pub fn retire_all(&self) {
@@ -151,6 +156,16 @@ impl Http2Pool {
 impl Drop for Http2Pool {
     fn drop(&mut self) {
         self.retire_all();
+    }
+}
+
+async fn let_others_run(rounds: usize) {
+    for _ in 0..rounds {
+        let start = Instant::now();
+        tokio::task::yield_now().await;
+        if start.elapsed() > BUSY_ROUND {
+            return;
+        }
     }
 }
 
@@ -207,7 +222,7 @@ async fn handshake(
     let (sender, mut driver) = h2::client::Builder::new()
         .initial_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
-        .max_header_list_size(MOST_HEADER_BYTES)
+        .max_header_list_size(tuning.most_header_bytes())
         .max_send_buffer_size(STREAM_WINDOW as usize)
         .max_frame_size(tuning.largest_frame)
         .header_table_size(tuning.header_table)
@@ -230,6 +245,7 @@ async fn handshake(
         sender: RefCell::new(sender),
         streams: Cell::new(0),
         burst: Cell::new(0),
+        behind: Cell::new(false),
         retired: Cell::new(false),
         used_lately: Cell::new(true),
         cancelled: Cell::new(0),
@@ -269,6 +285,7 @@ impl Connection {
             // It may be stopping, which `/readyz` would never show.
             backend.probe_now.notify_one();
         }
+        self.behind.set(driver.cork.is_behind());
         self.limit.set(driver.h2.max_concurrent_send_streams().min(MOST_STREAMS as usize));
         outcome.map(drop)
     }
@@ -294,6 +311,10 @@ impl Slot {
         connection.used_lately.set(true);
         let place = connection.burst.replace(connection.burst.get().saturating_add(1));
         Self { connection: connection.clone(), place, awaiting: false }
+    }
+
+    pub(super) fn is_behind(&self) -> bool {
+        self.connection.behind.get()
     }
 
     pub(super) fn send(
@@ -340,7 +361,6 @@ const MOST_STREAMS: u32 = 1000;
 const STREAM_WINDOW: u32 = 256 * 1024;
 /// Every stream can fill its window without starving the others on the connection.
 const CONNECTION_WINDOW: u32 = 2 * MOST_STREAMS * STREAM_WINDOW;
-const MOST_HEADER_BYTES: u32 = 1 << 20;
 /// Together they match the 45 s in which client-go gives up on a silent connection.
 const PING_INTERVAL: Duration = Duration::from_secs(30);
 const PING_TIMEOUT: Duration = Duration::from_secs(15);

@@ -1,6 +1,6 @@
 //! How the connections of each HTTP/2 lane are tuned to its traffic.
 
-use crate::wire::{Buffer, Helping};
+use crate::wire::{Buffer, Helping, Portion};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Tuning {
@@ -17,7 +17,7 @@ impl Tuning {
         // HTTP/2's default. h2's read buffer grows to the largest frame, and any slice keeps all of it alive.
         largest_frame: 16 * 1024,
         header_table: 4096,
-        helping: Helping { bytes: Buffer::SIZE, streams: usize::MAX },
+        helping: Helping { bytes: Buffer::SIZE, portion: Portion::Unlimited },
         opened_at_once: usize::MAX,
     };
 
@@ -25,7 +25,7 @@ impl Tuning {
     pub const BULK: Self = Self {
         // With the headers of frames and records, it still fits one buffer and one segment of TCP's offload.
         largest_frame: Buffer::SIZE as u32 - 1024,
-        helping: Helping { bytes: 4 * Buffer::SIZE, streams: usize::MAX },
+        helping: Helping { bytes: 4 * Buffer::SIZE, portion: Portion::Unlimited },
         ..Self::PROMPT
     };
 
@@ -34,8 +34,14 @@ impl Tuning {
     pub const LASTING: Self = Self {
         // It holds the headers that answers share. More would only fill up with audit ids.
         header_table: 1024,
-        helping: Helping { bytes: Buffer::SIZE, streams: 4 },
+        helping: Helping { bytes: Buffer::SIZE, portion: Portion::Runs(4) },
         opened_at_once: 4,
         ..Self::PROMPT
     };
+
+    /// At least 1 MiB. h2 divides this by the largest frame to find how many frames of headers to allow, and
+    /// Go puts only 16 KiB in each.
+    pub fn most_header_bytes(&self) -> u32 {
+        64 * self.largest_frame
+    }
 }

@@ -62,7 +62,8 @@ impl Relay {
     /// Where a clean end might lose something, a moment of silence from a healthy backend has to show
     /// first that it would not.
     fn drain(&mut self, now: Instant, stream: &Stream) -> Result<(), Ending> {
-        let was_silent = self.leg.is_silent() && stream.load.target.member().usable;
+        let was_silent =
+            self.leg.is_silent() && !stream.may_be_queued() && stream.load.target.member().usable;
         if !self.cursor.may_be_midway() || was_silent {
             return Err(Ending::Drained);
         }

@@ -75,6 +75,10 @@ impl Stream {
         }
     }
 
+    pub fn may_be_queued(&self) -> bool {
+        self.body.may_be_queued()
+    }
+
     /// Makes `item` the next again.
     pub fn put_back(&mut self, item: Item) {
         self.peeked = Some(Box::new(item));
