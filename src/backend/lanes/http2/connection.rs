@@ -1,47 +1,29 @@
-//! A pool of HTTP/2 connections that grows before it is full.
-//!
-//! h2 would queue requests beyond the backend's stream limit without bound, and behind watches that
-//! can take minutes. So the pool counts streams itself.
+//! One HTTP/2 connection to a backend, and the count of its streams.
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use h2::client::SendRequest;
 use h2::{Ping, PingPong, Reason};
 use http::Request;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use super::dialer::{Credential, Dialer};
-use super::exchange::{Answered, Failure};
-use super::tuning::Tuning;
 use crate::backend::dial::BackendStream;
+use crate::backend::lanes::exchange::{Answered, Failure};
+use crate::backend::lanes::tuning::Tuning;
 use crate::backend::{Backend, DialError};
 use crate::body::{Sink, Source};
 use crate::telemetry::Gauged;
-use crate::wire::{BUSY_ROUND, Cork, Corked, Frames, Helpings};
-
-pub struct Http2Pool {
-    dialer: Rc<Dialer>,
-    credential: Credential,
-    tuning: Tuning,
-    /// Streams go to the first with room, so that later ones fall idle and close.
-    connections: RefCell<Vec<Rc<Connection>>>,
-    dialing: Cell<bool>,
-    /// Served in order, so that a crowd is not woken again and again for each connection.
-    waiting: RefCell<VecDeque<oneshot::Sender<Result<Slot, DialError>>>>,
-    /// Goes up with each `retire_all`, to catch a connection that was being dialled at the time.
-    generation: Cell<u64>,
-}
+use crate::wire::{Cork, Corked, Frames, Helpings};
 
 #[derive(Debug)]
-struct Connection {
+pub(super) struct Connection {
     sender: RefCell<SendRequest<Bytes>>,
     streams: Cell<usize>,
     /// Slots taken since the connection's task last ran.
@@ -63,152 +45,17 @@ struct Connection {
 pub struct Slot {
     connection: Rc<Connection>,
     /// In the burst that it was taken in.
-    place: u8,
+    pub(super) place: u8,
     /// Whether a request has been sent and its answer has not begun.
-    pub(super) awaiting: bool,
+    pub(in crate::backend::lanes) awaiting: bool,
 }
 
-struct Driver {
+pub(super) struct Driver {
     h2: h2::client::Connection<Corked<BackendStream>, Bytes>,
     cork: Cork<BackendStream>,
 }
 
-impl Http2Pool {
-    pub fn new(dialer: Rc<Dialer>, credential: Credential, tuning: Tuning) -> Rc<Self> {
-        Rc::new(Self {
-            dialer,
-            credential,
-            tuning,
-            connections: RefCell::default(),
-            dialing: Cell::new(false),
-            waiting: RefCell::default(),
-            generation: Cell::new(0),
-        })
-    }
-
-    /// Waits only for dials, which have a timeout, and for a few of the worker's rounds.
-    pub async fn slot(self: &Rc<Self>) -> Result<Slot, DialError> {
-        loop {
-            let slot = match self.free_slot() {
-                Some(slot) => slot,
-                None => {
-                    let (sender, slot) = oneshot::channel();
-                    self.waiting.borrow_mut().push_back(sender);
-                    self.grow();
-                    slot.await.unwrap_or(Err(DialError::Refused))?
-                }
-            };
-            let generation = self.generation.get();
-            let_others_run(usize::from(slot.place) / self.tuning.opened_at_once).await;
-            if self.generation.get() == generation {
-                return Ok(slot);
-            }
-        }
-    }
-
-    pub fn retire_all(&self) {
-        self.generation.update(|generation| generation + 1);
-        self.connections.take().iter().for_each(|connection| connection.retire());
-    }
-
-    fn free_slot(self: &Rc<Self>) -> Option<Slot> {
-        let connections = self.connections.borrow();
-        let mut with_room = connections.iter().filter(|connection| connection.room() > 0);
-        let slot = Slot::take(with_room.next()?);
-        if slot.connection.room() <= slot.connection.limit.get() / 20 && with_room.next().is_none() {
-            self.grow();
-        }
-        Some(slot)
-    }
-
-    /// The task ends with its connection, and that ends once the pool has let go of it.
-    fn grow(self: &Rc<Self>) {
-        if !self.dialing.replace(true) {
-            let generation = self.generation.get();
-            tokio::task::spawn_local(run(
-                Rc::downgrade(self),
-                self.dialer.clone(),
-                self.credential,
-                self.tuning,
-                generation,
-            ));
-        }
-    }
-
-    fn finish_dial(self: &Rc<Self>, outcome: Result<(), DialError>) {
-        self.connections.borrow_mut().retain(|connection| !connection.retired.get());
-        self.dialing.set(false);
-        let mut waiting = self.waiting.borrow_mut();
-        while let Some(waiter) = waiting.pop_front() {
-            match (waiter.is_closed(), &outcome) {
-                (true, _) => {}
-                _ if let Some(slot) = self.free_slot() => drop(waiter.send(Ok(slot))),
-                (_, Err(error)) => drop(waiter.send(Err(error.clone()))),
-                (_, Ok(())) => {
-                    waiting.push_front(waiter);
-                    return self.grow();
-                }
-            }
-        }
-    }
-}
-
-impl Drop for Http2Pool {
-    fn drop(&mut self) {
-        self.retire_all();
-    }
-}
-
-async fn let_others_run(rounds: usize) {
-    for _ in 0..rounds {
-        let start = Instant::now();
-        tokio::task::yield_now().await;
-        if start.elapsed() > BUSY_ROUND {
-            return;
-        }
-    }
-}
-
-async fn run(
-    pool: Weak<Http2Pool>,
-    dialer: Rc<Dialer>,
-    credential: Credential,
-    tuning: Tuning,
-    generation: u64,
-) {
-    let dialed = Box::pin(dialer.connect(
-        credential,
-        |tls| &tls.http2,
-        async |stream| handshake(stream, tuning).await,
-    ))
-    .await;
-    let Some(owner) = pool.upgrade() else { return };
-    let (connection, mut driver, pings) = match dialed {
-        Ok(_) if owner.generation.get() != generation => return owner.finish_dial(Ok(())),
-        Ok(dialed) => dialed,
-        Err(error) => return owner.finish_dial(Err(error)),
-    };
-    owner.connections.borrow_mut().push(connection.clone());
-    owner.finish_dial(Ok(()));
-    drop(owner);
-
-    let backend = &dialer.backend;
-    let _counted = Gauged::new(&backend.metrics.connections);
-    tokio::select! {
-        biased;
-        () = poll_fn(|cx| connection.poll_driver(&mut driver, backend, cx)) => {}
-        () = connection.done.notified() => {}
-        () = connection.keep_alive(pings) => {}
-    }
-    if !connection.retired.replace(true) {
-        backend.probe_now.notify_one();
-    }
-    if let Some(pool) = pool.upgrade() {
-        pool.connections.borrow_mut().retain(|connection| !connection.retired.get());
-    }
-}
-
-async fn handshake(
+pub(super) async fn handshake(
     stream: BackendStream,
     tuning: Tuning,
 ) -> Result<(Rc<Connection>, Driver, PingPong), DialError> {
@@ -258,11 +105,33 @@ async fn handshake(
 }
 
 impl Connection {
-    fn room(&self) -> usize {
+    /// Ends with the connection, or once that is retired and has no stream.
+    pub(super) async fn run(&self, driver: &mut Driver, pings: PingPong, backend: &Backend) {
+        let _counted = Gauged::new(&backend.metrics.connections);
+        tokio::select! {
+            biased;
+            () = poll_fn(|cx| self.poll_driver(driver, backend, cx)) => {}
+            () = self.done.notified() => {}
+            () = self.keep_alive(pings) => {}
+        }
+        if !self.retired.replace(true) {
+            backend.probe_now.notify_one();
+        }
+    }
+
+    pub(super) fn is_retired(&self) -> bool {
+        self.retired.get()
+    }
+
+    pub(super) fn is_nearly_full(&self) -> bool {
+        self.room() <= self.limit.get() / 20
+    }
+
+    pub(super) fn room(&self) -> usize {
         if self.retired.get() { 0 } else { self.limit.get().saturating_sub(self.streams.get()) }
     }
 
-    fn retire(&self) {
+    pub(super) fn retire(&self) {
         self.retired.set(true);
         if self.streams.get() == 0 {
             self.done.notify_one();
@@ -306,18 +175,18 @@ impl Connection {
 }
 
 impl Slot {
-    fn take(connection: &Rc<Connection>) -> Self {
+    pub(super) fn take(connection: &Rc<Connection>) -> Self {
         connection.streams.update(|streams| streams + 1);
         connection.used_lately.set(true);
         let place = connection.burst.replace(connection.burst.get().saturating_add(1));
         Self { connection: connection.clone(), place, awaiting: false }
     }
 
-    pub(super) fn is_behind(&self) -> bool {
+    pub(in crate::backend::lanes) fn is_behind(&self) -> bool {
         self.connection.behind.get()
     }
 
-    pub(super) fn send(
+    pub(in crate::backend::lanes) fn send(
         &self,
         request: Request<()>,
         without_body: bool,
