@@ -15,10 +15,15 @@ impl<K: Eq + Hash, V, const MOST: usize> Recent<K, V, MOST> {
     }
 
     pub fn insert(&mut self, key: K, value: V) {
-        if self.newer.len() >= MOST {
+        if self.is_full() {
             self.age();
         }
         self.newer.insert(key, value);
+    }
+
+    /// Whether the next insertion would age it.
+    pub fn is_full(&self) -> bool {
+        self.newer.len() >= MOST
     }
 
     /// Drops the older generation.

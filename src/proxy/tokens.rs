@@ -10,7 +10,7 @@ use crate::balance::allowance::Allowance;
 use crate::identity::TokenHash;
 
 pub struct Tokens {
-    seen: Recent<(TokenHash, BackendId), (Standing, Instant), 32_768>,
+    seen: Recent<(TokenHash, BackendId), (Standing, Instant), MOST_ENTRIES>,
     aged: Instant,
     /// When each backend was last reported for rejecting a token that another accepted.
     odd: HashMap<BackendId, Instant>,
@@ -36,7 +36,7 @@ impl Tokens {
     }
 
     pub fn note(&mut self, token: TokenHash, backend: BackendId, standing: Standing, now: Instant) {
-        if now - self.aged >= MEMORY {
+        if self.seen.is_full() || now - self.aged >= MEMORY {
             self.seen.age();
             self.aged = now;
         }
@@ -70,6 +70,7 @@ impl Tokens {
 /// Each answer renews it, so a token in steady use stays proven.
 const MEMORY: Duration = Duration::from_secs(60);
 const ODD_MEMORY: Duration = Duration::from_secs(3600);
+const MOST_ENTRIES: usize = 32_768;
 
 #[cfg(test)]
 mod tests {
@@ -83,5 +84,25 @@ mod tests {
         assert_eq!(tokens.standing(token, BackendId(1), now + MEMORY / 2), Standing::Accepted);
         assert_eq!(tokens.standing(token, BackendId(2), now), Standing::Unknown);
         assert_eq!(tokens.standing(token, BackendId(1), now + MEMORY), Standing::Unknown);
+    }
+
+    /// How many tokens are still known after so many are noted at once, and then one more a second later.
+    fn known_after_a_flood(count: usize, age: Duration) -> usize {
+        let start = Instant::now();
+        let (mut tokens, later) = (Tokens::new(start), start + age + Duration::from_secs(1));
+        let flood = || (0..count).map(|n| TokenHash::of(&n.to_string()));
+        flood().for_each(|token| tokens.note(token, BackendId(1), Standing::Rejected, start + age));
+        tokens.note(TokenHash::of("last"), BackendId(1), Standing::Rejected, later);
+        flood().filter(|token| tokens.standing(*token, BackendId(1), later) == Standing::Rejected).count() + 1
+    }
+
+    #[test]
+    fn a_flood_of_tokens_is_bounded() {
+        assert!(known_after_a_flood(5 * MOST_ENTRIES, Duration::ZERO) <= 2 * MOST_ENTRIES);
+    }
+
+    #[test]
+    fn a_generation_that_has_just_filled_up_is_not_dropped_for_its_age() {
+        assert_eq!(known_after_a_flood(MOST_ENTRIES + 1, MEMORY - Duration::from_secs(1)), MOST_ENTRIES + 2);
     }
 }
