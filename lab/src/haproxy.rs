@@ -16,8 +16,19 @@ pub struct HaProxy {
 impl HaProxy {
     /// In TCP mode, with `/readyz` checks.
     pub async fn start(sandbox: &Arc<Sandbox>, pki: &Pki, backends: &[SocketAddr]) -> Self {
+        Self::start_with(sandbox, pki, backends, "").await
+    }
+
+    /// `setting` is one more line for the backend's section.
+    pub async fn start_with(
+        sandbox: &Arc<Sandbox>,
+        pki: &Pki,
+        backends: &[SocketAddr],
+        setting: &str,
+    ) -> Self {
         let port = Port::reserve();
-        let config = sandbox.write("haproxy.cfg", Self::config(port.address(), backends));
+        let config = sandbox
+            .write("haproxy.cfg", format!("{}    {setting}\n", Self::config(port.address(), backends)));
         let process = sandbox
             .spawn("haproxy", sandbox.command(parts::program("haproxy", "haproxy")).arg("-f").arg(config));
         let dial = Dial::to(port.address(), pki);

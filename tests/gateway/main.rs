@@ -17,6 +17,7 @@ mod failover;
 mod goaway;
 mod health;
 mod identity;
+mod incidents;
 mod isolation;
 mod lifecycle;
 mod operating;

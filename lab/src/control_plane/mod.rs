@@ -3,7 +3,9 @@
 mod apiserver;
 mod components;
 mod etcd;
+mod kms;
 pub mod kubeadm;
+mod webhook;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -13,7 +15,9 @@ pub use apiserver::Apiserver;
 pub use components::Components;
 pub use etcd::Etcd;
 use futures_util::future::join_all;
+pub use kms::KmsPlugin;
 use serde_json::Value;
+pub use webhook::{Webhook, WebhookFault};
 
 use crate::client::{Client, Dial};
 use crate::parts;

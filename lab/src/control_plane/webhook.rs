@@ -1,0 +1,69 @@
+//! An admission webhook on the creation of every resource, and the ways in which it breaks a cluster.
+
+use base64::prelude::*;
+use serde_json::{Value, json};
+
+use super::ControlPlane;
+use crate::sim::{self, Sim};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WebhookFault {
+    Down,
+    Hangs,
+    Denies,
+}
+
+pub struct Webhook(Sim);
+
+const CONFIGURATIONS: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
+
+impl Webhook {
+    /// Returns when it stops creates on every apiserver.
+    pub async fn install(plane: &ControlPlane, fault: WebhookFault) -> Self {
+        let mut server = Sim::stopped(&plane.pki, true, move |seen| async move {
+            if fault == WebhookFault::Hangs {
+                std::future::pending::<()>().await;
+            }
+            let mut review: Value = serde_json::from_slice(&seen.body).unwrap();
+            review["response"] =
+                json!({"uid": review["request"]["uid"], "allowed": false, "status": {"code": 403}});
+            sim::json(200, &review)
+        });
+        if fault != WebhookFault::Down {
+            server.listen();
+        }
+        let webhook = json!({
+            "name": "all.lab.example",
+            "admissionReviewVersions": ["v1"],
+            "sideEffects": "None",
+            "timeoutSeconds": 30,
+            "clientConfig": {
+                "url": format!("https://{}/", server.address()),
+                "caBundle": BASE64_STANDARD.encode(plane.pki.ca.chain_pem()),
+            },
+            "rules": [{"operations": ["CREATE"], "apiGroups": ["*"], "apiVersions": ["*"], "resources": ["*/*"]}],
+        });
+        plane
+            .direct()
+            .create(CONFIGURATIONS, &json!({"metadata": {"name": "all"}, "webhooks": [webhook]}))
+            .await;
+        let (path, object) = (
+            "/api/v1/namespaces/default/configmaps?dryRun=All&timeout=1s",
+            json!({"metadata": {"name": "trial"}}),
+        );
+        for client in plane.servers.iter().map(super::Apiserver::client) {
+            crate::until("the webhook is in force", async || client.post(path, &object).await.status != 201)
+                .await;
+        }
+        Self(server)
+    }
+
+    /// The object whose deletion mends the cluster.
+    pub fn path(&self) -> String {
+        format!("{CONFIGURATIONS}/all")
+    }
+
+    pub fn calls(&self) -> usize {
+        self.0.count("POST")
+    }
+}

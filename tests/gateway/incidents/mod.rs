@@ -1,0 +1,65 @@
+//! The gateway must never do more harm than HAProxy does.
+//!
+//! Each row puts both in front of the same real apiservers, gives each the same clients, and causes a fault.
+//! A new fault is one row. `--nocapture` prints what the clients of each got.
+
+mod stage;
+mod workload;
+
+use lab::control_plane::WebhookFault::{Denies, Down, Hangs};
+
+use self::stage::Stage;
+use self::stage::Step::{self, *};
+use self::workload::Work::{self, *};
+use self::workload::Workload;
+
+macro_rules! incidents {
+    ($($name:ident: $before:expr, $during:expr, $work:expr;)*) => {
+        $(
+            #[tokio::test(flavor = "multi_thread")]
+            async fn $name() {
+                compare(stringify!($name), &$before, &$during, &$work).await;
+            }
+        )*
+    };
+}
+
+// A row has the steps that come before the clients' work, the steps that are taken during it, and the work
+// that the apiservers can still do.
+incidents! {
+    every_apiserver_answers_late: [], [DelayAll(3)], [CachedRead, Write, Event];
+    every_apiserver_answers_late_and_the_gateway_restarts: [DelayAll(3), RestartGateway], [], [CachedRead, Write];
+    a_herd_of_informers_overloads_the_apiservers: [], [Herd], [CachedRead, Write, Event];
+    the_kms_plugin_stops: [StopKms], [], [CachedRead, Write, Event];
+    the_kms_plugin_stops_and_the_gateway_restarts: [StopKms, RestartGateway], [], [CachedRead, Write];
+    two_etcds_freeze: [], [FreezeBothEtcds], [CachedRead];
+    etcd_freezes_and_the_apiservers_pause: [FreezeEtcd, Wait(4)], [PauseAll(4)], [CachedRead];
+    etcd_freezes_and_the_gateway_restarts: [FreezeEtcd, Wait(4), RestartGateway], [], [CachedRead];
+    etcd_freezes_with_no_free_seat_and_the_gateway_restarts: [FreezeEtcd, TakeAllSeats, RestartGateway], [], [CachedRead];
+    etcd_freezes_and_new_tokens_wait_for_it: [FreezeEtcd, HangNewTokens], [], [CachedRead];
+    a_webhook_is_down_and_the_gateway_restarts: [Webhook(Down), RestartGateway], [RemoveWebhook], [CachedRead, Write];
+    a_webhook_hangs_and_the_gateway_restarts: [Webhook(Hangs), RestartGateway], [RemoveWebhook], [CachedRead, Write];
+    a_webhook_denies: [Webhook(Denies), Wait(11)], [RemoveWebhook], [CachedRead, Write, Event];
+    one_apiserver_pauses: [], [PauseOne(5)], [CachedRead, Write, Event];
+    a_connection_of_reads_loses_its_packets: [], [DropConnection], [CachedRead];
+    a_connection_of_watches_loses_its_packets: [], [DropConnection], [Event];
+}
+
+async fn compare(name: &str, before: &[Step], during: &[Step], work: &[Work]) {
+    let mut stage = Stage::set(&[before, during].concat()).await;
+    let [gateway, haproxy] = stage.fronts();
+    let (gateway, haproxy) = tokio::join!(Workload::connect(gateway), Workload::connect(haproxy));
+    stage.take(before).await;
+
+    let direct = stage.plane.servers[1].client();
+    let (gateway, haproxy, ()) =
+        tokio::join!(gateway.run(work, &direct), haproxy.run(work, &direct), async {
+            tokio::time::sleep(workload::CALM).await;
+            stage.take(during).await;
+        });
+    println!("{name}\n  evenkeel: {gateway}\n  HAProxy:  {haproxy}");
+    // Nothing can be worse than HAProxy's result and pass this, and no row can pass because both fail.
+    assert!(gateway.failures.is_empty(), "evenkeel: {gateway}\nHAProxy: {haproxy}\n{:#?}", gateway.failures);
+    assert!(haproxy.served > 0 && gateway.served >= haproxy.served);
+    assert_eq!(stage.gateway.page("/readyz").await.0, 200, "keepalived would give the address up");
+}
