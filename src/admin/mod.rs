@@ -154,7 +154,7 @@ impl Admin {
             _ if self.draining.get() => Some("shutting down".into()),
             None => Some("waiting for the key files".into()),
             Some(roster) => {
-                (!roster.can_serve()).then(|| format!("no backend can serve: {}", roster.trouble()))
+                (!roster.may_serve()).then(|| format!("no backend can serve: {}", roster.trouble()))
             }
         }
     }

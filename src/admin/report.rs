@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::backend::{Condition, Member};
+use crate::backend::Member;
 use crate::telemetry::callers::TopCaller;
 use crate::tls::UnixSeconds;
 
@@ -77,12 +77,12 @@ pub struct Change {
 
 impl Health {
     pub fn of(member: &Member) -> Self {
-        let condition = member.condition.to_string();
+        let condition = member.describe();
         let (state, reason) = match (&member.pass, member.usable) {
             _ if member.drained => (State::Drained, condition),
             (_, false) => (State::Out, condition),
             (Err(why), true) => (State::Degraded, why.to_string()),
-            (Ok(_), true) if member.condition == Condition::Ready => (State::Ready, condition),
+            (Ok(_), true) if member.is_ready() => (State::Ready, condition),
             (Ok(_), true) => (State::Degraded, condition),
         };
         Self { state, reason }

@@ -16,6 +16,22 @@ pub fn passed_flow_control(headers: &HeaderMap) -> bool {
     headers.contains_key(FLOW_SCHEMA)
 }
 
+/// Whether an answer shows that the apiserver has authenticated the caller.
+///
+/// Go itself answers `OPTIONS *` and malformed requests, and adds no `Audit-Id`. The filters that come before
+/// authentication answer a CORS preflight with 204, and other requests with 400, 429 or 5xx.
+pub fn shows_authentication(status: StatusCode, headers: &HeaderMap) -> bool {
+    match status.as_u16() {
+        401 => false,
+        _ if passed_flow_control(headers) => true,
+        // The apiserver passes on a kubelet's 101 without its own headers.
+        101 => true,
+        204 => false,
+        200..=299 | 304 | 403..=422 => headers.contains_key(AUDIT_ID),
+        _ => false,
+    }
+}
+
 /// Whether a second apiserver wrote the answer: each one that it passes through adds an `Audit-Id`.
 pub fn is_aggregated(headers: &HeaderMap) -> bool {
     headers.get_all(AUDIT_ID).iter().nth(1).is_some()
@@ -64,6 +80,31 @@ mod tests {
             r#"admission webhook "w" denied the request: the server could not find the requested resource"#,
         ] {
             assert!(!says_no_such_api(status(message).to_json(None).as_bytes()));
+        }
+    }
+
+    #[test]
+    fn only_an_answer_from_behind_authentication_shows_it() {
+        let (by_go, by_a_filter, by_a_handler) = (&[][..], &[AUDIT_ID][..], &[AUDIT_ID, FLOW_SCHEMA][..]);
+        for (code, names, expected) in [
+            (200, by_go, false),
+            (417, by_go, false),
+            (204, by_a_filter, false),
+            (400, by_a_filter, false),
+            (429, by_a_filter, false),
+            (504, by_a_filter, false),
+            (401, by_a_handler, false),
+            (200, by_a_filter, true),
+            (403, by_a_filter, true),
+            (429, by_a_handler, true),
+            (500, by_a_handler, true),
+        ] {
+            let headers = names.iter().map(|name| (name.clone(), 1.into())).collect();
+            assert_eq!(
+                shows_authentication(code.try_into().unwrap(), &headers),
+                expected,
+                "{code} {names:?}"
+            );
         }
     }
 

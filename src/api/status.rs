@@ -39,6 +39,14 @@ impl Status {
         Version::parse(floor.strip_suffix(')')?.as_bytes())
     }
 
+    /// The user whom an authorizer has refused, from `pods "a" is forbidden: User "alice" cannot get ...`.
+    pub fn forbidden_user(&self) -> Option<&str> {
+        // An admission webhook's own words come after a colon.
+        let (_, rest) =
+            self.message.split_once(" is forbidden: User \"").filter(|(object, _)| !object.contains(": "))?;
+        Some(rest.split_once("\" cannot ")?.0)
+    }
+
     /// Members come in the apiserver's order, so that a 401 reads the same from either.
     pub fn to_json(&self, retry_after_seconds: Option<u32>) -> String {
         let details = retry_after_seconds.map(|s| format!(r#""details":{{"retryAfterSeconds":{s}}},"#));

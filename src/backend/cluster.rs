@@ -9,8 +9,7 @@ use std::time::Instant;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use super::health::{self, Condition};
-use super::{Backend, BackendId, Member, Roster};
+use super::{Backend, BackendId, Member, Roster, address, health};
 use crate::config::{BackendConfig, Config, Endpoint, MOST_BACKENDS};
 use crate::telemetry::Metrics;
 use crate::tls::Pki;
@@ -80,9 +79,7 @@ impl Cluster {
         let roster = self.board.published.borrow().clone();
         let (own, others): (Vec<_>, Vec<_>) =
             roster.members.iter().partition(|member| member.backend.config.endpoint == *endpoint);
-        let relieves = |other: &&Member| {
-            other.takes_anyone() && other.condition == Condition::Ready && other.removed.is_none()
-        };
+        let relieves = |other: &&Member| other.takes_anyone() && other.is_ready() && other.removed.is_none();
         if own.is_empty() {
             return Err(self.unknown(endpoint));
         } else if own.iter().any(|member| member.usable) && !others.iter().any(relieves) && !force {
@@ -124,9 +121,7 @@ impl Cluster {
         // The static list is the way to boot, and the way back if all that was discovered has gone.
         let mut backends = self.discovered.borrow().clone();
         // It may lead to any apiserver, so a drain alone must not bring it back.
-        let is_well = |member: &Member| {
-            member.takes_anyone() || (member.drained && member.condition == Condition::Ready)
-        };
+        let is_well = |member: &Member| member.is_serving() || (member.drained && member.is_ready());
         if !draft.members.iter().any(|member| is_well(member) && backends.contains(&member.backend.config)) {
             let unlisted =
                 |fixed: &&BackendConfig| backends.iter().all(|found| found.endpoint != fixed.endpoint);
@@ -147,6 +142,8 @@ impl Cluster {
                 let backend = Arc::new(Backend::new(wanted.clone(), &board.metrics));
                 let mut tasks = JoinSet::new();
                 tasks.spawn_local(health::keep_probing(board.clone(), backend.clone()));
+                tasks.spawn_local(health::keep_checking_liveness(board.clone(), backend.clone()));
+                tasks.spawn_local(address::keep_resolving(board.clone(), backend.clone()));
                 tasks.spawn_local(health::keep_vetting(board.clone(), backend.clone()));
                 board.probes.borrow_mut().insert(backend.id, tasks);
                 draft
@@ -187,6 +184,12 @@ impl Board {
         self.amend(backend, |member| member.clone())
     }
 
+    pub fn probe_others(&self, backend: &Backend) {
+        for other in self.draft.borrow().members.iter().filter(|other| other.backend.id != backend.id) {
+            other.backend.probe_now.notify_one();
+        }
+    }
+
     /// Workers see the change after the next `publish`.
     pub fn amend<T>(&self, backend: &Backend, change: impl FnOnce(&mut Member) -> T) -> Option<T> {
         self.draft.borrow_mut().members.iter_mut().find(|member| member.backend.id == backend.id).map(change)
@@ -211,16 +214,28 @@ impl Board {
             }
         }
         for member in &draft.members {
-            member.backend.metrics.ready.set((member.condition == Condition::Ready).into());
+            if let Some(earlier) = before.member(member.backend.id) {
+                report_change(earlier, member);
+            }
+            member.backend.metrics.ready.set(member.is_ready().into());
             member.backend.metrics.drained.set(member.drained.into());
             member.backend.metrics.front_proxy.set(member.pass.is_ok().into());
         }
-        let failing_open =
-            |roster: &Roster| roster.members.iter().any(|m| m.usable && m.condition != Condition::Ready);
-        if failing_open(&draft) && !failing_open(&before) {
+        if draft.is_failing_open() && !before.is_failing_open() {
             tracing::warn!("no backend is ready; serving from those that still answer");
         }
         self.published.send_replace(Arc::new(draft.clone()));
+    }
+}
+
+fn report_change(before: &Member, after: &Member) {
+    let backend = &*after.backend.name;
+    if after.is_silent() && !before.is_silent() {
+        tracing::warn!(backend, "backend does not answer");
+    }
+    if before.usable && !after.usable && !after.drained {
+        after.backend.metrics.ejections.inc();
+        tracing::warn!(backend, reason = after.describe().as_str(), "backend is out of use");
     }
 }
 
@@ -228,6 +243,7 @@ fn is_same(a: &Roster, b: &Roster) -> bool {
     let same_member = |(a, b): (&Member, &Member)| {
         (a.backend.id, &a.condition, a.usable, a.drained, a.marks_flow_control)
             == (b.backend.id, &b.condition, b.usable, b.drained, b.marks_flow_control)
+            && (a.abandon, a.is_silent()) == (b.abandon, b.is_silent())
             && a.pass.as_ref().map(Arc::as_ptr) == b.pass.as_ref().map(Arc::as_ptr)
     };
     Arc::ptr_eq(&a.config, &b.config)

@@ -7,6 +7,7 @@ use std::time::Duration;
 use rustls::{CertificateError, ClientConfig};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
+use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
@@ -21,6 +22,8 @@ pub enum DialError {
     Refused,
     #[error("it does not answer")]
     TimedOut,
+    #[error("it accepted a connection, and did not finish the handshake")]
+    HandshakeStalled,
     #[error("it cannot be reached: {0}")]
     Network(String),
     #[error("its connection broke: {0}")]
@@ -34,23 +37,53 @@ pub enum DialError {
     Local(String),
 }
 
-pub async fn dial(backend: &Backend, tls: Arc<ClientConfig>) -> Result<BackendStream, DialError> {
-    let endpoint = &backend.config.endpoint;
-    let socket = TcpStream::connect((endpoint.host.as_str(), endpoint.port)).await?;
+/// `connect_timeout` is for TCP, and for each address. The caller bounds the handshake.
+pub async fn dial(
+    backend: &Backend,
+    tls: Arc<ClientConfig>,
+    connect_timeout: Duration,
+) -> Result<BackendStream, DialError> {
+    let socket = connect(backend, connect_timeout).await?;
     socket.set_nodelay(true)?;
     // A silent tunnel has no other way to learn that its backend's host is gone.
     let keepalive =
         TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10));
     SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
-    TlsConnector::from(tls).connect(backend.config.server_name.clone(), ReadAhead::new(socket)).await.map_err(
-        |error| match error.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>()) {
+    let handshake =
+        TlsConnector::from(tls).connect(backend.config.server_name.clone(), ReadAhead::new(socket));
+    handshake.await.inspect(|_| backend.heartbeat.note_received()).map_err(|error| {
+        match error.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>()) {
             Some(error) => {
                 backend.metrics.tls_failures.inc();
                 DialError::Tls(explain(error))
             }
             None => error.into(),
-        },
-    )
+        }
+    })
+}
+
+async fn connect(backend: &Backend, limit: Duration) -> Result<TcpStream, DialError> {
+    let addresses = timeout(limit, backend.addresses.get(&backend.config.endpoint)).await;
+    let addresses = addresses.map_err(|_| DialError::Network("the resolver does not answer".into()))??;
+    let mut failure = DialError::TimedOut;
+    for address in addresses {
+        match timeout(limit, TcpStream::connect(address)).await {
+            Ok(Ok(socket)) => {
+                backend.addresses.prefer(address);
+                return Ok(socket);
+            }
+            Ok(Err(error)) => failure = error.into(),
+            Err(_) => {}
+        }
+    }
+    Err(failure)
+}
+
+impl DialError {
+    /// Whether the backend may be well, so that a request does better to try again than to fail.
+    pub fn is_delay(&self) -> bool {
+        matches!(self, Self::HandshakeStalled | Self::Crowded)
+    }
 }
 
 impl From<io::Error> for DialError {

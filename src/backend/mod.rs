@@ -3,6 +3,7 @@
 //! The control thread probes them and publishes a [`Roster`]. Each worker reads that, and reaches a
 //! backend through a [`Target`] of its own.
 
+mod address;
 mod caches;
 mod cluster;
 mod dial;
@@ -18,9 +19,9 @@ use tokio::sync::{Notify, watch};
 pub use caches::Listing;
 pub use cluster::{Cluster, DrainError};
 pub use dial::DialError;
-pub use health::{Condition, Failed, Line, NAMES_PATH, PROBE_HEADER, Pass, failed_checks, vet};
-pub use lanes::{Answer, Download, Failure, Outbound, Traffic};
-pub use roster::{Member, Roster};
+pub use health::{Abandon, Condition, Failed, Line, NAMES_PATH, PROBE_HEADER, Pass, failed_checks, vet};
+pub use lanes::{Answer, Download, Failure, Outbound, Traffic, holding_briefly};
+pub use roster::{Member, NoPass, Roster};
 pub use target::{Load, Target};
 
 use crate::balance::pick;
@@ -40,6 +41,8 @@ pub struct Backend {
     pub homed_load: AtomicU64,
     /// The requests other than watches that have been sent here.
     pub requests: AtomicU64,
+    addresses: address::Addresses,
+    heartbeat: health::Heartbeat,
     probe_now: Notify,
     vet_now: Notify,
     /// Whether the last check of the front-proxy lane left it open.
@@ -62,6 +65,8 @@ impl Backend {
             config,
             homed_load: AtomicU64::new(0),
             requests: AtomicU64::new(0),
+            addresses: address::Addresses::default(),
+            heartbeat: health::Heartbeat::default(),
             probe_now: Notify::new(),
             vet_now: Notify::new(),
             vetted: watch::Sender::new(false),

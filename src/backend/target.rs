@@ -10,7 +10,7 @@ use std::time::Instant;
 use tokio::sync::{Notify, Semaphore};
 
 use super::lanes::Lanes;
-use super::{Answer, Backend, DialError, Failure, Member, Outbound, Roster, Traffic};
+use super::{Abandon, Answer, Backend, DialError, Failure, Member, Outbound, Roster, Traffic};
 use crate::balance::allowance::Allowance;
 use crate::body::Upload;
 
@@ -20,8 +20,8 @@ pub struct Target {
     lanes: Lanes,
     in_flight: Cell<u64>,
     pub last_turn: Cell<u64>,
-    severed: Cell<bool>,
-    on_sever: Notify,
+    abandon: Cell<Abandon>,
+    on_abandon: Notify,
     /// Paces the watches that arrive here together: each takes a seat in the apiserver while it starts.
     pub resumes: Semaphore,
     pub refreshes: RefCell<Allowance>,
@@ -47,8 +47,8 @@ impl Target {
             lanes: Lanes::new(member.backend.clone(), roster),
             in_flight: Cell::new(0),
             last_turn: Cell::new(0),
-            severed: Cell::new(false),
-            on_sever: Notify::new(),
+            abandon: Cell::default(),
+            on_abandon: Notify::new(),
             resumes: Semaphore::new(MOST_RESUMES),
             refreshes: RefCell::new(Allowance::new(10, 1, Instant::now())),
         })
@@ -67,9 +67,9 @@ impl Target {
         self.lanes.update(roster, member);
         let per_worker = roster.config.watches.refresh_rate.div_ceil(roster.config.workers as u32);
         self.refreshes.borrow_mut().set_rate(per_worker);
-        self.severed.set(member.is_some_and(|member| !member.usable && member.condition.is_stuck()));
-        if self.severed.get() {
-            self.on_sever.notify_waiters();
+        self.abandon.set(member.map_or(Abandon::Nothing, |member| member.abandon));
+        if self.abandon.get() != Abandon::Nothing {
+            self.on_abandon.notify_waiters();
         }
     }
 
@@ -81,26 +81,36 @@ impl Target {
         self.in_flight.get()
     }
 
-    /// Waits as long as the backend takes, unless it is taken out as stuck.
+    /// Waits as long as the backend takes, unless the backend's requests are abandoned up to `give_up_at`.
     pub async fn send(
         &self,
         outbound: Outbound,
         traffic: Traffic,
         upload: &mut Upload,
+        give_up_at: Abandon,
     ) -> Result<Answer, Failure> {
         let unsent = || Failure::Unreachable(Box::new(DialError::TimedOut));
-        let (link, request) =
-            self.unless_severed(pin!(self.lanes.link(outbound, traffic))).await.ok_or_else(unsent)??;
-        self.unless_severed(pin!(link.exchange(request, upload))).await.ok_or(Failure::Lost)?
+        let linked =
+            self.unless_abandoned(Abandon::Repeatable, pin!(self.lanes.link(outbound, traffic))).await;
+        let (link, request) = linked.ok_or_else(unsent)??;
+        self.unless_abandoned(give_up_at, pin!(link.exchange(request, upload))).await.ok_or(Failure::Lost)?
     }
 
     /// `work` comes pinned, or the task would hold room for it twice.
-    pub async fn unless_severed<T>(&self, work: Pin<&mut impl Future<Output = T>>) -> Option<T> {
+    pub async fn unless_abandoned<T>(
+        &self,
+        give_up_at: Abandon,
+        work: Pin<&mut impl Future<Output = T>>,
+    ) -> Option<T> {
+        let abandoned = async {
+            while self.abandon.get() < give_up_at {
+                self.on_abandon.notified().await;
+            }
+        };
         tokio::select! {
             biased;
             done = work => Some(done),
-            () = self.on_sever.notified(), if !self.severed.get() => None,
-            () = std::future::ready(()), if self.severed.get() => None,
+            () = abandoned => None,
         }
     }
 }

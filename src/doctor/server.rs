@@ -43,7 +43,8 @@ impl Server {
     }
 
     pub async fn open(&self, tls: &Arc<ClientConfig>) -> Result<Line, DialError> {
-        let line = timeout(self.dial_timeout, Line::open(&self.backend, tls.clone())).await;
+        let line =
+            timeout(self.dial_timeout, Line::open(&self.backend, tls.clone(), self.dial_timeout)).await;
         line.unwrap_or(Err(DialError::TimedOut))
     }
 

@@ -17,7 +17,7 @@ use super::finding::{AFTER_THE_REST, Check, Finding, fault_and_remedy};
 use super::server::Server;
 use crate::backend::{Failed, NAMES_PATH, vet};
 use crate::config::Config;
-use crate::identity::{StripList, User};
+use crate::identity::User;
 use crate::setup::certificates::{Authority, certificates};
 use crate::tls::{Authorities, ChainError, pem, unix_now};
 
@@ -25,15 +25,17 @@ pub async fn acceptance(config: &Config, servers: &mut [Server]) -> Vec<Finding>
     let (mut check, path) = (Check::new("front-proxy"), &config.pki.front_proxy_cert.path);
     let verdicts = join_all(servers.iter().map(async |server| match server.unreadable {
         Some(why) => Err(Failed::Inconclusive(why.into())),
-        None => vet(&server.backend, &config.identity, &server.pki, &StripList::default()).await.map(drop),
+        None => vet(&server.backend, config, &server.pki, None).await.map(drop),
     }));
     let mut rejected = false;
     for (verdict, server) in verdicts.await.into_iter().zip(servers.iter_mut()) {
         match verdict {
             Ok(()) => {}
-            Err(Failed::Inconclusive(why)) => check.not_made(server.name(), why, AFTER_THE_REST),
+            Err(Failed::Inconclusive(why) | Failed::Unanswered(why)) => {
+                check.not_made(server.name(), why, AFTER_THE_REST)
+            }
             Err(Failed::Rejected(why)) => {
-                let (fault, remedy) = fault_and_remedy(&why, "restore that role's binding");
+                let (fault, remedy) = fault_and_remedy(&why, "check its --requestheader-* flags");
                 check.error(server.name(), format!("{fault} ({})", path.display()), remedy);
                 (server.unreadable, rejected) = (Some("it does not accept the front proxy"), true);
             }

@@ -1,7 +1,8 @@
 //! Writes a user into a request's headers.
 
-use http::{HeaderName, Request, header};
+use http::{HeaderName, HeaderValue, Request, header};
 
+use super::usual_headers::is_usual;
 use super::{StripList, User};
 use crate::api::version::Release;
 use crate::config;
@@ -20,10 +21,21 @@ pub struct Dialect {
 /// A request that names a verified user and nobody else. A connection that carries the front-proxy
 /// certificate takes nothing but this.
 #[derive(Debug)]
-pub struct Asserted(Request<()>);
+pub struct Asserted {
+    request: Request<()>,
+    withheld: Option<Box<Withheld>>,
+}
+
+/// A client's unusual headers. An apiserver might take one for part of an identity, so they stay out of the
+/// request until a probe has shown that it does not.
+#[derive(Debug)]
+struct Withheld {
+    headers: http::HeaderMap,
+    /// The header that names the user, which a probe needs.
+    user_header: HeaderName,
+}
 
 impl Dialect {
-    /// `strip` has to hold every name that the backend trusts before a client's request is asserted.
     pub fn new(identity: &config::Identity, release: Option<Release>, strip: StripList) -> Self {
         let credential_id = format!("{}authentication.kubernetes.io%2fcredential-id", identity.extra_prefix);
         Self {
@@ -46,6 +58,7 @@ impl Dialect {
     pub fn assert(&self, user: &User, mut request: Request<()>) -> Asserted {
         let headers = request.headers_mut();
         self.strip.apply(headers);
+        let withheld = headers.keys().any(|name| !is_usual(name)).then(|| self.withhold_unusual(headers));
         // A certificate beats a token, and must still do so if the backend rejects the gateway's.
         headers.remove(header::AUTHORIZATION);
         headers.insert(&self.user, user.name.clone());
@@ -57,12 +70,46 @@ impl Dialect {
                 headers.insert(name, value.clone());
             }
         }
-        Asserted(request)
+        Asserted { request, withheld }
+    }
+
+    fn withhold_unusual(&self, headers: &mut http::HeaderMap) -> Box<Withheld> {
+        let unusual = headers.iter().filter(|(name, _)| !is_usual(name));
+        let unusual: http::HeaderMap = unusual.map(|(name, value)| (name.clone(), value.clone())).collect();
+        for name in unusual.keys() {
+            headers.remove(name);
+        }
+        Box::new(Withheld { headers: unusual, user_header: self.user.clone() })
     }
 }
 
 impl Asserted {
+    /// The request without the headers that were withheld.
     pub fn into_request(self) -> Request<()> {
-        self.0
+        self.request
+    }
+
+    pub fn into_request_with(mut self, is_harmless: impl Fn(&HeaderName) -> bool) -> Request<()> {
+        let withheld = self.withheld.iter().flat_map(|withheld| &withheld.headers);
+        for (name, value) in withheld.filter(|(name, _)| is_harmless(name)) {
+            self.request.headers_mut().append(name, value.clone());
+        }
+        self.request
+    }
+
+    pub fn withheld(&self) -> impl Iterator<Item = &HeaderName> {
+        self.withheld.iter().flat_map(|withheld| withheld.headers.keys())
+    }
+
+    /// Makes `probe` a call of the gateway's own user that tries withheld headers with values of the gateway's
+    /// choice. `None` if nothing was withheld.
+    pub fn header_probe(
+        &self,
+        mut probe: Request<()>,
+        markers: impl Iterator<Item = (HeaderName, HeaderValue)>,
+    ) -> Option<Request<()>> {
+        probe.headers_mut().extend(markers);
+        probe.headers_mut().insert(&self.withheld.as_ref()?.user_header, User::gateway().name);
+        Some(probe)
     }
 }

@@ -6,6 +6,7 @@ mod strip;
 mod subject;
 mod token;
 mod user;
+mod usual_headers;
 
 use std::rc::Rc;
 

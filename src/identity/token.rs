@@ -13,14 +13,19 @@ use crate::api::call::asks_to_upgrade;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TokenHash(u64);
 
+static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+
 impl TokenHash {
     /// `None` where the apiserver would see no token, as in `Basic ...` or two blanks after `Bearer`.
     pub fn find(headers: &HeaderMap) -> Option<Self> {
-        bearer(headers, Self::of).or_else(|| subprotocol(headers))
+        match (bearer(headers, Self::of), subprotocol(headers)) {
+            // An answer does not say which of two tokens was accepted, so it must prove neither by itself.
+            (Some(first), Some(second)) => Some(Self(KEY.hash_one((first, second)))),
+            (first, second) => first.or(second),
+        }
     }
 
     pub fn of(token: &str) -> Self {
-        static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         Self(KEY.hash_one(token))
     }
 }

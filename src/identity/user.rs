@@ -39,7 +39,7 @@ impl User {
         }
     }
 
-    /// For the one read that no ordinary user may make: which headers a backend trusts.
+    /// For the reads of a backend's release and of the headers that it trusts, which must not wait for a seat.
     pub fn gateway_as_admin() -> Self {
         Self { groups: vec![HeaderValue::from_static("system:masters")], ..Self::gateway() }
     }

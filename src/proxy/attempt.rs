@@ -7,11 +7,11 @@ use http::{Request, StatusCode};
 use tokio::time::timeout;
 
 use super::head::remove_hop_by_hop;
-use super::held::Held;
 use super::tokens::Standing;
 use super::{Call, Proxy};
+use crate::api::answer::shows_authentication;
 use crate::api::call::Kind;
-use crate::backend::{Answer, DialError, Failure, Outbound, Target, Traffic};
+use crate::backend::{Abandon, Answer, DialError, Failure, Outbound, Target, Traffic, holding_briefly};
 use crate::body::Upload;
 use crate::identity::{Caller, TokenHash};
 
@@ -26,17 +26,9 @@ impl Proxy {
     ) -> Result<Answer, Failure> {
         let mut answer = match &call.caller {
             Caller::Certificate(user) => {
-                let pass = target
-                    .member()
-                    .pass
-                    .clone()
-                    .map_err(|_| Failure::Unreachable(Box::new(DialError::Refused)))?;
-                if !target.member().has_published_its_headers() {
-                    Box::pin(self.drop_trusted_headers(target, &pass, &mut request)).await;
-                }
-                target
-                    .send(Outbound::FrontProxy(pass.dialect.assert(user, request)), traffic(call), upload)
-                    .await?
+                let pass = target.member().pass.clone().map_err(|_| DialError::Refused)?;
+                let outbound = Outbound::FrontProxy(pass.dialect.assert(user, request));
+                target.send(outbound, traffic(call), upload, call.given_up_at()).await?
             }
             Caller::Token(_) | Caller::Anonymous => {
                 self.view().strip.apply(request.headers_mut());
@@ -51,7 +43,7 @@ impl Proxy {
         Ok(answer)
     }
 
-    /// A short call on the caller's behalf, whose answer is for the gateway.
+    /// A short call on the caller's behalf, whose answer is for the gateway. The caller sets the deadline.
     pub(super) async fn errand(
         &self,
         target: &Target,
@@ -60,27 +52,28 @@ impl Proxy {
     ) -> Option<(StatusCode, Bytes)> {
         let fetch = async {
             let mut answer = self.attempt(target, call, request, &mut Upload::none()).await.ok()?;
-            Some((answer.head.status, Held::beginning(&mut answer.body).await?))
+            Some((answer.head.status, answer.body.read_start().await?))
         };
-        timeout(ERRAND_TIMEOUT, Box::pin(fetch)).await.ok()?
+        Box::pin(fetch).await
     }
 
     /// Asks the backend whether it knows the call's token, with a call that does nothing else.
     pub(super) async fn try_token(&self, target: &Target, call: &Call, token: TokenHash) -> Standing {
-        let Some(mut request) = call.head.errand("/version", "application/json") else {
+        // Priority and Fairness never queues this path, and without that check it needs no etcd.
+        let Some(mut request) = call.head.errand("/livez?exclude=etcd", "*/*") else {
             return Standing::Unknown;
         };
         self.view().strip.apply(request.headers_mut());
         let ask = async {
-            let mut answer =
-                target.send(Outbound::Unproven(request), traffic(call), &mut Upload::none()).await.ok()?;
+            let (outbound, upload) = (Outbound::Unproven(request), &mut Upload::none());
+            let mut answer = target.send(outbound, traffic(call), upload, Abandon::Repeatable).await.ok()?;
             // Reading it to the end keeps the connection usable.
-            Held::beginning(&mut answer.body).await;
-            Some(answer.head.status)
+            answer.body.read_start().await;
+            Some(answer.head)
         };
-        let standing = match timeout(ERRAND_TIMEOUT, Box::pin(ask)).await {
-            Ok(Some(StatusCode::UNAUTHORIZED)) => Standing::Rejected,
-            Ok(Some(status)) if shows_acceptance(status) => Standing::Accepted,
+        let standing = match timeout(TOKEN_TRIAL_TIMEOUT, Box::pin(ask)).await {
+            Ok(Some(head)) if head.status == StatusCode::UNAUTHORIZED => Standing::Rejected,
+            Ok(Some(head)) if shows_authentication(head.status, &head.headers) => Standing::Accepted,
             _ => return Standing::Unknown,
         };
         self.tokens.borrow_mut().note(token, target.backend.id, standing, Instant::now());
@@ -100,8 +93,8 @@ impl Proxy {
         let (mut standing, mut turn) = (known(), None);
         if standing != Some(Standing::Accepted) {
             // The wait is for this client's own earlier calls, one of which may prove the token.
-            let crowded = |_| Failure::Unreachable(Box::new(DialError::Crowded));
-            turn = timeout(SLOW_UPLOAD, call.client.unproven_turns.acquire()).await.map_err(crowded)?.ok();
+            let waited = timeout(SLOW_UPLOAD, call.client.unproven_turns.acquire()).await;
+            turn = waited.map_err(|_| DialError::Crowded)?.ok();
             standing = known();
         }
         if standing != Some(Standing::Accepted) && !upload.is_whole() {
@@ -112,18 +105,19 @@ impl Proxy {
         if let (Some(token), Some(Standing::Unknown), true) = (token, standing, lasts) {
             standing = Some(self.try_token(target, call, token).await);
         }
+        let (traffic, given_up_at) = (traffic(call), call.given_up_at());
         let answer = if standing == Some(Standing::Accepted) {
             drop(turn);
-            target.send(Outbound::Proven(request), traffic(call), upload).await?
+            target.send(Outbound::Proven(request), traffic, upload, given_up_at).await?
         } else if upload.is_whole() {
-            target.send(Outbound::Unproven(request), traffic(call), upload).await?
+            let sent = target.send(Outbound::Unproven(request), traffic, upload, given_up_at);
+            Box::pin(holding_briefly(turn, sent)).await?
         } else {
-            let sent =
-                timeout(SLOW_UPLOAD, target.send(Outbound::UnprovenAndSlow(request), traffic(call), upload));
-            sent.await.map_err(|_| Failure::Abandoned)??
+            let sent = target.send(Outbound::UnprovenAndSlow(request), traffic, upload, given_up_at);
+            timeout(SLOW_UPLOAD, sent).await.map_err(|_| Failure::Abandoned)??
         };
         let seen = match answer.head.status {
-            status if shows_acceptance(status) => Some(Standing::Accepted),
+            status if shows_authentication(status, &answer.head.headers) => Some(Standing::Accepted),
             // Whose 401 it is gets decided later. Until then the token stays off shared connections.
             StatusCode::UNAUTHORIZED if standing == Some(Standing::Accepted) => Some(Standing::Unknown),
             _ => None,
@@ -144,14 +138,21 @@ fn traffic(call: &Call) -> Traffic {
     }
 }
 
-/// A bad token gets no further than a 401. A 400, 429 or 5xx can come before authentication.
-pub(super) fn shows_acceptance(status: StatusCode) -> bool {
-    matches!(status.as_u16(), 101 | 200..=299 | 304 | 403..=422)
+impl Call {
+    /// Whether running it twice does no harm.
+    pub(super) fn is_repeatable(&self) -> bool {
+        self.api.is_read() || self.api.is_log()
+    }
+
+    /// A call that cannot be sent elsewhere loses nothing by waiting for its backend.
+    pub(super) fn given_up_at(&self) -> Abandon {
+        if self.is_repeatable() { Abandon::Repeatable } else { Abandon::Everything }
+    }
 }
 
 /// A body that was sent with its head is here by then.
 const GATHER: Duration = Duration::from_millis(100);
 /// The apiserver's own request timeout, which it does not apply to a request that it is about to reject.
 const SLOW_UPLOAD: Duration = Duration::from_secs(60);
-/// Priority and Fairness can queue a call for 15 s.
-const ERRAND_TIMEOUT: Duration = Duration::from_secs(20);
+/// A trial is slow only where authentication is, as with a token webhook, and then the call itself would be too.
+const TOKEN_TRIAL_TIMEOUT: Duration = Duration::from_secs(20);

@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
-use http::{HeaderValue, StatusCode, header};
+use http::{HeaderValue, header, response};
 
-use super::attempt::shows_acceptance;
 use super::{Call, Proxy};
+use crate::api::answer::shows_authentication;
 use crate::api::call::Kind;
 use crate::identity::{Caller, TokenHash, claimed_service_account};
 use crate::telemetry::callers::Account;
@@ -26,13 +26,14 @@ enum Proof {
 }
 
 impl Proxy {
-    /// `status` is an apiserver's. The gateway's own answers say nothing about a token.
-    pub(super) fn attribute(&self, call: &Call, status: Option<StatusCode>) {
+    /// `answer` is an apiserver's. The gateway's own answers say nothing about a token.
+    pub(super) fn attribute(&self, call: &Call, answer: Option<&response::Parts>) {
+        let is_authenticated = |head: &response::Parts| shows_authentication(head.status, &head.headers);
         let proof = match call.caller {
             Caller::Certificate(_) => Proof::Certificate,
             // An upgrade can carry two tokens, and its answer does not say which was accepted.
             Caller::Token(token)
-                if call.api.kind != Kind::Upgrade && status.is_some_and(shows_acceptance) =>
+                if call.api.kind != Kind::Upgrade && answer.is_some_and(is_authenticated) =>
             {
                 Proof::AcceptedToken(token)
             }

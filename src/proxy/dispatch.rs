@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use http::{Request, StatusCode, header, response};
 
-use super::attempt::shows_acceptance;
 use super::held::{Held, MOST_HELD};
 use super::route::Wish;
 use super::tokens::Standing;
@@ -18,9 +17,10 @@ use super::{Call, Proxy, Refusal};
 use crate::api::answer;
 use crate::api::call::Kind;
 use crate::api::version::Version;
-use crate::backend::{Answer, Backend, BackendId, Download, Failure, Load};
+use crate::backend::{Answer, Backend, BackendId, Condition, Download, Failure, Load, Member, NoPass};
 use crate::balance::allowance::Allowance;
 use crate::body::Upload;
+use crate::identity::Caller;
 
 /// An answer on its way to the client.
 pub struct Delivery {
@@ -35,6 +35,10 @@ pub struct Delivery {
 #[derive(Default)]
 struct Setbacks {
     tried: Vec<BackendId>,
+    /// Those of `tried` that were only slow to give a connection.
+    delayed: Vec<BackendId>,
+    /// When the request stops waiting for a backend. It is set at the first wait.
+    deadline: Option<tokio::time::Instant>,
     refusals: u32,
     rejected_token: Vec<Arc<Backend>>,
     /// What the client gets if no other backend does better.
@@ -58,7 +62,14 @@ impl Proxy {
     ) -> Result<Delivery, Refusal> {
         let mut setbacks = Setbacks::default();
         let mut replaying = None;
-        while let Some(load) = self.route(call, Wish { not: &setbacks.tried, cursor, rebalancing: false }) {
+        loop {
+            let Some(load) = self.route(call, Wish { not: &setbacks.tried, cursor, rebalancing: false })
+            else {
+                match Box::pin(self.wait_for_backend(call, &mut setbacks)).await {
+                    true => continue,
+                    false => break,
+                }
+            };
             if let Some(reason) = replaying {
                 self.shared.metrics.replays.with_label_values(&[reason]).inc();
             }
@@ -86,6 +97,29 @@ impl Proxy {
             .map_or_else(|| Err(Refusal::Unavailable(self.roster().trouble())), |outcome| *outcome)
     }
 
+    /// With no backend left to try, the request waits for one that is only slow, as it would on a direct
+    /// connection. Returns whether to look again.
+    async fn wait_for_backend(&self, call: &Call, setbacks: &mut Setbacks) -> bool {
+        let now = tokio::time::Instant::now();
+        let deadline = *setbacks.deadline.get_or_insert(now + MAX_WAIT_FOR_BACKEND);
+        if now >= deadline || matches!(setbacks.outcome.as_deref(), Some(Ok(_))) {
+            return false;
+        }
+        if !setbacks.delayed.is_empty() {
+            let delayed = std::mem::take(&mut setbacks.delayed);
+            setbacks.tried.retain(|backend| !delayed.contains(backend));
+            return true;
+        }
+        let needs_pass = matches!(call.caller, Caller::Certificate(_));
+        let is_being_checked = |member: &Member| match (&member.condition, &member.pass) {
+            _ if member.drained || setbacks.tried.contains(&member.backend.id) => false,
+            (Condition::Unknown, _) => true,
+            (_, pass) => needs_pass && member.usable && matches!(pass, Err(NoPass::Pending)),
+        };
+        self.roster().members.iter().any(is_being_checked)
+            && tokio::time::timeout_at(deadline, self.roster_changed.notified()).await.is_ok()
+    }
+
     /// One attempt, up to the point where its answer can be judged.
     async fn deliver(
         &self,
@@ -105,7 +139,10 @@ impl Proxy {
         if verdict::needs_a_look(head.status) || is_worth_holding(call, &head) {
             let filled = load
                 .target
-                .unless_severed(pin!(tokio::time::timeout(LONGEST_HOLD, held.fill(&mut body, upload))))
+                .unless_abandoned(
+                    call.given_up_at(),
+                    pin!(tokio::time::timeout(LONGEST_HOLD, held.fill(&mut body, upload))),
+                )
                 .await;
             if matches!(filled, None | Some(Ok(Err(_)))) {
                 return Err(Failure::Lost);
@@ -115,7 +152,8 @@ impl Proxy {
     }
 
     fn accept(&self, delivery: Delivery, setbacks: &Setbacks) -> Delivery {
-        for odd in setbacks.rejected_token.iter().filter(|_| shows_acceptance(delivery.head.status)) {
+        let is_accepted = || answer::shows_authentication(delivery.head.status, &delivery.head.headers);
+        for odd in setbacks.rejected_token.iter().filter(|_| is_accepted()) {
             self.tokens.borrow_mut().disagreed(odd, &delivery.load.target.backend, Instant::now());
         }
         delivery
@@ -178,17 +216,17 @@ impl Proxy {
         if failure != Failure::Refused || setbacks.refusals >= MOST_REFUSALS {
             setbacks.tried.push(backend);
         }
+        if matches!(&failure, Failure::Unreachable(error) if error.is_delay()) {
+            setbacks.delayed.push(backend);
+        }
         let (refusal, reason) = match failure {
             Failure::Unreachable(error) => (Refusal::Unavailable(error.to_string()), Some("unreachable")),
             Failure::Refused => (Refusal::Unavailable("it refused the request".into()), Some("refused")),
             Failure::Abandoned => (Refusal::BadRequest("the request's body did not arrive"), None),
             Failure::Malformed => (Refusal::BadRequest("the apiserver found the request malformed"), None),
             Failure::Lost => {
-                let harmless = call.api.is_read() || call.api.is_log();
-                (
-                    Refusal::Lost,
-                    (harmless && self.read_replays.borrow_mut().take(Instant::now())).then_some("lost"),
-                )
+                let again = call.is_repeatable() && self.read_replays.borrow_mut().take(Instant::now());
+                (Refusal::Lost, again.then_some("lost"))
             }
         };
         if reason != Some("refused") || setbacks.refusals >= MOST_REFUSALS {
@@ -217,6 +255,8 @@ fn is_worth_holding(call: &Call, head: &response::Parts) -> bool {
 }
 
 const LONGEST_LOAD: Duration = Duration::from_secs(1);
+/// The apiserver's own request timeout.
+const MAX_WAIT_FOR_BACKEND: Duration = Duration::from_secs(60);
 const MOST_REFUSALS: u32 = 10;
 /// Longer than it takes to find a backend frozen. An answer that is slower than this is a stream.
 const LONGEST_HOLD: Duration = Duration::from_secs(5);

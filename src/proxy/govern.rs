@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 use http::{HeaderName, HeaderValue, Method, StatusCode, header};
 use tokio::time::timeout;
 
-use super::held::Held;
 use super::recent::Recent;
 use super::route::Wish;
 use super::{Call, Proxy, Refusal};
@@ -136,9 +135,7 @@ impl Proxy {
             let mut body = Upload::of(review::BODY);
             let attempt = self.attempt(&load.target, call, request.clone(), &mut body);
             let Ok(Ok(mut answer)) = timeout(LOOKUP / 3, attempt).await else { continue };
-            if let Some(user) =
-                Held::beginning(&mut answer.body).await.and_then(|body| review::user_info(&body))
-            {
+            if let Some(user) = answer.body.read_start().await.and_then(|body| review::user_info(&body)) {
                 let groups = items(&user["groups"]).filter_map(|group| Some(group.as_str()?.to_owned()));
                 return Some(Who { name: user["username"].as_str()?.into(), groups: groups.collect() });
             }

@@ -3,8 +3,6 @@
 use std::future::poll_fn;
 use std::rc::Rc;
 
-use bytes::Bytes;
-
 use crate::backend::Download;
 use crate::body::{Broken, Piece, Quota, Reservation, Upload};
 
@@ -40,18 +38,6 @@ impl Held {
 
     pub fn to_vec(&self) -> Vec<u8> {
         self.pieces.iter().flat_map(Piece::data).copied().collect()
-    }
-
-    /// As much of a body as the gateway's own calls ever need.
-    pub async fn beginning(body: &mut Download) -> Option<Bytes> {
-        let mut bytes = Vec::new();
-        loop {
-            let piece = poll_fn(|cx| body.poll_piece(cx)).await.ok()?;
-            bytes.extend_from_slice(piece.data());
-            if piece.is_end() || bytes.len() > MOST_HELD {
-                return Some(bytes.into());
-            }
-        }
     }
 }
 

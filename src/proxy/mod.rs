@@ -2,7 +2,6 @@
 
 mod attempt;
 mod attribution;
-mod canary;
 mod client;
 mod dispatch;
 mod govern;
@@ -27,6 +26,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
 use http::Request;
+use tokio::sync::Notify;
 use tokio::sync::watch::Receiver;
 use tokio::task::spawn_local;
 
@@ -66,6 +66,7 @@ pub struct Proxy {
     pub shared: Arc<Shared>,
     rosters: RefCell<Receiver<Arc<Roster>>>,
     view: RefCell<Rc<View>>,
+    roster_changed: Notify,
     turn: Cell<u64>,
     tokens: RefCell<Tokens>,
     owners: RefCell<govern::Owners>,
@@ -125,6 +126,7 @@ impl Proxy {
         Rc::new(Self {
             view: RefCell::new(Rc::new(View::new(roster, &shared, &[]))),
             rosters: RefCell::new(rosters),
+            roster_changed: Notify::new(),
             turn: Cell::new(0),
             tokens: RefCell::new(Tokens::new(now)),
             owners: RefCell::default(),
@@ -217,6 +219,7 @@ impl Proxy {
             roster.joins != old.roster.joins || !Arc::ptr_eq(&roster.config, &old.roster.config);
         self.watches
             .nudge(|backend| concerns_all || !roster.member(backend).is_some_and(|member| member.usable));
+        self.roster_changed.notify_waiters();
     }
 
     /// Ends this worker's watches one by one within `period`, and turns new ones away.

@@ -9,6 +9,7 @@ use super::dispatch::Delivery;
 use super::reply::Responder;
 use super::{Call, Proxy};
 use crate::api::call::Kind;
+use crate::backend::Abandon;
 use crate::body::{Broken, Piece, Upload};
 
 pub async fn forward(proxy: Rc<Proxy>, call: Call, mut upload: Upload, mut responder: Responder) {
@@ -57,7 +58,7 @@ pub async fn relay(proxy: &Proxy, call: &Call, delivery: Delivery, mut upload: U
             }
         });
         let copied = if gives_up_with_backend {
-            load.target.unless_severed(pin!(copy)).await
+            load.target.unless_abandoned(Abandon::Everything, pin!(copy)).await
         } else {
             Some(copy.await)
         };

@@ -90,7 +90,7 @@ impl Responder {
         head: response::Parts,
         without_body: bool,
     ) -> (Option<Sink>, Record) {
-        proxy.attribute(call, Some(head.status));
+        proxy.attribute(call, Some(&head));
         self.send_head(proxy, &call.api, Some(&from.backend.name), head, without_body)
     }
 

@@ -82,7 +82,8 @@ impl Proxy {
         };
         let path = format!("/apis/{}/{}", resource.group, resource.version);
         let Some(request) = call.head.errand(&path, "application/json") else { return false };
-        match self.errand(target, call, request).await {
+        match tokio::time::timeout(DISCOVERY_TIMEOUT, self.errand(target, call, request)).await.ok().flatten()
+        {
             Some((StatusCode::NOT_FOUND, _)) => true,
             Some((StatusCode::OK, discovery)) => !answer::is_served_elsewhere(&discovery, resource.plural),
             _ => call.api.is_read(),
@@ -102,4 +103,6 @@ impl TurnedAway {
     }
 }
 
+/// The client has an answer already, and must not wait long for a second opinion on it.
+const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(3);
 const VETTING: Duration = Duration::from_secs(6);

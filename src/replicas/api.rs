@@ -94,7 +94,7 @@ impl Api {
                 None => {
                     let (backend, pass) =
                         *fastrand::choice(&able).ok_or_else(|| unanswered(&"no backend can serve"))?;
-                    let line = Line::open(backend, pass.pki.front_proxy.http1.clone())
+                    let line = Line::open(backend, pass.pki.front_proxy.http1.clone(), TIMEOUT)
                         .await
                         .map_err(|error| unanswered(&error))?;
                     (line, (backend, pass))

@@ -46,6 +46,8 @@ pub struct Metrics {
     backend_ejections: IntCounterVec,
     backend_goaways: IntCounterVec,
     backend_token_disagreements: IntCounterVec,
+    backend_dead_connections: IntCounterVec,
+    backend_dropped_headers: IntCounterVec,
 }
 
 /// One backend's series, resolved ahead of the request path.
@@ -60,6 +62,8 @@ pub struct BackendMetrics {
     pub ejections: IntCounter,
     pub goaways: IntCounter,
     pub token_disagreements: IntCounter,
+    pub dead_connections: IntCounter,
+    pub dropped_headers: IntCounter,
     pub tls_failures: IntCounter,
 }
 
@@ -160,7 +164,7 @@ impl Metrics {
             backend_connections: gauges("backend_connections", "Open connections to the backend.", backend)?,
             backend_ejections: counters(
                 "backend_ejections_total",
-                "Times that the backend stopped being ready.",
+                "Times that the backend was taken out of use for its health.",
                 backend,
             )?,
             backend_goaways: counters(
@@ -171,6 +175,16 @@ impl Metrics {
             backend_token_disagreements: counters(
                 "backend_token_disagreements_total",
                 "Tokens that this backend rejected and another accepted.",
+                backend,
+            )?,
+            backend_dead_connections: counters(
+                "backend_dead_connections_total",
+                "Connections to the backend that were closed because they had gone silent.",
+                backend,
+            )?,
+            backend_dropped_headers: counters(
+                "backend_dropped_headers_total",
+                "Unusual request headers that were dropped because they were not shown to be harmless.",
                 backend,
             )?,
             registry,
@@ -207,6 +221,8 @@ impl Metrics {
             ejections: self.backend_ejections.with_label_values(&[name]),
             goaways: self.backend_goaways.with_label_values(&[name]),
             token_disagreements: self.backend_token_disagreements.with_label_values(&[name]),
+            dead_connections: self.backend_dead_connections.with_label_values(&[name]),
+            dropped_headers: self.backend_dropped_headers.with_label_values(&[name]),
             tls_failures: self.tls_failures.with_label_values(&["backend", "handshake"]),
         }
     }

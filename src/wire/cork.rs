@@ -22,6 +22,8 @@ struct Bottle<T> {
     io: T,
     unsent: Buffer,
     unflushed: bool,
+    /// Whether bytes have been read since `take_received` was last called.
+    received: bool,
     helpings: Helpings,
     /// Why writing has failed. h2 is told only when there is nothing more to read, because the peer's last
     /// answers and its GOAWAY say which requests have run.
@@ -34,6 +36,7 @@ impl<T: AsyncWrite + Unpin> Cork<T> {
             io,
             unsent: Buffer::default(),
             unflushed: false,
+            received: false,
             helpings,
             failure: None,
         }));
@@ -57,6 +60,11 @@ impl<T: AsyncWrite + Unpin> Cork<T> {
     /// Whether the last poll left something unread.
     pub fn is_behind(&self) -> bool {
         self.0.borrow().helpings.is_paused()
+    }
+
+    /// Whether bytes have been read since the last call.
+    pub fn take_received(&self) -> bool {
+        std::mem::take(&mut self.0.borrow_mut().received)
     }
 
     pub async fn drive<F: Future + Unpin>(&self, mut connection: F) -> F::Output {
@@ -113,6 +121,7 @@ impl<T: AsyncBufRead + AsyncWrite + Unpin> AsyncRead for Corked<T> {
         }
         let taken = bottle.helpings.take(&available[..available.len().min(into.remaining())]);
         into.put_slice(&available[..taken]);
+        bottle.received |= taken > 0;
         Pin::new(&mut bottle.io).consume(taken);
         Poll::Ready(Ok(()))
     }

@@ -238,6 +238,10 @@ pub fn answer_the_gateway(head: &request::Parts, readiness: Readiness) -> Answer
         }
         ("version", _) => json(200, &json!({"major": "1", "minor": "34"})),
         ("selfsubjectreviews", _) => json(201, &json!({"status": {"userInfo": {"username": user}}})),
+        _ if !head.headers.contains_key("x-remote-group") => {
+            let user = user.unwrap_or("system:anonymous");
+            json(403, &status(403, &format!("configmaps is forbidden: User \"{user}\" cannot get resource")))
+        }
         _ => json(200, &json!({"data": {"requestheader-username-headers": "[\"X-Remote-User\"]"}})),
     }
 }

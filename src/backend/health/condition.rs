@@ -17,8 +17,10 @@ pub enum Condition {
     Stopping,
     /// It answers, and these checks fail.
     NotReady(String),
-    /// It is frozen, or the network drops its packets.
-    Unresponsive,
+    /// It answers with this status, and names no check.
+    UnexpectedStatus(StatusCode),
+    /// Its `/readyz` takes longer than `health.timeout`. It may be busy, frozen, or waiting for a failing check.
+    Slow,
     /// Sending requests there could make a loop.
     Gateway,
     /// No new connection can be made. Those that are open may still work.
@@ -36,29 +38,24 @@ impl Condition {
         let failed = failed_checks(&body);
         if failed.contains(&"shutdown") {
             Self::Stopping
-        } else if failed.iter().any(|check| check.starts_with("poststarthook/")) {
+        } else if failed.iter().any(|check| check.starts_with("poststarthook/") || *check == "informer-sync")
+        {
             Self::Starting
         } else if failed.is_empty() {
-            Self::NotReady(format!("status {}", status.as_u16()))
+            Self::UnexpectedStatus(status)
         } else {
             Self::NotReady(failed.join(", "))
         }
     }
 
-    /// Whether requests that are waiting on the backend should give up. One that is stopping still
-    /// finishes what it has begun.
-    pub fn is_stuck(&self) -> bool {
-        matches!(self, Self::NotReady(_) | Self::Unresponsive | Self::Down(DialError::Network(_)))
-    }
-
     pub(in crate::backend) fn may_hide_a_restart(&self) -> bool {
-        matches!(self, Self::Starting | Self::Unresponsive | Self::Gateway | Self::Down(_))
+        matches!(self, Self::Starting | Self::Gateway | Self::Down(_))
     }
 
     /// The good probes in a row that end this condition. A fresh process is let in at once; one that
     /// has stumbled has to show that it was not luck.
     pub(super) fn passes_needed(&self) -> u32 {
-        if matches!(self, Self::NotReady(_) | Self::Unresponsive) { 3 } else { 1 }
+        if matches!(self, Self::NotReady(_) | Self::UnexpectedStatus(_) | Self::Slow) { 3 } else { 1 }
     }
 }
 
@@ -75,7 +72,8 @@ impl fmt::Display for Condition {
             Self::Starting => f.write_str("it is starting"),
             Self::Stopping => f.write_str("it is shutting down"),
             Self::NotReady(checks) => write!(f, "its /readyz fails: {checks}"),
-            Self::Unresponsive => f.write_str("it does not answer"),
+            Self::UnexpectedStatus(status) => write!(f, "its /readyz fails: status {}", status.as_u16()),
+            Self::Slow => f.write_str("its /readyz is slow to answer"),
             Self::Gateway => f.write_str("it is this gateway or another, not an apiserver"),
             Self::Down(error) => error.fmt(f),
         }
@@ -98,7 +96,7 @@ mod tests {
                 Condition::Starting,
             ),
             ("[+]poststarthook/a ok\n[-]shutdown failed: reason withheld\n", Condition::Stopping),
-            ("<html>", Condition::NotReady("status 500".into())),
+            ("<html>", Condition::UnexpectedStatus(StatusCode::INTERNAL_SERVER_ERROR)),
         ] {
             assert_eq!(Condition::from_readyz(StatusCode::INTERNAL_SERVER_ERROR, body.as_bytes()), expected);
         }

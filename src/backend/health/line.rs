@@ -27,8 +27,13 @@ pub struct Line {
 }
 
 impl Line {
-    pub async fn open(backend: &Backend, tls: Arc<ClientConfig>) -> Result<Self, DialError> {
-        let stream = dial(backend, tls).await?;
+    /// `connect_timeout` is for TCP. The caller bounds the rest.
+    pub async fn open(
+        backend: &Backend,
+        tls: Arc<ClientConfig>,
+        connect_timeout: Duration,
+    ) -> Result<Self, DialError> {
+        let stream = dial(backend, tls, connect_timeout).await?;
         let certificate = stream.get_ref().1.peer_certificates().and_then(|chain| chain.first().cloned());
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await.map_err(broken)?;
         let (mut driver, counted) = (JoinSet::new(), Gauged::new(&backend.metrics.connections));

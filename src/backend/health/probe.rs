@@ -1,5 +1,6 @@
 //! Asks a backend's `/readyz`, for as long as the backend is configured.
 
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,30 +20,15 @@ use crate::tls::Pki;
 
 pub async fn keep_probing(board: Rc<Board>, backend: Arc<Backend>) {
     let mut prober = Prober { backend: &backend, line: None, anonymous: false };
-    let (mut condition, mut passes) = (Condition::Unknown, 0);
+    let mut findings =
+        Findings { board: &board, backend: &backend, condition: Condition::Unknown, passes: 0 };
     loop {
         let (config, pki) = board.settings();
-        let found = match line::within(config.health.timeout, prober.ask(&config, &pki)).await {
-            Some(Ok(answer)) => {
-                if answer::passed_flow_control(answer.headers()) || answer.status().is_success() {
-                    let marks = answer::passed_flow_control(answer.headers());
-                    board.amend(&backend, |member| member.marks_flow_control = marks);
-                }
-                Condition::from_readyz(answer.status(), answer.body())
-            }
-            Some(Err(DialError::Local(_))) => condition.clone(),
-            Some(Err(DialError::TimedOut)) | None => Condition::Unresponsive,
-            Some(Err(error)) => Condition::Down(error),
-        };
-        passes = if found == Condition::Ready { passes + 1 } else { 0 };
-        if found != condition && (passes == 0 || passes >= condition.passes_needed()) {
-            change(&board, &backend, &condition, &found).await;
-            condition = found;
-        }
-        board.publish();
+        probe(&mut prober, &mut findings, &config, &pki).await;
 
         let interval = config.health.interval;
-        let interval = if condition == Condition::Ready { interval } else { interval.min(WHILE_OUT) };
+        let interval =
+            if findings.condition == Condition::Ready { interval } else { interval.min(WHILE_OUT) };
         let into_interval =
             Duration::from_nanos((board.epoch.elapsed().as_nanos() % interval.as_nanos()) as u64);
         tokio::select! {
@@ -52,18 +38,84 @@ pub async fn keep_probing(board: Rc<Board>, backend: Arc<Backend>) {
     }
 }
 
-async fn change(board: &Board, backend: &Backend, from: &Condition, to: &Condition) {
-    board.amend(backend, |member| member.enter(to.clone(), Instant::now()));
-    backend.vet_now.notify_one();
-    if *to == Condition::Ready {
-        return tracing::info!(backend = &*backend.name, "backend is ready");
-    }
-    tracing::warn!(backend = &*backend.name, reason = to.to_string().as_str(), "backend is not ready");
-    if *from == Condition::Ready {
-        backend.metrics.ejections.inc();
-        if matches!(to, Condition::NotReady(_)) {
-            sleep(COMMON_CAUSE).await;
+/// `/readyz` runs its checks one after another, so a failing one can take many seconds. A late answer is still
+/// awaited, because only that tells a failing backend from a busy one.
+async fn probe(prober: &mut Prober<'_>, findings: &mut Findings<'_>, config: &Config, pki: &Arc<Pki>) {
+    let (mut limit, mut sent) = (config.health.timeout, Instant::now());
+    if findings.condition == Condition::Ready {
+        if let Some(answer) = line::within(limit, prober.ask(config, pki)).await {
+            return findings.record(answer, sent, Timing::InTime);
         }
+        // The probe's own connection may be all that has failed, so a new one gets a short chance.
+        (limit, sent) = (limit / 5, Instant::now());
+    }
+    let mut asking = pin!(prober.ask(config, pki));
+    if let Some(answer) = line::within(limit, &mut asking).await {
+        return findings.record(answer, sent, Timing::InTime);
+    }
+    if matches!(findings.condition, Condition::Ready | Condition::Unknown) {
+        findings.enter(Condition::Slow);
+    }
+    match line::within(MAX_WAIT, asking).await {
+        Some(answer) => findings.record(answer, sent, Timing::Late),
+        None => findings.enter(Condition::NotReady("it gives no answer".into())),
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Timing {
+    InTime,
+    Late,
+}
+
+/// Turns the answers to one backend's probes into its condition on the board.
+struct Findings<'a> {
+    board: &'a Board,
+    backend: &'a Backend,
+    condition: Condition,
+    /// The probes in a row that have passed in time.
+    passes: u32,
+}
+
+impl Findings<'_> {
+    fn record(&mut self, answer: Result<Response<Bytes>, DialError>, sent: Instant, timing: Timing) {
+        let answer = match answer {
+            Ok(answer) => answer,
+            Err(DialError::Local(_)) => return,
+            Err(error) => return self.enter(Condition::Down(error)),
+        };
+        let found = Condition::from_readyz(answer.status(), answer.body());
+        let marks_flow_control = answer::passed_flow_control(answer.headers());
+        self.backend.heartbeat.note_received();
+        self.board.amend(self.backend, |member| {
+            member.evidence.silent_since = None;
+            if found == Condition::Ready {
+                member.evidence.passed_at = Some(sent);
+            }
+            if found == Condition::Ready || marks_flow_control {
+                member.marks_flow_control = marks_flow_control;
+            }
+        });
+        self.enter(if found == Condition::Ready && timing == Timing::Late { Condition::Slow } else { found });
+    }
+
+    fn enter(&mut self, found: Condition) {
+        self.passes = if found == Condition::Ready { self.passes.saturating_add(1) } else { 0 };
+        if found != self.condition && (self.passes == 0 || self.passes >= self.condition.passes_needed()) {
+            let backend = &*self.backend.name;
+            match &found {
+                Condition::Ready => tracing::info!(backend, "backend is ready"),
+                _ => tracing::warn!(backend, reason = found.to_string().as_str(), "backend is not ready"),
+            }
+            if self.condition == Condition::Ready {
+                // It is left out only once another backend has passed a later probe.
+                self.board.probe_others(self.backend);
+            }
+            self.board.amend(self.backend, |member| member.enter(found.clone(), Instant::now()));
+            self.backend.vet_now.notify_one();
+            self.condition = found;
+        }
+        self.board.publish();
     }
 }
 
@@ -104,7 +156,7 @@ impl Prober<'_> {
             return Ok(answer);
         }
         let tls = if self.anonymous { &pki.plain } else { &pki.front_proxy };
-        let mut line = Line::open(self.backend, tls.http1.clone()).await?;
+        let mut line = Line::open(self.backend, tls.http1.clone(), config.timeouts.dial).await?;
         let answer = line.call(request(), "").await?;
         self.line = Some((line, pki.clone()));
         // Another process may be at the end of a new connection.
@@ -129,5 +181,5 @@ pub const PROBE_HEADER: HeaderName = HeaderName::from_static("evenkeel-probe");
 const WHILE_OUT: Duration = Duration::from_millis(250);
 /// Bounds the probes that a stream of GOAWAYs or errors can cause.
 const SHORTEST_GAP: Duration = Duration::from_millis(50);
-/// When etcd fails, every probe does. This lets the others come in before anything is cut off.
-const COMMON_CAUSE: Duration = Duration::from_millis(300);
+/// A KMS plugin takes 3 s to fail its check, and each etcd 2 s.
+const MAX_WAIT: Duration = Duration::from_secs(15);

@@ -1,8 +1,7 @@
 //! Checks that a backend takes the gateway's word for who is calling, before any client depends on it.
 //!
-//! Unchecked, a certificate from the wrong CA would run every request as the gateway itself, an expired
-//! one would give everyone 401 while `/readyz` stays 200, and a header that the backend trusts and the
-//! gateway does not know would let any client choose its groups.
+//! Unchecked, a certificate from the wrong CA would run every request as the gateway itself, and an expired
+//! one would give everyone 401 while `/readyz` stays 200.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -12,13 +11,12 @@ use http::{Method, StatusCode};
 use serde_json::Value;
 use tokio::time::sleep;
 
-use super::Condition;
 use super::line::{self, Line};
-use crate::api::review;
+use super::{Condition, asserted_user};
 use crate::api::version::Release;
 use crate::backend::cluster::Board;
-use crate::backend::{Backend, DialError, Member};
-use crate::config;
+use crate::backend::{Backend, DialError, Member, NoPass};
+use crate::config::Config;
 use crate::identity::{Dialect, StripList, User};
 use crate::tls::Pki;
 
@@ -28,31 +26,34 @@ pub struct Pass {
     pub dialect: Dialect,
     pub pki: Arc<Pki>,
     pub release: Option<Release>,
-    /// False until a new cluster has published the headers that it trusts.
-    pub(in crate::backend) knows_headers: bool,
+    /// Whether the backend has also told its release and the headers that it trusts. A new cluster has not
+    /// published those yet.
+    is_complete: bool,
 }
 
 pub enum Failed {
     /// The backend has said no.
     Rejected(String),
-    /// It has not said; an earlier pass stands.
+    /// Its answers do not say. An earlier pass stands.
     Inconclusive(String),
+    /// It has given no answer. An earlier result of any kind stands.
+    Unanswered(String),
 }
 
 pub async fn keep_vetting(board: Rc<Board>, backend: Arc<Backend>) {
     let mut complaint = None;
     while let Some(member) = board.member(&backend) {
-        if member.condition != Condition::Ready && !member.usable {
+        if member.condition.may_hide_a_restart() && !member.usable {
             // A change of condition rings this.
             let _ = tokio::time::timeout(Duration::from_secs(1), backend.vet_now.notified()).await;
             continue;
         }
         let settled = renew(&board, &member, &mut complaint).await;
-        // An apiserver publishes its header names a moment after it turns ready.
-        let pause = match (settled, member.since.elapsed() < YOUNG) {
-            (true, false) => Duration::from_secs(10),
+        let is_new = member.condition == Condition::Unknown || member.since.elapsed() < YOUNG;
+        let pause = match (settled, is_new) {
+            (true, _) => Duration::from_secs(10),
             (false, true) => Duration::from_millis(250),
-            _ => Duration::from_secs(1),
+            (false, false) => Duration::from_secs(1),
         };
         sleep(SHORTEST_GAP).await;
         tokio::select! {
@@ -65,21 +66,18 @@ pub async fn keep_vetting(board: Rc<Board>, backend: Arc<Backend>) {
 /// Returns whether there is nothing left to wait for.
 async fn renew(board: &Board, member: &Member, last_complaint: &mut Option<String>) -> bool {
     let (backend, (config, pki)) = (&member.backend, board.settings());
-    // Names that were learned are not forgotten because someone has deleted the ConfigMap.
-    let known = member.pass.as_ref().map(|pass| pass.dialect.strip_list().clone()).unwrap_or_default();
-    let mut outcome = vet(backend, &config.identity, &pki, &known).await;
-    let complaint =
-        outcome.as_ref().err().map(|(Failed::Rejected(why) | Failed::Inconclusive(why))| why.clone());
+    let mut outcome = vet(backend, &config, &pki, member.pass.as_deref().ok()).await;
+    let complaint = outcome.as_ref().err().map(|failed| failed.reason().to_owned());
     if let (Err(Failed::Rejected(_)), Ok(earlier)) = (&outcome, &member.pass)
         && earlier.pki.backend_fingerprint != pki.backend_fingerprint
     {
         // A bad rotation need not be an outage while the certificate before it still works.
-        outcome = vet(backend, &config.identity, &earlier.pki, &known).await;
+        outcome = vet(backend, &config, &earlier.pki, Some(earlier)).await;
     }
-    let settled = outcome.as_ref().is_ok_and(|pass| pass.knows_headers);
+    let settled = outcome.as_ref().is_ok_and(|pass| pass.is_complete);
     let open = board.amend(backend, |current| {
         // The answer may have come from a process that has since been replaced.
-        if Arc::ptr_eq(&current.caches, &member.caches) {
+        if current.restarts == member.restarts {
             record(&mut current.pass, outcome);
         }
         current.pass.is_ok()
@@ -104,74 +102,56 @@ async fn renew(board: &Board, member: &Member, last_complaint: &mut Option<Strin
     settled
 }
 
-fn record(pass: &mut Result<Arc<Pass>, Arc<str>>, outcome: Result<Pass, Failed>) {
+fn record(pass: &mut Result<Arc<Pass>, NoPass>, outcome: Result<Pass, Failed>) {
     let unchanged = |a: &Pass, b: &Pass| {
-        (&a.dialect, a.release, a.knows_headers, &a.pki.backend_fingerprint)
-            == (&b.dialect, b.release, b.knows_headers, &b.pki.backend_fingerprint)
+        (&a.dialect, a.release, &a.pki.backend_fingerprint)
+            == (&b.dialect, b.release, &b.pki.backend_fingerprint)
     };
     *pass = match (outcome, &*pass) {
         (Ok(new), Ok(old)) if unchanged(&new, old) => return,
-        (Err(Failed::Inconclusive(_)), Ok(_)) => return,
+        (Err(Failed::Unanswered(_)), _) | (Err(Failed::Inconclusive(_)), Ok(_)) => return,
         (Ok(new), _) => Ok(Arc::new(new)),
-        (Err(Failed::Rejected(why) | Failed::Inconclusive(why)), _) => Err(why.into()),
+        (Err(Failed::Rejected(why) | Failed::Inconclusive(why)), _) => Err(NoPass::Refused(why.into())),
     };
 }
 
+/// `earlier` is the last pass of the same process. What that has learned is kept unless it is told anew.
 pub async fn vet(
     backend: &Backend,
-    identity: &config::Identity,
+    config: &Config,
     pki: &Arc<Pki>,
-    known: &StripList,
+    earlier: Option<&Pass>,
 ) -> Result<Pass, Failed> {
-    let checks = async {
-        let mut line = Line::open(backend, pki.front_proxy.http1.clone()).await?;
-        let mut strip = known.clone().with_configured(identity);
-        let dialect = Dialect::new(identity, None, strip.clone());
-        let mut call = async |user: User, method, target, body| {
-            line.call(
-                dialect
-                    .assert(&user, Line::request(backend, method, http::Uri::from_static(target)))
-                    .into_request(),
-                body,
-            )
-            .await
-        };
+    let known = earlier.map(|pass| pass.dialect.strip_list().clone()).unwrap_or_default();
+    let (mut strip, mut release) =
+        (known.with_configured(&config.identity), earlier.and_then(|pass| pass.release));
+    let dialect = Dialect::new(&config.identity, None, StripList::default());
+    let connect = async || Line::open(backend, pki.front_proxy.http1.clone(), config.timeouts.dial).await;
+    let confirmed = line::within(CHECK_TIMEOUT, asserted_user::confirm(backend, &dialect, connect)).await;
+    let mut line = confirmed.ok_or(DialError::TimedOut)??;
 
-        let review = call(User::gateway(), Method::POST, review::PATH, review::BODY).await?;
-        check_review(review.status(), review.body())?;
-        let names = call(User::gateway_as_admin(), Method::GET, NAMES_PATH, "").await?;
-        let knows_headers = learn_names(names.status(), names.body(), &mut strip)?;
-        let version = call(User::gateway(), Method::GET, "/version", "").await?;
-        if version.status() == StatusCode::TOO_MANY_REQUESTS || version.status().is_server_error() {
-            return Err(Failed::Inconclusive(format!(
-                "it answers /version with status {}",
-                version.status().as_u16()
-            )));
-        }
-        let release = Release::from_version_info(version.body());
-        Ok(Pass { dialect: Dialect::new(identity, release, strip), pki: pki.clone(), release, knows_headers })
+    let mut read = async |target| {
+        let request = Line::request(backend, Method::GET, http::Uri::from_static(target));
+        line.call(dialect.assert(&User::gateway_as_admin(), request).into_request(), "").await
     };
-    line::within(Duration::from_secs(5), checks).await.unwrap_or(Err(DialError::TimedOut.into()))
-}
-
-fn check_review(status: StatusCode, body: &[u8]) -> Result<(), Failed> {
-    let user = review::user_info(body).unwrap_or_default();
-    match (status, user["username"].as_str()) {
-        (_, Some(User::GATEWAY_NAME)) if status.is_success() => Ok(()),
-        (_, Some(user)) => Err(Failed::Rejected(format!(
-            "it ignores the identity headers and takes the gateway for {user:?}; pki.frontProxyCert must come from \
-             its --requestheader-client-ca-file, and identity.userHeader be among its --requestheader-username-headers"
-        ))),
-        (StatusCode::UNAUTHORIZED, _) => Err(Failed::Rejected(
-            "it rejects the front-proxy certificate; check its expiry, that it comes from the apiserver's \
-             --requestheader-client-ca-file, and the apiserver's --requestheader-allowed-names and -username-headers"
-                .into(),
-        )),
-        (StatusCode::FORBIDDEN, _) => Err(Failed::Rejected(
-            "it forbids a SelfSubjectReview, which the system:basic-user role allows any known user".into(),
-        )),
-        _ => Err(Failed::Inconclusive(format!("it answers a SelfSubjectReview with status {}", status.as_u16()))),
-    }
+    let details = async {
+        release = Release::from_version_info(read("/version").await?.body()).or(release);
+        let names = read(NAMES_PATH).await?;
+        learn_names(names.status(), names.body(), &mut strip)
+    };
+    // Nobody's safety depends on the details, so they get little time while clients are waiting for a pass.
+    let limit = if earlier.is_some() { CHECK_TIMEOUT } else { FIRST_DETAILS_TIMEOUT };
+    let is_complete = match line::within(limit, details).await {
+        Some(Err(rejected @ Failed::Rejected(_))) => return Err(rejected),
+        Some(Ok(has_names)) => has_names && release.is_some(),
+        Some(Err(_)) | None => false,
+    };
+    Ok(Pass {
+        dialect: Dialect::new(&config.identity, release, strip),
+        pki: pki.clone(),
+        release,
+        is_complete,
+    })
 }
 
 /// Adds every header that the backend's `--requestheader-*` flags trust. False if none are published.
@@ -197,16 +177,28 @@ fn learn_names(status: StatusCode, body: &[u8], strip: &mut StripList) -> Result
     Ok(!names.is_empty())
 }
 
-impl From<DialError> for Failed {
-    fn from(error: DialError) -> Self {
-        Self::Inconclusive(error.to_string())
+impl Failed {
+    pub fn reason(&self) -> &str {
+        let (Self::Rejected(why) | Self::Inconclusive(why) | Self::Unanswered(why)) = self;
+        why
     }
 }
 
-/// Where apiservers publish the CAs and the headers that they trust.
-pub const NAMES_PATH: &str = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
+impl From<DialError> for Failed {
+    fn from(error: DialError) -> Self {
+        Self::Unanswered(error.to_string())
+    }
+}
 
-/// For this long after a change of condition, the check is repeated every second.
-pub const YOUNG: Duration = Duration::from_secs(10);
+/// Where apiservers publish the CAs and the headers that they trust. Version 0 is read from the watch cache,
+/// and needs no etcd.
+pub const NAMES_PATH: &str =
+    "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication?resourceVersion=0";
+
+/// Priority and Fairness can queue a call for 15 s.
+const CHECK_TIMEOUT: Duration = Duration::from_secs(20);
+const FIRST_DETAILS_TIMEOUT: Duration = Duration::from_secs(2);
+/// For this long after a change of condition, a check that is not settled is repeated sooner.
+const YOUNG: Duration = Duration::from_secs(10);
 /// Bounds the checks that a stream of 401s from a pod can cause.
 const SHORTEST_GAP: Duration = Duration::from_millis(100);

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustls::ClientConfig;
+use tokio::time::sleep;
 
 use crate::backend::dial::{BackendStream, dial};
+use crate::backend::health::CONVINCING_PONGS;
 use crate::backend::{Backend, DialError, Pass, Roster};
 use crate::balance::allowance::Allowance;
 use crate::tls::{BackendTls, Pki};
@@ -17,6 +19,7 @@ pub struct Dialer {
     /// The keys that the backend has accepted, if any.
     front_proxy: RefCell<Option<Arc<Pki>>>,
     timeout: Cell<Duration>,
+    ping_timeout: Cell<Duration>,
     warnings: RefCell<Allowance>,
 }
 
@@ -39,12 +42,14 @@ impl Dialer {
             plain: RefCell::new(roster.pki.clone()),
             front_proxy: RefCell::default(),
             timeout: Cell::new(roster.config.timeouts.dial),
+            ping_timeout: Cell::new(roster.config.health.timeout),
             warnings: RefCell::new(Allowance::for_warnings(Instant::now())),
         }
     }
 
     pub fn update(&self, roster: &Roster, pass: Option<&Pass>) -> Changed {
         self.timeout.set(roster.config.timeouts.dial);
+        self.ping_timeout.set(roster.config.health.timeout);
         let vetted = pass.map(|pass| pass.pki.clone());
         let (old_plain, old_vetted) =
             (self.plain.replace(roster.pki.clone()), self.front_proxy.replace(vetted.clone()));
@@ -55,7 +60,7 @@ impl Dialer {
         }
     }
 
-    /// Dials, then runs `handshake`, both within the timeout.
+    /// Dials, then runs `handshake`.
     pub async fn connect<T>(
         &self,
         credential: Credential,
@@ -68,10 +73,28 @@ impl Dialer {
                 protocol(&self.front_proxy.borrow().as_ref().ok_or(DialError::Refused)?.front_proxy).clone()
             }
         };
-        let connect = async { handshake(dial(&self.backend, tls).await?).await };
-        let connected =
-            tokio::time::timeout(self.timeout.get(), connect).await.unwrap_or(Err(DialError::TimedOut));
+        let connected = tokio::select! {
+            biased;
+            connected = async { handshake(dial(&self.backend, tls, self.timeout.get()).await?).await } => connected,
+            () = self.until_stalled() => Err(DialError::HandshakeStalled),
+        };
         connected.inspect_err(|error| self.report(error))
+    }
+
+    /// How long a connection may leave a ping unanswered while the backend answers on another.
+    pub fn ping_timeout(&self) -> Duration {
+        self.ping_timeout.get()
+    }
+
+    /// A handshake is given up after the dial timeout only if the backend has answered well on another
+    /// connection meanwhile. If the backend itself is slow, a new attempt would only start the wait again.
+    async fn until_stalled(&self) {
+        let (heartbeat, started) = (&self.backend.heartbeat, Instant::now());
+        let pongs_before = heartbeat.pongs();
+        sleep(self.timeout.get()).await;
+        while heartbeat.pongs() - pongs_before < CONVINCING_PONGS && started.elapsed() < MAX_HANDSHAKE {
+            sleep(Duration::from_millis(250)).await;
+        }
     }
 
     fn report(&self, error: &DialError) {
@@ -86,3 +109,6 @@ impl Dialer {
         }
     }
 }
+
+/// The apiserver's own request timeout.
+const MAX_HANDSHAKE: Duration = Duration::from_secs(60);

@@ -2,10 +2,13 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
+use std::rc::Rc;
 use std::task::{Context, Poll};
 
+use bytes::Bytes;
 use http::{Request, Response, response};
 
+use super::header_probe::ProbedHeaders;
 use super::{http1, http2};
 use crate::backend::DialError;
 use crate::body::{Broken, Piece, Sink, Source, Upload};
@@ -47,7 +50,22 @@ pub enum Failure {
 
 pub(super) type Answered = Result<Response<Source>, Failure>;
 
+impl From<DialError> for Failure {
+    fn from(error: DialError) -> Self {
+        Self::Unreachable(Box::new(error))
+    }
+}
+
 impl Link {
+    /// What is known of the headers that the process at the other end trusts.
+    pub(super) fn probed_headers(&self) -> Rc<ProbedHeaders> {
+        match self {
+            Self::Http2(slot) => slot.probed_headers(),
+            // A connection with the front-proxy certificate takes one client's request and no other.
+            Self::Http1(_) => Rc::default(),
+        }
+    }
+
     pub async fn exchange(mut self, request: Request<()>, upload: &mut Upload) -> Result<Answer, Failure> {
         let (response, unfinished) = match &mut self {
             Self::Http2(slot) => {
@@ -99,8 +117,32 @@ impl Download {
         self.source.poll_piece(cx)
     }
 
+    /// Reads as much of the body as the gateway's own calls ever need. `None` if it breaks off.
+    pub async fn read_start(&mut self) -> Option<Bytes> {
+        let mut bytes = Vec::new();
+        loop {
+            let piece = poll_fn(|cx| self.poll_piece(cx)).await.ok()?;
+            bytes.extend_from_slice(piece.data());
+            if piece.is_end() || bytes.len() > MAX_READ {
+                return Some(bytes.into());
+            }
+        }
+    }
+
+    /// Gives the link back for a second exchange. `None` if its connection cannot take one.
+    pub(super) async fn into_link(self) -> Option<Link> {
+        let Self { source, unfinished, link } = self;
+        drop((source, unfinished));
+        match &link {
+            Link::Http1(lease) => lease.until_reusable().await.then_some(link),
+            Link::Http2(_) => Some(link),
+        }
+    }
+
     /// Sends whatever the client has added to its request since the answer began.
     pub fn keep_uploading(&mut self, cx: &mut Context<'_>, upload: &mut Upload) {
         self.unfinished.take_if(|sink| upload.poll_send(cx, sink).is_ready());
     }
 }
+
+const MAX_READ: usize = 256 * 1024;

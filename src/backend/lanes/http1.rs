@@ -2,6 +2,7 @@
 //! for each upgrade.
 
 use std::cell::{Cell, RefCell};
+use std::pin::pin;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -44,7 +45,27 @@ struct Connection {
 pub struct Lease {
     connection: Rc<Connection>,
     pool: Weak<Http1Pool>,
-    turn: Option<OwnedSemaphorePermit>,
+    turn: Option<Turn>,
+}
+
+/// A place among the requests that await an answer.
+#[derive(Debug)]
+struct Turn {
+    permit: OwnedSemaphorePermit,
+    /// Whether the client is still sending, and so decides how long the wait lasts.
+    slow: bool,
+}
+
+/// Runs `request`, and lets `turn` go when that ends or after a second. The turns bound a flood of requests that
+/// an apiserver rejects at once. A request that waits longer, as for etcd, must not keep other callers out.
+pub async fn holding_briefly<T>(turn: impl Sized, request: impl Future<Output = T>) -> T {
+    let mut request = pin!(request);
+    let finished = timeout(MAX_TURN, &mut request).await;
+    drop(turn);
+    match finished {
+        Ok(outcome) => outcome,
+        Err(_) => request.await,
+    }
 }
 
 /// A connection that takes one request and no second, whatever the answer: bytes that a client sends
@@ -95,11 +116,11 @@ impl Http1Pool {
         Ok(lease)
     }
 
-    async fn turn(&self, slow: bool) -> Result<Option<OwnedSemaphorePermit>, DialError> {
+    async fn turn(&self, slow: bool) -> Result<Option<Turn>, DialError> {
         let turns = if slow { &self.slow_turns } else { &self.turns };
         timeout(LONGEST_QUEUE, turns.clone().acquire_owned())
             .await
-            .map(Result::ok)
+            .map(|permit| permit.ok().map(|permit| Turn { permit, slow }))
             .map_err(|_| DialError::Crowded)
     }
 
@@ -129,6 +150,11 @@ async fn connect(dialer: &Dialer, credential: Credential) -> Result<Rc<Connectio
 }
 
 impl Lease {
+    /// Waits until the connection has finished its exchange. False if it has closed.
+    pub(super) async fn until_reusable(&self) -> bool {
+        std::future::poll_fn(|cx| self.connection.sender.borrow_mut().poll_ready(cx)).await.is_ok()
+    }
+
     pub(super) fn send(
         &mut self,
         request: Request<()>,
@@ -143,8 +169,10 @@ impl Lease {
         // A long answer does not keep the next caller waiting.
         let turn = self.turn.take();
         let response = async move {
-            let answer = response.await;
-            drop(turn);
+            let answer = match turn {
+                Some(Turn { permit, slow: false }) => holding_briefly(permit, response).await,
+                _held_until_the_answer => response.await,
+            };
             answer.map(|response| response.map(Source::Http1)).map_err(|mut error| {
                 match error.take_message() {
                     Some(_unsent) => Failure::Refused,
@@ -200,6 +228,7 @@ fn origin_form(request: Request<()>, body: PipeBody) -> Request<PipeBody> {
 }
 
 const MOST_AWAITING: usize = 32;
+const MAX_TURN: Duration = Duration::from_secs(1);
 const LONGEST_QUEUE: Duration = Duration::from_secs(10);
 const MOST_HEADERS: usize = 1000;
 /// A caller waits this long for a busy connection, and the pool grows by one in this time at most.

@@ -2,22 +2,26 @@
 
 mod dialer;
 mod exchange;
+mod header_probe;
 mod http1;
 mod http2;
 mod tuning;
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
 use http::Request;
 
 use self::dialer::{Credential, Dialer};
 use self::exchange::Link;
 pub use self::exchange::{Answer, Download, Failure};
+use self::header_probe::HeaderProber;
 use self::http1::Http1Pool;
+pub use self::http1::holding_briefly;
 use self::http2::Http2Pool;
 use self::tuning::Tuning;
-use super::{Backend, Member, Roster};
+use super::{Backend, DialError, Member, Roster};
 use crate::identity::Asserted;
 
 /// A request, and the only kind of connection that it may travel on.
@@ -49,6 +53,7 @@ pub(super) struct Lanes {
     front_proxy: [Rc<Http2Pool>; 3],
     proven: [Rc<Http2Pool>; 3],
     unproven: Rc<Http1Pool>,
+    header_prober: HeaderProber,
 }
 
 impl Lanes {
@@ -62,6 +67,7 @@ impl Lanes {
             front_proxy: pools(Credential::FrontProxy),
             proven: pools(Credential::None),
             unproven: Http1Pool::new(dialer.clone()),
+            header_prober: HeaderProber::new(Instant::now()),
             dialer,
         }
     }
@@ -70,7 +76,7 @@ impl Lanes {
     /// process waits for them before it exits. Their open streams go on.
     pub fn update(&self, roster: &Roster, member: Option<&Member>) {
         let changed = self.dialer.update(roster, member.and_then(|member| member.pass.as_deref().ok()));
-        let unusable = !member.is_some_and(|member| member.usable);
+        let unusable = !member.is_some_and(Member::keeps_its_watches);
         if unusable || changed.front_proxy {
             self.front_proxy.iter().for_each(|pool| pool.retire_all());
         }
@@ -80,27 +86,57 @@ impl Lanes {
         }
     }
 
-    /// Finds room for a request. Nothing has been sent when this returns, or if it is cancelled.
+    /// Finds room for a request. None of it has been sent when this returns, or if it is cancelled.
     pub async fn link(&self, outbound: Outbound, traffic: Traffic) -> Result<(Link, Request<()>), Failure> {
-        let slow = matches!(outbound, Outbound::UnprovenAndSlow(_));
-        let (pools, request) = match outbound {
-            Outbound::FrontProxy(asserted) => {
-                (Some((&self.front_proxy, Credential::FrontProxy)), asserted.into_request())
+        // The rare futures are boxed so that the usual request does not pay for their size.
+        let (credential, request) = match outbound {
+            Outbound::FrontProxy(asserted) if asserted.withheld().next().is_some() => {
+                return Box::pin(self.link_with_unusual_headers(asserted, traffic)).await;
             }
-            Outbound::Proven(request) => (Some((&self.proven, Credential::None)), request),
-            Outbound::Unproven(request) | Outbound::UnprovenAndSlow(request) => (None, request),
-        };
-        // The HTTP/1.1 futures are boxed so that the usual request does not pay for their size.
-        let link = match (pools, traffic) {
-            (Some((_, credential)), Traffic::Upgrade) => {
-                Box::pin(http1::single_use(&self.dialer, credential)).await.map(Link::Http1)
+            Outbound::FrontProxy(asserted) => (Credential::FrontProxy, asserted.into_request()),
+            Outbound::Proven(request) => (Credential::None, request),
+            Outbound::Unproven(request) => {
+                return Ok((Box::pin(self.unproven_link(traffic, false)).await?, request));
             }
-            (None, Traffic::Upgrade) => Box::pin(self.unproven.single_use(slow)).await.map(Link::Http1),
-            (Some(([pool, _, _], _)), Traffic::Prompt)
-            | (Some(([_, pool, _], _)), Traffic::Bulk)
-            | (Some(([_, _, pool], _)), Traffic::Lasting) => pool.slot().await.map(Link::Http2),
-            (None, _) => Box::pin(self.unproven.lease(slow)).await.map(Link::Http1),
+            Outbound::UnprovenAndSlow(request) => {
+                return Ok((Box::pin(self.unproven_link(traffic, true)).await?, request));
+            }
         };
-        Ok((link.map_err(|error| Failure::Unreachable(Box::new(error)))?, request))
+        Ok((self.shared_link(credential, traffic).await?, request))
+    }
+
+    async fn link_with_unusual_headers(
+        &self,
+        asserted: Asserted,
+        traffic: Traffic,
+    ) -> Result<(Link, Request<()>), Failure> {
+        let link = self.shared_link(Credential::FrontProxy, traffic).await?;
+        match self.header_prober.release(&self.dialer.backend, link, asserted).await {
+            (Some(link), request) => Ok((link, request)),
+            (None, request) => Ok((self.shared_link(Credential::FrontProxy, traffic).await?, request)),
+        }
+    }
+
+    async fn shared_link(&self, credential: Credential, traffic: Traffic) -> Result<Link, DialError> {
+        let [prompt, bulk, lasting] = match credential {
+            Credential::FrontProxy => &self.front_proxy,
+            Credential::None => &self.proven,
+        };
+        let pool = match traffic {
+            Traffic::Prompt => prompt,
+            Traffic::Bulk => bulk,
+            Traffic::Lasting => lasting,
+            Traffic::Upgrade => {
+                return Box::pin(http1::single_use(&self.dialer, credential)).await.map(Link::Http1);
+            }
+        };
+        pool.slot().await.map(Link::Http2)
+    }
+
+    async fn unproven_link(&self, traffic: Traffic, slow: bool) -> Result<Link, DialError> {
+        match traffic {
+            Traffic::Upgrade => self.unproven.single_use(slow).await.map(Link::Http1),
+            _ => self.unproven.lease(slow).await.map(Link::Http1),
+        }
     }
 }

@@ -1,5 +1,7 @@
 //! How the connections of each HTTP/2 lane are tuned to its traffic.
 
+use std::time::Duration;
+
 use crate::wire::{Buffer, Helping, Portion};
 
 #[derive(Clone, Copy, Debug)]
@@ -10,6 +12,8 @@ pub struct Tuning {
     pub helping: Helping,
     /// Further requests of a burst let the connection's task send these first.
     pub opened_at_once: usize,
+    /// A connection with open streams is pinged when it has received nothing for this long.
+    pub ping_after: Duration,
 }
 
 impl Tuning {
@@ -19,6 +23,7 @@ impl Tuning {
         header_table: 4096,
         helping: Helping { bytes: Buffer::SIZE, portion: Portion::Unlimited },
         opened_at_once: usize::MAX,
+        ping_after: Duration::from_millis(250),
     };
 
     /// A backend interleaves its lists frame by frame. These give each client enough at a time to fill a write.
@@ -36,6 +41,8 @@ impl Tuning {
         header_table: 1024,
         helping: Helping { bytes: Buffer::SIZE, portion: Portion::Runs(4) },
         opened_at_once: 4,
+        // Silence is usual here, and a large cluster has a thousand of these connections.
+        ping_after: Duration::from_millis(900),
         ..Self::PROMPT
     };
 

@@ -16,7 +16,7 @@ use super::relay::{Interruption, Leg, Relay};
 use super::search::{NotFound, Search};
 use super::stream::Stream;
 use super::{DRAWN_TIMEOUT, Watch};
-use crate::backend::{Condition, DialError, Load};
+use crate::backend::{Abandon, Condition, DialError, Load};
 use crate::config::Mode;
 use crate::proxy::route::Wish;
 
@@ -51,8 +51,8 @@ impl Relay {
         }
         self.refresher.review(&self.watch);
         self.leg.retry_at.take_if(|retry| now >= *retry);
-        let usable = stream.load.target.member().usable;
-        match usable {
+        let may_stay = stream.load.target.member().keeps_its_watches();
+        match may_stay {
             false => self.evacuate(stream),
             true if mail.rebalance => Box::pin(self.rebalance(stream)),
             true => at_once(Ok(stream)),
@@ -87,7 +87,8 @@ impl Relay {
         // A reload ends nothing, so a watch that cannot leave a removed backend stays there.
         let has_to_go =
             self.leg.failed_moves >= MOST_FAILED_MOVES && stream.load.target.member().removed.is_none();
-        if is_exiting || condition.is_stuck() || has_to_go {
+        let is_stuck = stream.load.target.member().abandon != Abandon::Nothing;
+        if is_exiting || is_stuck || has_to_go {
             return self.fail_over(stream, "unready");
         }
         Box::pin(self.move_as_planned(stream))

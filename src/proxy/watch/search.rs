@@ -17,7 +17,7 @@ use crate::api::answer;
 use crate::api::status::Status;
 use crate::api::version::{Release, Version};
 use crate::api::watch::{Event, WatchRequest};
-use crate::backend::{BackendId, Load, Target};
+use crate::backend::{Abandon, BackendId, Load, Target};
 use crate::body::Upload;
 use crate::proxy::route::Wish;
 
@@ -106,7 +106,12 @@ impl Search<'_> {
         }
         let mut stream = self.open(load).await?;
         // A 200 proves nothing, because a 410 comes in the body. A healthy quiet watch sends nothing.
-        let first = target.unless_severed(pin!(timeout(PROBATION, poll_fn(|cx| stream.poll_item(cx))))).await;
+        let first = target
+            .unless_abandoned(
+                Abandon::Repeatable,
+                pin!(timeout(PROBATION, poll_fn(|cx| stream.poll_item(cx)))),
+            )
+            .await;
         match first.ok_or(NotFound::Unavailable)? {
             Err(_quiet) => {}
             Ok(Item::End | Item::Broken) => return Err(NotFound::Unavailable),
@@ -137,8 +142,10 @@ impl Search<'_> {
         let (watch, target) = (self.watch, load.target.clone());
         // Those ahead hold their turns only until they have an answer's head. Tens of thousands may wait
         // here, so what comes after is boxed.
-        let _turn =
-            target.unless_severed(pin!(target.resumes.acquire())).await.ok_or(NotFound::Unavailable)?;
+        let _turn = target
+            .unless_abandoned(Abandon::Repeatable, pin!(target.resumes.acquire()))
+            .await
+            .ok_or(NotFound::Unavailable)?;
         let (uri, time_left) =
             (&watch.call.head.uri, watch.deadline.saturating_duration_since(Instant::now()));
         let path = match self.resume {

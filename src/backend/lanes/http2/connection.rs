@@ -1,8 +1,8 @@
 //! One HTTP/2 connection to a backend, and the count of its streams.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::future::poll_fn;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -14,8 +14,11 @@ use http::Request;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
+use super::keep_alive::{self, Silence};
 use crate::backend::dial::BackendStream;
+use crate::backend::lanes::dialer::Dialer;
 use crate::backend::lanes::exchange::{Answered, Failure};
+use crate::backend::lanes::header_probe::ProbedHeaders;
 use crate::backend::lanes::tuning::Tuning;
 use crate::backend::{Backend, DialError};
 use crate::body::{Sink, Source};
@@ -34,7 +37,10 @@ pub(super) struct Connection {
     behind: Cell<bool>,
     retired: Cell<bool>,
     used_lately: Cell<bool>,
-    /// Streams given up before their answer, since the last ping.
+    /// Whether bytes have arrived since the last look.
+    received: Cell<bool>,
+    probed_headers: OnceCell<Rc<ProbedHeaders>>,
+    /// Streams given up before their answer, in this `IDLE_PERIOD`.
     cancelled: Cell<usize>,
     /// Rung when it is retired and its last stream has ended.
     done: Notify,
@@ -95,6 +101,8 @@ pub(super) async fn handshake(
         behind: Cell::new(false),
         retired: Cell::new(false),
         used_lately: Cell::new(true),
+        received: Cell::new(false),
+        probed_headers: OnceCell::new(),
         cancelled: Cell::new(0),
         done: Notify::new(),
     };
@@ -106,13 +114,21 @@ pub(super) async fn handshake(
 
 impl Connection {
     /// Ends with the connection, or once that is retired and has no stream.
-    pub(super) async fn run(&self, driver: &mut Driver, pings: PingPong, backend: &Backend) {
+    pub(super) async fn run(
+        &self,
+        driver: &mut Driver,
+        pings: PingPong,
+        dialer: &Dialer,
+        ping_after: Duration,
+    ) {
+        let backend = &*dialer.backend;
         let _counted = Gauged::new(&backend.metrics.connections);
         tokio::select! {
             biased;
             () = poll_fn(|cx| self.poll_driver(driver, backend, cx)) => {}
             () = self.done.notified() => {}
-            () = self.keep_alive(pings) => {}
+            () = self.until_dead(pings, dialer, ping_after) => {}
+            () = self.retire_when_idle() => {}
         }
         if !self.retired.replace(true) {
             backend.probe_now.notify_one();
@@ -154,21 +170,59 @@ impl Connection {
             // It may be stopping, which `/readyz` would never show.
             backend.probe_now.notify_one();
         }
+        if driver.cork.take_received() {
+            self.received.set(true);
+            backend.heartbeat.note_received();
+        }
         self.behind.set(driver.cork.is_behind());
         self.limit.set(driver.h2.max_concurrent_send_streams().min(MOST_STREAMS as usize));
         outcome.map(drop)
     }
 
     /// Ends when this connection has gone silent, which the probes on theirs would not notice.
-    async fn keep_alive(&self, mut pings: PingPong) {
+    async fn until_dead(&self, mut pings: PingPong, dialer: &Dialer, ping_after: Duration) {
+        let backend = &*dialer.backend;
         loop {
-            sleep(PING_INTERVAL).await;
+            sleep(ping_after).await;
+            if self.received.replace(false) || self.streams.get() == 0 {
+                continue;
+            }
+            let mut pong = pin!(pings.ping(Ping::opaque()));
+            let (mut silent_for, mut pongs_before) = (Duration::ZERO, backend.heartbeat.pongs());
+            // It counts steps and not time, so that a stall of this worker is not held against the connection.
+            while timeout(SILENCE_STEP, &mut pong).await.is_err() {
+                silent_for += SILENCE_STEP;
+                if self.received.replace(false) {
+                    (silent_for, pongs_before) = (Duration::ZERO, backend.heartbeat.pongs());
+                }
+                match keep_alive::judge(
+                    silent_for,
+                    backend.heartbeat.pongs() - pongs_before,
+                    dialer.ping_timeout(),
+                ) {
+                    Silence::Excused => {}
+                    Silence::Suspect => self.retire(),
+                    Silence::Dead => {
+                        backend.metrics.dead_connections.inc();
+                        let (backend, streams) = (&*backend.name, self.streams.get());
+                        return tracing::warn!(
+                            backend,
+                            streams,
+                            "a connection to the backend has gone silent; closing it"
+                        );
+                    }
+                }
+            }
+        }
+    }
+
+    /// It never ends: a retired connection closes after its last stream.
+    async fn retire_when_idle(&self) {
+        loop {
+            sleep(IDLE_PERIOD).await;
             self.cancelled.set(0);
             if !self.used_lately.replace(false) && self.streams.get() == 0 {
                 self.retire();
-            }
-            if !matches!(timeout(PING_TIMEOUT, pings.ping(Ping::opaque())).await, Ok(Ok(_))) {
-                return;
             }
         }
     }
@@ -180,6 +234,10 @@ impl Slot {
         connection.used_lately.set(true);
         let place = connection.burst.replace(connection.burst.get().saturating_add(1));
         Self { connection: connection.clone(), place, awaiting: false }
+    }
+
+    pub(in crate::backend::lanes) fn probed_headers(&self) -> Rc<ProbedHeaders> {
+        self.connection.probed_headers.get_or_init(Rc::default).clone()
     }
 
     pub(in crate::backend::lanes) fn is_behind(&self) -> bool {
@@ -230,6 +288,6 @@ const MOST_STREAMS: u32 = 1000;
 const STREAM_WINDOW: u32 = 256 * 1024;
 /// Every stream can fill its window without starving the others on the connection.
 const CONNECTION_WINDOW: u32 = 2 * MOST_STREAMS * STREAM_WINDOW;
-/// Together they match the 45 s in which client-go gives up on a silent connection.
-const PING_INTERVAL: Duration = Duration::from_secs(30);
-const PING_TIMEOUT: Duration = Duration::from_secs(15);
+/// An idle connection is retired within two of these, before the apiserver's 90 s are over.
+const IDLE_PERIOD: Duration = Duration::from_secs(30);
+const SILENCE_STEP: Duration = Duration::from_millis(250);

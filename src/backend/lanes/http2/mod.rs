@@ -4,6 +4,7 @@
 //! can take minutes. So the pool counts streams itself.
 
 mod connection;
+mod keep_alive;
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -45,7 +46,7 @@ impl Http2Pool {
         })
     }
 
-    /// Waits only for dials, which have a timeout, and for a few of the worker's rounds.
+    /// Waits only for dials, which are bounded, and for a few of the worker's rounds.
     pub async fn slot(self: &Rc<Self>) -> Result<Slot, DialError> {
         loop {
             let slot = match self.free_slot() {
@@ -152,7 +153,7 @@ async fn run(
     owner.finish_dial(Ok(()));
     drop(owner);
 
-    connection.run(&mut driver, pings, &dialer.backend).await;
+    connection.run(&mut driver, pings, &dialer, tuning.ping_after).await;
     if let Some(pool) = pool.upgrade() {
         pool.connections.borrow_mut().retain(|connection| !connection.is_retired());
     }
