@@ -52,8 +52,12 @@ impl Webhook {
             json!({"metadata": {"name": "trial"}}),
         );
         for client in plane.servers.iter().map(super::Apiserver::client) {
-            crate::until("the webhook is in force", async || client.post(path, &object).await.status != 201)
-                .await;
+            // At its timeout, an apiserver may reset the stream and give no status.
+            let is_stopped = async || {
+                let reply = client.call("POST", path).json(&object).try_reply().await;
+                !reply.is_ok_and(|reply| reply.status == 201)
+            };
+            crate::until("the webhook is in force", is_stopped).await;
         }
         Self(server)
     }
