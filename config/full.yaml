@@ -34,6 +34,16 @@ pki:
   frontProxyCert: /etc/kubernetes/pki/front-proxy-client.crt
   frontProxyKey: /etc/kubernetes/pki/front-proxy-client.key
 
+# Clients see only the gateway's handshake, so give it the values of the apiservers' --tls-* flags.
+tls:
+  # VersionTLS12 or VersionTLS13.
+  minVersion: VersionTLS12
+  # What TLS 1.2 may use, by the names in Go. With none listed, it may use every suite that the gateway has.
+  cipherSuites: []
+  # Further certificates, for clients that ask for one of their names, or of the names after the colon.
+  # sniCertKeys:
+  #   - "/etc/ssl/api.crt,/etc/ssl/api.key:api.example,*.api.example"
+
 # The apiservers. Required. Without a scheme the port defaults to 6443.
 backends:
   - https://10.0.0.1:6443
@@ -105,11 +115,15 @@ balance:
   slowStart: 5s
   # The chance that a request makes its client reconnect. 0 also turns off load-aware GOAWAY.
   goawayChance: 0.001
+  # Which HTTP/2 clients get those GOAWAYs: go or all. The JDK's client fails its open requests on one.
+  # The default is go, or all if goawayChance is set.
+  goawayClients: go
 
 health:
   # A frozen backend is out after at most interval + timeout.
   interval: 1s
-  # A stall shorter than this ejects nobody. Keep it above the 2 s that an apiserver gives etcd.
+  # A stall shorter than this ejects nobody, and neither does one that all backends share.
+  # Keep it above the 2 s that an apiserver gives etcd.
   timeout: 2500ms
 
 identity:
@@ -138,7 +152,7 @@ timeouts:
   handshake: 30s
   # For a client connection with no request open. It never cuts a watch, a log or a tunnel.
   idle: 90s
-  # For a new backend connection.
+  # For a TCP connection to a backend. A slow handshake gets longer if the whole backend is slow.
   dial: 5s
   # After SIGTERM: how long /readyz fails before the listener closes. Give it what your balancer needs to notice.
   drainDelay: 0s

@@ -141,3 +141,25 @@ tests:
           - exp_labels: {instance: a, result: failed, severity: warning}
             exp_annotations:
               summary: Gateway a was given a bad config or key file, and might not start again. Run evenkeel check.
+  - interval: 1m
+    input_series:
+      - {series: 'evenkeel_client_certificate_expiry_timestamp_seconds{instance="a"}', values: 605400x30}
+    alert_rule_test:
+      - {alertname: EvenkeelClientCertificateExpiresSoon, eval_time: 14m, exp_alerts: []}
+      - alertname: EvenkeelClientCertificateExpiresSoon
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: A client of gateway a has a certificate that expires within 7 days. Run evenkeel status.
+  - interval: 1m
+    input_series:
+      - {series: 'evenkeel_client_certificate_expiry_timestamp_seconds{instance="a"}', values: 87000x30}
+    alert_rule_test:
+      - {alertname: EvenkeelClientCertificateExpiresNow, eval_time: 14m, exp_alerts: []}
+      - alertname: EvenkeelClientCertificateExpiresNow
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations:
+              summary: A client of gateway a has a certificate that expires within a day. Run evenkeel status.

@@ -65,6 +65,19 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The {{ $labels.certificate }} certificate of gateway {{ $labels.instance }} expires within 3 days.
+      # These two stand in for KubeClientCertificateExpiration, which does not see the clients behind a gateway.
+      - alert: EvenkeelClientCertificateExpiresSoon
+        expr: evenkeel_client_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A client of gateway {{ $labels.instance }} has a certificate that expires within 7 days. Run evenkeel status.
+      - alert: EvenkeelClientCertificateExpiresNow
+        expr: evenkeel_client_certificate_expiry_timestamp_seconds - time() < 86400
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A client of gateway {{ $labels.instance }} has a certificate that expires within a day. Run evenkeel status.
       - alert: EvenkeelReloadFailed
         expr: increase(evenkeel_reloads_total{result="failed"}[1h]) > 0
         labels: {severity: warning}

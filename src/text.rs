@@ -12,6 +12,12 @@ pub fn printable(text: &str) -> String {
     text.chars().map(|c| if is_active(c) { c.escape_default().to_string() } else { c.into() }).collect()
 }
 
+/// Such as `"a", "b"`, or `none`.
+pub fn quoted_list(items: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let quoted: Vec<_> = items.into_iter().map(|item| format!("\"{}\"", printable(item.as_ref()))).collect();
+    if quoted.is_empty() { "none".into() } else { quoted.join(", ") }
+}
+
 /// For a path, a user or a user agent in a log line.
 pub const LONGEST_FIELD: usize = 1024;
 

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, header};
 use http_body_util::Full;
 use hyper::body::Incoming;
 use tokio::runtime::Handle;
@@ -66,6 +66,7 @@ impl Admin {
                 _ = seconds.tick() => {
                     self.history.borrow_mut().sample(&roster.borrow(), &self.shared.metrics, unix_now());
                     self.shared.callers.age(Instant::now());
+                    self.shared.client_certificates.forget_unused(unix_now());
                 }
             }
         }
@@ -82,10 +83,7 @@ impl Admin {
                 text(StatusCode::METHOD_NOT_ALLOWED, "only GET is served here")
             }
             "/livez" => text(StatusCode::OK, "ok"),
-            "/readyz" => match self.unreadiness() {
-                None => text(StatusCode::OK, "ok"),
-                Some(why) => text(StatusCode::SERVICE_UNAVAILABLE, why),
-            },
+            "/readyz" => self.readyz(request.uri()),
             "/metrics" => self.metrics().await,
             "/" => page("text/html; charset=utf-8", include_str!("page/index.html")),
             "/page.css" => page("text/css; charset=utf-8", include_str!("page/page.css")),
@@ -93,6 +91,18 @@ impl Admin {
             "/status" | "/history" => self.private(&request, peer),
             _ => text(StatusCode::NOT_FOUND, "try /, /metrics, /livez or /readyz"),
         })
+    }
+
+    /// All gateways see the same backends. With `?exclude=backends` the answer is about this gateway alone.
+    fn readyz(&self, uri: &Uri) -> Page {
+        let unreadiness = match Query::of(uri).first("exclude").as_deref() {
+            Some(b"backends") => self.own_unreadiness(),
+            _ => self.unreadiness(),
+        };
+        match unreadiness {
+            None => text(StatusCode::OK, "ok"),
+            Some(why) => text(StatusCode::SERVICE_UNAVAILABLE, why),
+        }
     }
 
     fn private(&self, request: &Request<Incoming>, peer: IpAddr) -> Page {
@@ -146,16 +156,24 @@ impl Admin {
             clients: self.shared.metrics.client_connections.get().max(0) as u64,
             backends: roster.members.iter().map(backend).collect(),
             top_callers: self.shared.callers.top(TOP_CALLERS, Instant::now()),
+            expiring_certificates: self.shared.client_certificates.soonest(EXPIRING_CERTIFICATES),
         }
     }
 
     fn unreadiness(&self) -> Option<String> {
-        match self.serving.get().map(|serving| serving.roster.borrow()) {
-            _ if self.draining.get() => Some("shutting down".into()),
-            None => Some("waiting for the key files".into()),
-            Some(roster) => {
-                (!roster.may_serve()).then(|| format!("no backend can serve: {}", roster.trouble()))
-            }
+        self.own_unreadiness().or_else(|| {
+            let roster = self.serving.get()?.roster.borrow();
+            (!roster.may_serve()).then(|| format!("no backend can serve: {}", roster.trouble()))
+        })
+    }
+
+    fn own_unreadiness(&self) -> Option<String> {
+        if self.draining.get() {
+            Some("shutting down".into())
+        } else if self.serving.get().is_none() {
+            Some("waiting for the key files".into())
+        } else {
+            None
         }
     }
 
@@ -167,6 +185,12 @@ impl Admin {
             ("event", &shared.event_budget),
         ] {
             metrics.buffer_bytes.with_label_values(&[name]).set(budget.used() as i64);
+        }
+        match shared.client_certificates.soonest(1).first() {
+            Some(soonest) => {
+                metrics.client_certificate_expiry.with_label_values::<&str>(&[]).set(soonest.not_after)
+            }
+            None => metrics.client_certificate_expiry.reset(),
         }
         let workers = self.serving.get().into_iter().flat_map(|serving| &serving.workers);
         metrics.tasks.set(workers.map(|worker| worker.metrics().num_alive_tasks() as i64).sum());
@@ -198,3 +222,4 @@ fn json(report: &impl serde::Serialize) -> Page {
 }
 
 const TOP_CALLERS: usize = 10;
+const EXPIRING_CERTIFICATES: usize = 5;

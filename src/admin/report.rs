@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::backend::Member;
 use crate::telemetry::callers::TopCaller;
+use crate::telemetry::client_certificates::ExpiringCertificate;
 use crate::tls::UnixSeconds;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -17,6 +18,9 @@ pub struct Status {
     pub clients: u64,
     pub backends: Vec<BackendStatus>,
     pub top_callers: Vec<TopCaller>,
+    /// The client certificates in use that expire first. An older gateway does not send them.
+    #[serde(default)]
+    pub expiring_certificates: Vec<ExpiringCertificate>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

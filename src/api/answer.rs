@@ -5,6 +5,7 @@
 
 use http::{HeaderMap, HeaderName, StatusCode, header};
 
+use super::call::ApiCall;
 use super::status::Status;
 
 const FLOW_SCHEMA: HeaderName = HeaderName::from_static("x-kubernetes-pf-flowschema-uid");
@@ -32,9 +33,11 @@ pub fn shows_authentication(status: StatusCode, headers: &HeaderMap) -> bool {
     }
 }
 
-/// Whether a second apiserver wrote the answer: each one that it passes through adds an `Audit-Id`.
-pub fn is_aggregated(headers: &HeaderMap) -> bool {
+/// Whether an aggregated server wrote the answer. Each apiserver that a request passes through adds an
+/// `Audit-Id`. So does the peer that the mixed-version proxy asks, but that proxy carries only built-in resources.
+pub fn is_aggregated(call: &ApiCall, headers: &HeaderMap) -> bool {
     headers.get_all(AUDIT_ID).iter().nth(1).is_some()
+        && !call.resource().is_some_and(|resource| resource.is_built_in())
 }
 
 /// Whether this is how a stopping apiserver turns a request away.
@@ -45,11 +48,40 @@ pub fn says_shutting_down(status: StatusCode, headers: &HeaderMap, body: &[u8]) 
         && memchr::memmem::find(body, b"apiserver is shutting down").is_some()
 }
 
-/// Whether a 404 is about the path. One about an object names the object.
-pub fn says_no_such_api(body: &[u8]) -> bool {
-    body.trim_ascii_end() == b"404 page not found"
-        || Status::parse(body)
-            .is_some_and(|s| s.message == "the server could not find the requested resource")
+/// What a 404 has not found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NotFound {
+    /// The apiserver says, in its own words, that it has no handler for the path.
+    Path,
+    /// It is a `Status` that names no object. From 1.38 an unknown API gets one in place of plain text.
+    PerhapsPath,
+    Object,
+}
+
+impl NotFound {
+    pub fn of(body: &[u8]) -> Self {
+        const NO_HANDLER: [&[u8]; 2] =
+            [b"404 page not found", b"the server could not find the requested resource"];
+        let status = Status::parse(body);
+        let words = status.as_ref().map_or(body, |status| status.message.as_bytes());
+        if NO_HANDLER.contains(&words.trim_ascii_end()) {
+            Self::Path
+        } else if status.is_some_and(|status| {
+            status.is_bare_not_found && !status.message.starts_with("admission webhook")
+        }) {
+            Self::PerhapsPath
+        } else {
+            Self::Object
+        }
+    }
+}
+
+/// Whether a group version's discovery document shows that the server lacks `plural`.
+pub fn is_unlisted(discovery: &[u8], plural: &str) -> bool {
+    let list: serde_json::Value = serde_json::from_slice(discovery).unwrap_or_default();
+    list["resources"]
+        .as_array()
+        .is_some_and(|resources| resources.iter().all(|resource| resource["name"] != plural))
 }
 
 /// Whether a group version's discovery document shows that another server stands behind `plural`.
@@ -70,16 +102,27 @@ mod tests {
 
     #[test]
     fn only_a_404_about_the_path_is_a_missing_api() {
-        let status = |message| Status::new(StatusCode::NOT_FOUND, message);
-        let missing = status("the server could not find the requested resource");
-        assert!(says_no_such_api(b"404 page not found\n"));
-        assert!(says_no_such_api(missing.to_json(None).as_bytes()));
-        assert!(says_no_such_api(&missing.to_protobuf()));
-        for message in [
-            r#"pods "a" not found"#,
-            r#"admission webhook "w" denied the request: the server could not find the requested resource"#,
+        let missing = Status::new(StatusCode::NOT_FOUND, "the server could not find the requested resource");
+        let json = |message: &str, details: serde_json::Value| {
+            let status = serde_json::json!({"code": 404, "reason": "NotFound", "message": message, "details": details});
+            status.to_string().into_bytes()
+        };
+        let from_a_webhook =
+            r#"admission webhook "w" denied the request: the server could not find the requested resource"#;
+        for (body, expected) in [
+            (b"404 page not found\n".to_vec(), NotFound::Path),
+            (missing.to_json(None).into_bytes(), NotFound::Path),
+            (missing.to_protobuf(), NotFound::Path),
+            (json("404 page not found", serde_json::json!(null)), NotFound::Path),
+            (json("no such path", serde_json::json!({"name": "/apis/a/v1"})), NotFound::PerhapsPath),
+            (
+                json(r#"pods "a" not found"#, serde_json::json!({"name": "a", "kind": "pods"})),
+                NotFound::Object,
+            ),
+            (json(from_a_webhook, serde_json::json!(null)), NotFound::Object),
+            (b"<html>".to_vec(), NotFound::Object),
         ] {
-            assert!(!says_no_such_api(status(message).to_json(None).as_bytes()));
+            assert_eq!(NotFound::of(&body), expected, "{}", String::from_utf8_lossy(&body));
         }
     }
 

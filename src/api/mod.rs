@@ -2,6 +2,7 @@
 
 pub mod answer;
 pub mod call;
+mod cbor;
 mod json;
 mod protobuf;
 pub mod query;

@@ -3,34 +3,40 @@
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use super::protobuf;
 use super::version::Version;
+use super::{cbor, protobuf};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Status {
     pub code: StatusCode,
     pub message: String,
+    /// Whether it has the reason `NotFound`, and its details name no kind of object.
+    pub is_bare_not_found: bool,
 }
 
 impl Status {
     pub fn new(code: StatusCode, message: impl Into<String>) -> Self {
-        Self { code, message: message.into() }
+        Self { code, message: message.into(), is_bare_not_found: false }
     }
 
-    /// Reads a `Status` in JSON or protobuf.
+    /// Reads a `Status` in JSON, protobuf or CBOR.
     pub fn parse(body: &[u8]) -> Option<Self> {
-        let (code, message) = match protobuf::unwrap(body) {
-            Some(status) => {
-                let message = protobuf::bytes_at(status, &[3]).unwrap_or_default();
-                (protobuf::number_at(status, 6)?, String::from_utf8_lossy(message).into_owned())
-            }
-            None => {
-                // In a watch event, the event's own closing brace follows.
-                let status: Value = serde_json::Deserializer::from_slice(body).into_iter().next()?.ok()?;
-                (status["code"].as_u64()?, status["message"].as_str().unwrap_or_default().to_owned())
-            }
+        const TEXTS: [&[&str]; 3] = [&["message"], &["reason"], &["details", "kind"]];
+        let (code, [message, reason, kind]): (_, [String; 3]) = if let Some(status) = protobuf::unwrap(body) {
+            let text = |path: &[_]| {
+                String::from_utf8_lossy(protobuf::bytes_at(status, path).unwrap_or_default()).into()
+            };
+            (protobuf::number_at(status, 6)?, [text(&[3]), text(&[4]), text(&[5, 3])])
+        } else if let Some(status) = cbor::Object::parse(body) {
+            (status.number_at(&["code"])?, TEXTS.map(|path| status.text_at(path).unwrap_or_default().into()))
+        } else {
+            // In a watch event, the event's own closing brace follows.
+            let status: Value = serde_json::Deserializer::from_slice(body).into_iter().next()?.ok()?;
+            let text = |path: &[&str]| path.iter().fold(&status, |value, key| &value[key]).as_str();
+            (status["code"].as_u64()?, TEXTS.map(|path| text(path).unwrap_or_default().into()))
         };
-        Some(Self { code: StatusCode::from_u16(code.try_into().ok()?).ok()?, message })
+        let is_bare_not_found = reason == "NotFound" && kind.is_empty();
+        Some(Self { code: StatusCode::from_u16(code.try_into().ok()?).ok()?, message, is_bare_not_found })
     }
 
     /// The oldest version that the server could have served, from `too old resource version: 1 (198)`.

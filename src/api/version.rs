@@ -28,12 +28,17 @@ impl fmt::Display for Version {
     }
 }
 
+/// What an apiserver is and what it acts as. Two of them serve the same APIs only if both agree.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Release {
+    binary: Minor,
+    /// From `--emulated-version`, which `/version` shows from 1.33. Without the flag it is the binary's.
+    emulated: Minor,
+}
+
 /// A Kubernetes minor release, such as 1.34.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Release {
-    pub major: u16,
-    pub minor: u16,
-}
+struct Minor(u8, u8);
 
 impl Release {
     /// Reads the body of `/version`.
@@ -41,23 +46,19 @@ impl Release {
         let info: serde_json::Value = serde_json::from_slice(body).ok()?;
         // Some distributions write "34+".
         let number = |key: &str| info[key].as_str()?.trim_end_matches('+').parse().ok();
-        Some(Self { major: number("major")?, minor: number("minor")? })
+        let minor = |major, minor| Some(Minor(number(major)?, number(minor)?));
+        let binary = minor("major", "minor")?;
+        Some(Self { binary, emulated: minor("emulationMajor", "emulationMinor").unwrap_or(binary) })
     }
 
-    /// Whether this release gives certificate users the `credential-id` extra.
+    /// Whether this release gives certificate users the `credential-id` extra. No feature gate governs that.
     pub fn reports_credential_id(self) -> bool {
-        self >= Self { major: 1, minor: 32 }
+        self.binary >= Minor(1, 32)
     }
 
-    /// Whether this release reads a user's UID from a certificate.
+    /// Whether this release reads a user's UID from a certificate. Its feature gate follows the emulated version.
     pub fn reads_certificate_uid(self) -> bool {
-        self >= Self { major: 1, minor: 33 }
-    }
-}
-
-impl fmt::Display for Release {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.major, self.minor)
+        self.emulated >= Minor(1, 33)
     }
 }
 
@@ -74,8 +75,15 @@ mod tests {
     }
 
     #[test]
-    fn a_vendor_suffix_does_not_hide_the_release() {
-        let release = Release::from_version_info(br#"{"major":"1","minor":"31+"}"#);
-        assert_eq!(release, Some(Release { major: 1, minor: 31 }));
+    fn a_release_is_its_binary_and_what_that_emulates() {
+        let release = |fields: &str| {
+            Release::from_version_info(format!(r#"{{"major":"1",{fields}}}"#).as_bytes()).unwrap()
+        };
+        let emulating =
+            |minor| release(&format!(r#""minor":"34","emulationMajor":"1","emulationMinor":"{minor}""#));
+        assert_eq!(release(r#""minor":"34+""#), emulating(34));
+        assert_ne!(emulating(33), emulating(34));
+        assert_ne!(emulating(33), release(r#""minor":"33""#));
+        assert!(emulating(32).reports_credential_id() && !emulating(32).reads_certificate_uid());
     }
 }

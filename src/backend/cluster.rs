@@ -159,6 +159,10 @@ impl Cluster {
         // Those that are on their way out give way if there are too many.
         draft.members.sort_by_key(|member| member.removed.is_some());
         draft.members.truncate(MOST_BACKENDS);
+        if pki.expiries.iter().all(|expiry| expiry.role != "sni") {
+            // The only error is that there was no such series.
+            let _ = board.metrics.certificate_expiry.remove_label_values(&["sni"]);
+        }
         for expiry in &pki.expiries {
             board.metrics.certificate_expiry.with_label_values(&[expiry.role]).set(expiry.not_after);
         }

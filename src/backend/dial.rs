@@ -105,25 +105,13 @@ impl From<io::Error> for DialError {
 }
 
 fn explain(error: &rustls::Error) -> String {
-    match error {
-        rustls::Error::InvalidCertificate(CertificateError::NotValidForNameContext {
-            expected,
-            presented,
-        }) => {
-            // Each comes as `DnsName("a")` or `IpAddress(10.0.0.1)`.
-            let bare = |name: &'_ String| {
-                name.split_once('(').map_or(&**name, |(_, n)| n.trim_matches(['"', ')'])).to_owned()
-            };
-            let presented = presented.iter().map(bare).collect::<Vec<_>>().join(", ");
-            format!(
-                "its certificate is for [{presented}], not {}; set serverName for this backend",
-                expected.to_str()
-            )
+    let remedy = match error {
+        rustls::Error::InvalidCertificate(CertificateError::NotValidForNameContext { .. }) => {
+            "; set serverName for this backend"
         }
-        rustls::Error::InvalidCertificate(
-            CertificateError::UnknownIssuer | CertificateError::BadSignature,
-        ) => "its certificate does not come from the backend CA; check pki.backendCA".into(),
-        rustls::Error::InvalidMessage(_) => "it does not speak TLS; check the port".into(),
-        other => format!("the TLS handshake failed: {other}"),
-    }
+        rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer) => "; check pki.backendCA",
+        rustls::Error::InvalidMessage(_) => "; check the port",
+        _ => "",
+    };
+    crate::tls::explain(error) + remedy
 }

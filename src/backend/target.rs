@@ -13,11 +13,13 @@ use super::lanes::Lanes;
 use super::{Abandon, Answer, Backend, DialError, Failure, Member, Outbound, Roster, Traffic};
 use crate::balance::allowance::Allowance;
 use crate::body::Upload;
+use crate::telemetry::SeriesCache;
 
 pub struct Target {
     pub backend: Arc<Backend>,
     member: RefCell<Member>,
     lanes: Lanes,
+    pub series: SeriesCache,
     in_flight: Cell<u64>,
     pub last_turn: Cell<u64>,
     abandon: Cell<Abandon>,
@@ -45,6 +47,7 @@ impl Target {
             backend: member.backend.clone(),
             member: RefCell::new(member.clone()),
             lanes: Lanes::new(member.backend.clone(), roster),
+            series: SeriesCache::new(member.backend.metrics.requests.clone()),
             in_flight: Cell::new(0),
             last_turn: Cell::new(0),
             abandon: Cell::default(),

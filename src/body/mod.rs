@@ -3,6 +3,7 @@
 
 mod budget;
 mod pipe;
+mod request_body;
 mod sink;
 mod source;
 mod upload;
@@ -12,6 +13,7 @@ use http::HeaderMap;
 
 pub use budget::{Budget, Quota, Reservation};
 pub use pipe::PipeBody;
+pub use request_body::RequestBody;
 pub use sink::Sink;
 pub use source::Source;
 pub use upload::Upload;

@@ -5,11 +5,11 @@ use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
-use super::{Broken, Piece, Quota, Reservation, Sink, Source};
+use super::{Broken, Piece, Quota, RequestBody, Reservation, Sink, Source};
 
 #[derive(Debug)]
 pub struct Upload {
-    source: Source,
+    source: RequestBody,
     pieces: VecDeque<Piece>,
     /// How many of `pieces` the current attempt has sent.
     sent: usize,
@@ -20,15 +20,22 @@ pub struct Upload {
 }
 
 impl Upload {
-    pub fn new(source: Source, quota: &Rc<Quota>) -> Self {
-        if source.is_finished() {
+    pub fn new(source: RequestBody, quota: &Rc<Quota>) -> Self {
+        if source.0.is_finished() {
             return Self::none();
         }
         Self { source, copy: Some(Reservation::new(quota)), empty: false, ..Self::none() }
     }
 
     pub fn none() -> Self {
-        Self { source: Source::Empty, pieces: VecDeque::new(), sent: 0, copy: None, received: 0, empty: true }
+        Self {
+            source: RequestBody(Source::Empty),
+            pieces: VecDeque::new(),
+            sent: 0,
+            copy: None,
+            received: 0,
+            empty: true,
+        }
     }
 
     /// For one attempt at a call of the gateway's own.
@@ -93,6 +100,7 @@ impl Upload {
     /// for a stream that it has already answered.
     fn poll_source(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Piece, usize), Broken>> {
         self.source
+            .0
             .poll_piece(cx)
             .map_ok(|piece| if let Piece::Trailers(_) = piece { Piece::END } else { piece }.for_keeping())
     }

@@ -69,6 +69,10 @@ pub fn run(args: &Args) -> Outcome {
     made.iter().try_for_each(|(name, contents, mode)| {
         files::write(&args.output.join(name), contents, *mode, args.force)
     })?;
-    eprintln!("Wrote {}, for {names:?}. Its front-proxy key can act as any user.", args.output.display());
+    eprintln!(
+        "Wrote {}, for {}. Its front-proxy key can act as any user.",
+        args.output.display(),
+        crate::text::quoted_list(&names)
+    );
     Ok(())
 }

@@ -16,7 +16,7 @@ pub struct Args {
     /// Its frontend or listen section for the apiservers, if that is not plain
     #[arg(long, value_name = "NAME", requires = "haproxy")]
     frontend: Option<String>,
-    /// Without --haproxy, take this master's apiserver from here
+    /// Take the apiserver's TLS settings from here, and without --haproxy its address too
     #[arg(long, value_name = "DIR", default_value = "/etc/kubernetes")]
     kubeadm_dir: PathBuf,
     /// Where the key files are [default: pki in the kubeadm folder]
@@ -95,8 +95,19 @@ pub fn run(args: &Args) -> Outcome {
 fn draft(args: &Args) -> Result<String, Box<dyn std::error::Error>> {
     let kubeadm_dir = path::absolute(&args.kubeadm_dir)?;
     let mut draft = match &args.haproxy {
-        Some(path) => haproxy::read(&files::read(path)?, args.frontend.as_deref())
-            .map_err(|why| format!("{}: {why}", path.display()))?,
+        Some(path) => {
+            let mut draft = haproxy::read(&files::read(path)?, args.frontend.as_deref())
+                .map_err(|why| format!("{}: {why}", path.display()))?;
+            match kubeadm::Manifest::read(&kubeadm_dir) {
+                Ok(manifest) => manifest.carry_over_tls(&mut draft),
+                // HAProxy often has a host of its own, where there is no manifest.
+                Err(_) if !kubeadm_dir.join(kubeadm::MANIFEST).exists() => {}
+                Err(why) => {
+                    draft.notes.push(format!("the apiserver's --tls-* flags were not carried over: {why}"))
+                }
+            }
+            draft
+        }
         None => kubeadm::read(&kubeadm_dir, !args.backend.is_empty())?,
     };
     draft.set(

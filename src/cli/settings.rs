@@ -30,6 +30,9 @@ pub struct Settings {
     /// The chance that a request makes its client reconnect; 0 turns such GOAWAYs off [default: 0.001]
     #[arg(long, value_name = "P", allow_negative_numbers = true)]
     goaway_chance: Option<String>,
+    /// Which HTTP/2 clients get such GOAWAYs; some fail on one [default: go, or all if the chance is set]
+    #[arg(long, value_name = "go|all")]
+    goaway_clients: Option<String>,
     /// Move watches to refill a backend that has come back
     #[arg(long)]
     rebalance_watches: bool,
@@ -62,6 +65,16 @@ pub struct Settings {
     #[arg(long, value_name = "FILE", help_heading = KEYS)]
     front_proxy_key: Option<String>,
 
+    /// The oldest TLS version that a client may use [default: VersionTLS12]
+    #[arg(long, value_name = "VersionTLS12|VersionTLS13", help_heading = TLS)]
+    tls_min_version: Option<String>,
+    /// The cipher suites that a TLS 1.2 client may use, by their names in Go
+    #[arg(long, value_name = "SUITE,...", help_heading = TLS)]
+    tls_cipher_suites: Vec<String>,
+    /// A further certificate, for clients that ask for one of its names; repeat it for each
+    #[arg(long, value_name = "CERT,KEY[:NAME,...]", help_heading = TLS)]
+    tls_sni_cert_key: Vec<String>,
+
     /// Find backends by resolving this name, at intervals
     #[arg(long, value_name = "NAME:PORT", help_heading = CLUSTER)]
     discover_dns: Option<String>,
@@ -93,6 +106,7 @@ pub struct Settings {
 }
 
 const KEYS: &str = "Key files";
+const TLS: &str = "TLS towards clients, as the apiserver's flags of the same names";
 const CLUSTER: &str = "Discovery and several gateways";
 const LOGS: &str = "Logs";
 
@@ -107,6 +121,7 @@ impl Settings {
             ("--server-name", "serverName", text(&self.server_name)),
             ("--balance", "balance.mode", text(&self.balance)),
             ("--goaway-chance", "balance.goawayChance", text(&self.goaway_chance)),
+            ("--goaway-clients", "balance.goawayClients", text(&self.goaway_clients)),
             ("--rebalance-watches", "watches.rebalance", switch(self.rebalance_watches)),
             ("--workers", "workers", text(&self.workers)),
             ("--pki-dir", "pki.dir", text(&self.pki_dir)),
@@ -117,6 +132,9 @@ impl Settings {
             ("--backend-ca", "pki.backendCA", text(&self.backend_ca)),
             ("--front-proxy-cert", "pki.frontProxyCert", text(&self.front_proxy_cert)),
             ("--front-proxy-key", "pki.frontProxyKey", text(&self.front_proxy_key)),
+            ("--tls-min-version", "tls.minVersion", text(&self.tls_min_version)),
+            ("--tls-cipher-suites", "tls.cipherSuites", self.tls_cipher_suites.clone()),
+            ("--tls-sni-cert-key", "tls.sniCertKeys", self.tls_sni_cert_key.clone()),
             ("--discover-dns", "discovery.dns", text(&self.discover_dns)),
             ("--discover-endpoint-slices", "discovery.endpointSlices", text(&self.discover_endpoint_slices)),
             ("--balance-replicas", "replicas.balance", switch(self.balance_replicas)),

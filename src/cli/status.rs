@@ -6,6 +6,7 @@ use super::remote::Remote;
 use super::{Format, Outcome};
 use crate::admin::report::Status;
 use crate::text::printable;
+use crate::tls::date;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -48,10 +49,14 @@ fn describe(status: &Status) -> String {
     let callers = status.top_callers.iter().map(|caller| {
         [format!("{:.1}", caller.requests_per_second), caller.user.clone(), caller.user_agent.clone()]
     });
+    let certificates = status.expiring_certificates.iter();
+    let certificates =
+        certificates.map(|certificate| [date(certificate.not_after).to_string(), certificate.user.clone()]);
     [
         printable(&summary) + "\n",
         table(["BACKEND", "STATE", "SHARE", "REQUESTS/S", "WATCHES", "OPEN", "REASON"], backends),
         table(["REQUESTS/S", "USER", "USER AGENT"], callers),
+        table(["CERTIFICATE EXPIRES", "USER"], certificates),
     ]
     .join("\n")
 }

@@ -8,6 +8,7 @@ mod read_cluster;
 mod read_rules;
 mod rule;
 mod sources;
+mod tls;
 pub(crate) mod value;
 pub(crate) mod yaml;
 
@@ -22,6 +23,7 @@ pub use keys::{KEYS, LIMIT_KEYS, MATCH_KEYS, RULE_KEYS};
 pub use problem::{Origin, Problem, Problems};
 pub use rule::{Fallback, Limit, Matcher, Pattern, Rule};
 pub use sources::{Flag, Invalid, Sources};
+pub use tls::{ServingTls, SniCertKey, SniValue, TlsVersion};
 
 /// The request path keeps sets of backends in one machine word.
 pub const MOST_BACKENDS: usize = 64;
@@ -83,6 +85,8 @@ pub struct PkiFiles {
     pub backend_ca: PkiFile,
     pub front_proxy_cert: PkiFile,
     pub front_proxy_key: PkiFile,
+    /// These settings are loaded and reloaded together with the keys.
+    pub tls: ServingTls,
 }
 
 /// A path, with the setting that named it so that a fault in the file can point there.
@@ -98,6 +102,14 @@ pub struct Balance {
     pub mode: Mode,
     pub slow_start: Duration,
     pub goaway_chance: f64,
+    pub goaway_clients: GoawayClients,
+}
+
+/// The HTTP/2 clients that may be sent a GOAWAY only to spread the load.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GoawayClients {
+    Go,
+    All,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -176,6 +188,11 @@ impl PkiFiles {
             &self.front_proxy_cert,
             &self.front_proxy_key,
         ]
+    }
+
+    /// `all`, and then each named certificate with its key.
+    pub fn with_named(&self) -> impl Iterator<Item = &PkiFile> {
+        self.all().into_iter().chain(self.tls.sni.iter().flat_map(|named| [&named.cert, &named.key]))
     }
 }
 

@@ -31,6 +31,16 @@ pub struct Problem {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Problems(Vec<Problem>);
 
+impl Origin {
+    /// What a relative path is relative to. In a file it is that file's folder, as in a kubeconfig.
+    pub(super) fn folder(&self) -> &Path {
+        match self {
+            Self::File { path, .. } => path.parent().unwrap_or(Path::new("")),
+            Self::Flag(_) | Self::CommandLine => Path::new(""),
+        }
+    }
+}
+
 impl Problems {
     pub fn add(&mut self, origin: &Origin, key: &str, fault: impl Into<String>, remedy: impl Into<String>) {
         self.push(Problem {

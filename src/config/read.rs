@@ -2,7 +2,7 @@
 //!
 //! A bad value is noted and replaced by its default, so that reading goes on and finds the next.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use http::HeaderName;
@@ -13,8 +13,8 @@ use super::sources::{Invalid, Settings};
 use super::value::{self, Parsed};
 use super::yaml::{Node, Value};
 use super::{
-    BackendConfig, Balance, Config, Endpoint, Health, Identity, KEYS, Limits, Log, LogFormat, MOST_BACKENDS,
-    Mode, Origin, PkiFile, PkiFiles, Problems, Timeouts, Watches, keys,
+    BackendConfig, Balance, Config, Endpoint, GoawayClients, Health, Identity, KEYS, Limits, Log, LogFormat,
+    MOST_BACKENDS, Mode, Origin, PkiFile, PkiFiles, Problems, Timeouts, Watches, keys,
 };
 
 pub struct Reader {
@@ -108,6 +108,7 @@ impl Reader {
             self.missing("pki.dir", &remedy);
         }
         Some(PkiFiles {
+            tls: self.serving_tls(),
             wait: self.get("pki.wait", value::boolean).unwrap_or(false),
             serving_cert: serving.0?,
             serving_key: serving.1?,
@@ -189,10 +190,17 @@ impl Reader {
 
     fn balance(&mut self) -> Balance {
         let modes = [("request", Mode::Request), ("connection", Mode::Connection), ("source", Mode::Source)];
+        let clients = [("go", GoawayClients::Go), ("all", GoawayClients::All)];
+        let chance = self.get("balance.goawayChance", value::chance);
+        // A chance that the operator has set is the chance of every request, unless the clients are set too.
+        let usual_clients = if chance.is_some() { GoawayClients::All } else { GoawayClients::Go };
         Balance {
             mode: self.get("balance.mode", value::one_of(&modes)).unwrap_or(Mode::Request),
             slow_start: self.millis("balance.slowStart", 0, 5_000),
-            goaway_chance: self.get("balance.goawayChance", value::chance).unwrap_or(0.001),
+            goaway_chance: chance.unwrap_or(0.001),
+            goaway_clients: self
+                .get("balance.goawayClients", value::one_of(&clients))
+                .unwrap_or(usual_clients),
         }
     }
 
@@ -267,16 +275,11 @@ impl Reader {
         self.get(key, value::duration(Duration::from_millis(least))).unwrap_or(Duration::from_millis(default))
     }
 
-    /// A relative path in a file is relative to that file, as in a kubeconfig.
     fn path(&mut self, key: &'static str) -> Option<(PathBuf, Origin)> {
         let path = self
             .get(key, |text| (!text.is_empty()).then(|| PathBuf::from(text)).ok_or("write a path".into()))?;
         let origin = self.node(key)?.origin;
-        let base = match &origin {
-            Origin::File { path: file, .. } => file.parent().unwrap_or(Path::new("")),
-            _ => Path::new(""),
-        };
-        Some((base.join(path), origin))
+        Some((origin.folder().join(path), origin))
     }
 
     pub(super) fn get<T>(&mut self, key: &'static str, parse: impl Fn(&str) -> Parsed<T>) -> Option<T> {
@@ -284,7 +287,7 @@ impl Reader {
         self.scalar(key, &node, parse)
     }
 
-    fn list<T>(&mut self, key: &'static str, parse: impl Fn(&str) -> Parsed<T>) -> Vec<T> {
+    pub(super) fn list<T>(&mut self, key: &'static str, parse: impl Fn(&str) -> Parsed<T>) -> Vec<T> {
         let items = self.items(key);
         items
             .iter()

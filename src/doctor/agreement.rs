@@ -123,7 +123,11 @@ pub async fn service_account_keys(servers: &[Server]) -> Vec<Finding> {
 
 pub async fn versions(servers: &[Server]) -> Vec<Finding> {
     let mut check = Check::new("version");
-    let version = async |server: &Server| text(&server.get("/version").await?["gitVersion"]);
+    let version = async |server: &Server| {
+        let info = server.get("/version").await?;
+        let emulated = info["emulationMinor"].as_str().filter(|minor| info["minor"] != *minor);
+        Ok(text(&info["gitVersion"])? + &emulated.map(|minor| format!(" as 1.{minor}")).unwrap_or_default())
+    };
     for (odd, usual) in compare(&mut check, servers, version).await {
         let fault = format!("it runs {}, and {} runs {}", odd.value, usual.name, usual.value);
         check.warn(

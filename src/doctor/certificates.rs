@@ -4,16 +4,15 @@ use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
-use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::client::verify_server_name;
+use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::server::ParsedCertificate;
-use rustls::{CertificateError, RootCertStore};
 
 use super::finding::{Check, Finding};
 use super::{NAME_THE_ENDPOINT, NO_ENDPOINT};
-use crate::config::{Endpoint, PkiFiles};
+use crate::config::{Endpoint, PkiFiles, ServingTls};
 use crate::setup::certificates::{certificates, names_in};
-use crate::tls::{KeyFiles, PROVIDER, Pki, date, unix_now};
+use crate::tls::{Authorities, ChainError, KeyFiles, Pki, date, unix_now};
 
 /// With the keys, if they are good enough to call the apiservers with.
 pub fn examine(files: &PkiFiles, endpoint: Option<&Endpoint>) -> (Vec<Finding>, Option<Arc<Pki>>) {
@@ -22,10 +21,12 @@ pub fn examine(files: &PkiFiles, endpoint: Option<&Endpoint>) -> (Vec<Finding>, 
         problems.iter().for_each(|problem| check.error(&problem.key, &problem.fault, &problem.remedy));
         // A bad serving pair need not keep the other checks from being made.
         let (serving_cert, serving_key) = (files.front_proxy_cert.clone(), files.front_proxy_key.clone());
-        KeyFiles::read(&PkiFiles { serving_cert, serving_key, ..files.clone() }).load()
+        KeyFiles::read(&PkiFiles { serving_cert, serving_key, tls: ServingTls::default(), ..files.clone() })
+            .load()
     });
     let read = |path: &Path| certificates(path).unwrap_or_default();
-    for leaf in [&files.serving_cert.path, &files.front_proxy_cert.path] {
+    let named = files.tls.sni.iter().map(|named| &named.cert.path);
+    for leaf in [&files.serving_cert.path, &files.front_proxy_cert.path].into_iter().chain(named) {
         // Every link of a chain has to hold.
         read(leaf).chunks(1).for_each(|link| check_dates(&mut check, &leaf.display(), link));
     }
@@ -33,9 +34,8 @@ pub fn examine(files: &PkiFiles, endpoint: Option<&Endpoint>) -> (Vec<Finding>, 
     bundles.dedup();
     bundles.iter().for_each(|bundle| check_dates(&mut check, &bundle.display(), &read(bundle)));
 
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(bundles.iter().flat_map(|bundle| read(bundle)));
-    if let [leaf, intermediates @ ..] = &read(&files.serving_cert.path)[..] {
+    let roots = Authorities::new(bundles.iter().flat_map(|bundle| read(bundle)).collect());
+    if let ([leaf, intermediates @ ..], Ok(roots)) = (&read(&files.serving_cert.path)[..], roots) {
         check_serving(&mut check, files, leaf, intermediates, &roots, endpoint);
     }
     let passed = format!("they match their keys, fit the endpoint, and last more than {SOON_DAYS} days");
@@ -70,38 +70,39 @@ fn check_serving(
     files: &PkiFiles,
     leaf: &CertificateDer<'_>,
     intermediates: &[CertificateDer<'_>],
-    roots: &RootCertStore,
+    roots: &Authorities,
     endpoint: Option<&Endpoint>,
 ) {
     const REISSUE: &str = "issue one with `evenkeel certs`";
     let path = &files.serving_cert.path;
-    let Ok(leaf) = ParsedCertificate::try_from(leaf) else {
+    let Ok(parsed) = ParsedCertificate::try_from(leaf) else {
         return check.error(
             path.display(),
             "it is not an X.509 v3 certificate that a server can use",
             REISSUE,
         );
     };
-    let algorithms = PROVIDER.signature_verification_algorithms.all;
-    match verify_server_cert_signed_by_trust_anchor(&leaf, roots, intermediates, UnixTime::now(), algorithms)
-    {
-        Err(rustls::Error::InvalidCertificate(
-            CertificateError::UnknownIssuer | CertificateError::BadSignature,
-        )) => {
+    match roots.verify_server(leaf, intermediates, unix_now()) {
+        // The dates have been reported.
+        Ok(()) | Err(ChainError::Expired | ChainError::NotYetValid) => {}
+        Err(ChainError::Untrusted) => {
             let fault = format!("it comes from another CA than {}", files.backend_ca.path.display());
             check.error(path.display(), fault, REISSUE);
         }
-        // The dates have been reported.
-        Ok(())
-        | Err(rustls::Error::InvalidCertificate(
-            CertificateError::ExpiredContext { .. } | CertificateError::NotValidYetContext { .. },
-        )) => {}
-        Err(error) => check.error(path.display(), format!("a client would refuse it: {error}"), REISSUE),
+        Err(ChainError::WrongUsage) => check.error(path.display(), "it is not meant for a server", REISSUE),
+        Err(error @ ChainError::Malformed) => check.error(path.display(), error, REISSUE),
     }
     let Some(Endpoint { host, .. }) = endpoint else {
         return check.not_made(format!("the names in {}", path.display()), NO_ENDPOINT, NAME_THE_ENDPOINT);
     };
-    if !ServerName::try_from(host.as_str()).is_ok_and(|name| verify_server_name(&leaf, &name).is_ok()) {
+    let is_for_host = |parsed: &ParsedCertificate<'_>| {
+        ServerName::try_from(host.as_str()).is_ok_and(|name| verify_server_name(parsed, &name).is_ok())
+    };
+    let mut named =
+        files.tls.sni.iter().filter_map(|named| certificates(&named.cert.path).ok()?.into_iter().next());
+    if !is_for_host(&parsed)
+        && !named.any(|leaf| ParsedCertificate::try_from(&leaf).is_ok_and(|leaf| is_for_host(&leaf)))
+    {
         check.error(
             path.display(),
             format!("it lacks the name {host}, and is for [{}]", names_in(path).unwrap_or_default().join(", ")),

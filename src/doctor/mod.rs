@@ -8,6 +8,7 @@ mod certificates;
 mod finding;
 mod proxy_variables;
 mod server;
+mod tls;
 mod trust;
 
 use std::path::PathBuf;
@@ -46,6 +47,7 @@ pub async fn examine(patient: &Patient) -> prometheus::Result<Vec<Finding>> {
         (Some(pki), Some(BackendConfig { server_name, .. })) => {
             findings.extend(backends::readiness(check, &mut servers).await);
             findings.extend(backends::redundancy(&servers));
+            findings.extend(tls::examine(pki, &servers, endpoint, &patient.kubeadm_dir).await);
             findings.extend(trust::acceptance(config, &mut servers).await);
             findings.extend(trust::safety(config, &servers).await);
             findings.extend(trust::client_authorities(config, &servers).await);

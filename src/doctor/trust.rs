@@ -19,6 +19,7 @@ use crate::backend::{Failed, NAMES_PATH, vet};
 use crate::config::Config;
 use crate::identity::User;
 use crate::setup::certificates::{Authority, certificates};
+use crate::text::quoted_list;
 use crate::tls::{Authorities, ChainError, pem, unix_now};
 
 pub async fn acceptance(config: &Config, servers: &mut [Server]) -> Vec<Finding> {
@@ -122,8 +123,10 @@ pub async fn client_authorities(config: &Config, servers: &[Server]) -> Vec<Find
     };
     for (odd, usual) in compare(&mut check, servers, issuers).await {
         let fault = format!(
-            "it takes certificates from the CAs {:?}, and {} from {:?}",
-            odd.value, usual.name, usual.value
+            "it takes certificates from the CAs {}, and {} from {}",
+            quoted_list(&odd.value),
+            usual.name,
+            quoted_list(&usual.value)
         );
         check.error(odd.name, fault, "give all the same --client-ca-file and --requestheader-client-ca-file");
     }

@@ -53,6 +53,11 @@ impl ClientCertificate {
         self.verdict = Some(Verdict { user: user.clone(), authorities: authorities.clone(), holds_until });
         user
     }
+
+    /// After `user` has given one, this is when the first certificate of the chain expires.
+    pub fn valid_until(&self) -> UnixSeconds {
+        self.verdict.as_ref().map_or(0, |verdict| verdict.holds_until)
+    }
 }
 
 impl Rejection {

@@ -13,9 +13,10 @@ use super::attribution::LastCaller;
 use super::{Presence, Refusal, Retirement, Shared};
 use crate::api::version::Release;
 use crate::body::Quota;
+use crate::config::Balance;
 use crate::identity::{Caller, ClientCertificate, Rejection, TokenHash};
-use crate::telemetry::Metrics;
-use crate::tls::{ChainError, Pki, unix_now};
+use crate::telemetry::client_certificates::ClientCertificates;
+use crate::tls::{ChainError, Pki, UnixSeconds, unix_now};
 
 /// It lives until the connection's last stream or tunnel has ended.
 pub struct Client {
@@ -25,7 +26,8 @@ pub struct Client {
     local: SocketAddr,
     pub(super) forwarded_for: Option<HeaderValue>,
     certificate: Option<RefCell<ClientCertificate>>,
-    had_a_user: Cell<bool>,
+    /// When the certificate's expiry was last noted. It is `None` until the certificate has named a user.
+    noted_at: Cell<Option<UnixSeconds>>,
     /// While apiservers of two releases are in use, a client keeps to those of one.
     pub(super) release: Cell<Option<Release>>,
     pub(super) header_quota: Rc<Quota>,
@@ -56,7 +58,7 @@ impl Client {
             local,
             forwarded_for: address.ip().to_string().parse().ok(),
             certificate: chain.map(|chain| RefCell::new(ClientCertificate::new(chain))),
-            had_a_user: Cell::new(false),
+            noted_at: Cell::new(None),
             release: Cell::new(None),
             header_quota: Quota::new(shared.header_budget.clone()),
             replay_quota: Quota::new(shared.replay_budget.clone()),
@@ -75,22 +77,27 @@ impl Client {
         &self,
         headers: &HeaderMap,
         pki: &Pki,
-        metrics: &Metrics,
+        shared: &Shared,
     ) -> Result<Caller, Refusal> {
         let Some(certificate) = &self.certificate else {
             return Ok(TokenHash::find(headers).map_or(Caller::Anonymous, Caller::Token));
         };
-        let rejection = match certificate.borrow_mut().user(&pki.client_authorities, unix_now()) {
+        let (mut certificate, now) = (certificate.borrow_mut(), unix_now());
+        let rejection = match certificate.user(&pki.client_authorities, now) {
             Ok(user) => {
-                self.had_a_user.set(true);
+                if self.noted_at.get().is_none_or(|at| now - at >= ClientCertificates::NOTE_INTERVAL) {
+                    self.noted_at.set(Some(now));
+                    shared.client_certificates.note(&user.name(), certificate.valid_until(), now);
+                }
                 return Ok(Caller::Certificate(user));
             }
             Err(rejection) => rejection,
         };
-        metrics.rejected_certificates.with_label_values(&[rejection.as_str()]).inc();
+        shared.metrics.rejected_certificates.with_label_values(&[rejection.as_str()]).inc();
         tracing::debug!(client = %self.address, reason = %rejection, "client certificate rejected");
         let token = TokenHash::find(headers);
-        if self.had_a_user.get() || (token.is_none() && rejection == Rejection::Chain(ChainError::Expired)) {
+        let had_a_user = self.noted_at.get().is_some();
+        if had_a_user || (token.is_none() && rejection == Rejection::Chain(ChainError::Expired)) {
             // Only a new connection makes the client load its new certificate.
             self.presence.retire(Retirement::Certificate);
         }
@@ -106,9 +113,9 @@ impl Client {
         !matches!(caller, Caller::Certificate(_)) || self.certificate.as_ref().is_some_and(is_good)
     }
 
-    pub(super) fn count_request(&self, goaway_chance: f64) {
+    pub(super) fn count_request(&self, balance: &Balance) {
         self.presence.count_request();
-        if goaway_chance > 0.0 && fastrand::f64() < goaway_chance {
+        if fastrand::f64() < balance.goaway_chance && self.presence.is_among(balance.goaway_clients) {
             self.presence.retire(Retirement::Chance);
         }
     }

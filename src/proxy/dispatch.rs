@@ -250,7 +250,7 @@ fn is_worth_holding(call: &Call, head: &response::Parts) -> bool {
         .and_then(|length| length.to_str().ok()?.parse::<usize>().ok());
     // An aggregated server may stream from a path that looks like any other.
     let may_stream =
-        || answer::is_aggregated(&head.headers) || head.status == StatusCode::SWITCHING_PROTOCOLS;
+        || answer::is_aggregated(&call.api, &head.headers) || head.status == StatusCode::SWITCHING_PROTOCOLS;
     call.api.kind == Kind::Plain && length.map_or_else(|| !may_stream(), |length| length <= MOST_HELD)
 }
 

@@ -30,7 +30,7 @@ pub struct Grant {
 pub type Owners = Recent<TokenHash, (Rc<Who>, Instant), 16_384>;
 
 impl Proxy {
-    pub(super) async fn govern(&self, policy: &Policy, call: &Call) -> Result<Grant, Refusal> {
+    pub(super) async fn govern(self: &Rc<Self>, policy: &Policy, call: &Call) -> Result<Grant, Refusal> {
         let agent =
             call.head.headers.get(header::USER_AGENT).map(|agent| String::from_utf8_lossy(agent.as_bytes()));
         let user_agent = agent.as_deref().unwrap_or("");
@@ -82,31 +82,26 @@ impl Proxy {
     }
 
     /// If no apiserver will say, the last answer stands, or else the caller is nobody in particular.
-    async fn owner_of(&self, token: TokenHash, call: &Call) -> Rc<Who> {
-        let fresh = || {
-            self.owners
-                .borrow()
-                .get(&token)
-                .cloned()
-                .filter(|(_, until)| Instant::now() < *until)
-                .map(|(who, _)| who)
-        };
-        if let Some(who) = fresh() {
-            return who;
-        }
-        let stale = self.owners.borrow().get(&token).cloned().map(|(who, _)| who);
-        let _alone = match &stale {
-            // One request renews an old answer, and the others go on with it meanwhile.
-            Some(who) => {
-                self.owners.borrow_mut().insert(token, (who.clone(), Instant::now() + KEEP_FAILURE + LOOKUP));
-                None
-            }
+    async fn owner_of(self: &Rc<Self>, token: TokenHash, call: &Call) -> Rc<Who> {
+        let known = || self.owners.borrow().get(&token).cloned();
+        let Some((who, until)) = known() else {
             // A client's first requests come together, and one lookup serves them all.
-            None => match (timeout(LOOKUP, call.client.lookup.lock()).await, fresh()) {
-                (_, Some(who)) => return who,
-                (alone, None) => alone.ok(),
-            },
+            let _alone = timeout(LOOKUP, call.client.lookup.lock()).await;
+            return match known() {
+                Some((who, _)) => who,
+                None => self.look_up_owner(token, call, None).await,
+            };
         };
+        if Instant::now() >= until {
+            // A lookup is a create, which a webhook can hold up. So no request waits for an answer's renewal.
+            self.owners.borrow_mut().insert(token, (who.clone(), Instant::now() + KEEP_FAILURE + LOOKUP));
+            let (proxy, call, stale) = (self.clone(), call.duplicate(), who.clone());
+            tokio::task::spawn_local(async move { proxy.look_up_owner(token, &call, Some(stale)).await });
+        }
+        who
+    }
+
+    async fn look_up_owner(&self, token: TokenHash, call: &Call, stale: Option<Rc<Who>>) -> Rc<Who> {
         let (who, keep) = match (timeout(LOOKUP, self.review(call)).await.ok().flatten(), stale) {
             (Some(who), _) => (Rc::new(who), KEEP),
             (None, Some(who)) if !who.name.is_empty() => (who, KEEP / 10),

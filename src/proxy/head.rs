@@ -3,7 +3,7 @@
 use std::rc::{Rc, Weak};
 
 use http::uri::{Authority, PathAndQuery, Scheme};
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, header, request};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, Version, header, request};
 
 use super::{Client, Refusal};
 use crate::api::answer::AUDIT_ID;
@@ -22,7 +22,7 @@ pub struct Head {
 
 impl Head {
     pub fn new(request: request::Parts, api: &ApiCall, client: &Client) -> Result<Self, Refusal> {
-        let request::Parts { method, uri, mut headers, .. } = request;
+        let request::Parts { method, uri, mut headers, version, .. } = request;
         if method == Method::CONNECT {
             return Err(Refusal::Connect);
         }
@@ -40,10 +40,13 @@ impl Head {
             return Err(Refusal::BadRequest("the path has a % that begins no escape"));
         }
         // Looking at each name once is cheaper than looking for each of those, which clients seldom send.
-        let is_odd = api.kind == Kind::Upgrade || headers.keys().any(is_not_for_the_backend);
+        let is_odd = api.kind == Kind::Upgrade || headers.keys().any(needs_rewriting);
         let uri = absolute(uri, is_odd.then(|| headers.remove(header::HOST)).flatten(), client)?;
         if is_odd {
             clean(&mut headers, api.kind);
+            if version == Version::HTTP_2 {
+                join_cookies(&mut headers);
+            }
         }
         if api.kind == Kind::Watch {
             // Events cannot be told apart in a compressed stream, and a watch has no use for a body.
@@ -79,6 +82,16 @@ impl Head {
         shared.insert(0, Rc::downgrade(&self.headers));
     }
 
+    /// The copy shares the headers, and is not charged for them again.
+    pub fn duplicate(&self, client: &Client) -> Self {
+        Self {
+            method: self.method.clone(),
+            uri: self.uri.clone(),
+            headers: self.headers.clone(),
+            _reservation: Reservation::new(&client.header_quota),
+        }
+    }
+
     pub fn request(&self) -> Request<()> {
         let mut request = Request::new(());
         *request.method_mut() = self.method.clone();
@@ -109,8 +122,19 @@ impl Head {
     }
 }
 
-fn is_not_for_the_backend(name: &HeaderName) -> bool {
-    HOP_BY_HOP.contains(name) || DROPPED.contains(name) || name == header::HOST
+fn needs_rewriting(name: &HeaderName) -> bool {
+    HOP_BY_HOP.contains(name) || DROPPED.contains(name) || name == header::HOST || name == header::COOKIE
+}
+
+/// HTTP/2 lets a client split its cookies over several fields. The backend's connection may be HTTP/1.1, where
+/// they have to be one line (RFC 9113, 8.2.3).
+fn join_cookies(headers: &mut HeaderMap) {
+    let crumbs: Vec<_> = headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if crumbs.len() > 1
+        && let Ok(line) = HeaderValue::from_bytes(&crumbs.join(&b"; "[..]))
+    {
+        headers.insert(header::COOKIE, line);
+    }
 }
 
 fn clean(headers: &mut HeaderMap, kind: Kind) {

@@ -1,6 +1,6 @@
 //! The client connections of all workers: how busy each is, where it is at home, and a way to retire it.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use prometheus::IntGauge;
@@ -8,6 +8,7 @@ use slab::Slab;
 use tokio::sync::Notify;
 
 use crate::backend::{Backend, BackendId};
+use crate::config::GoawayClients;
 
 /// The lock is taken when a client connects or leaves, and once a second.
 pub struct Homes {
@@ -34,6 +35,8 @@ struct Resident {
     age: AtomicU64,
     /// A `BackendId`, or zero.
     home: AtomicU64,
+    /// Whether it is an HTTP/2 client other than Go's, which may fail its open requests on a GOAWAY.
+    may_fail_on_goaway: AtomicBool,
     retirement: OnceLock<Retirement>,
     on_retirement: Notify,
 }
@@ -117,6 +120,14 @@ impl Presence {
         self.resident.requests.fetch_add(1, Relaxed);
     }
 
+    pub fn set_may_fail_on_goaway(&self) {
+        self.resident.may_fail_on_goaway.store(true, Relaxed);
+    }
+
+    pub fn is_among(&self, clients: GoawayClients) -> bool {
+        self.resident.is_among(clients)
+    }
+
     pub fn home(&self) -> BackendId {
         BackendId(self.resident.home.load(Relaxed))
     }
@@ -156,12 +167,20 @@ impl Drop for Presence {
 }
 
 impl Counted {
+    pub fn is_among(&self, clients: GoawayClients) -> bool {
+        self.resident.is_among(clients)
+    }
+
     pub fn retire(&self, reason: Retirement) {
         self.resident.retire(reason);
     }
 }
 
 impl Resident {
+    fn is_among(&self, clients: GoawayClients) -> bool {
+        clients == GoawayClients::All || !self.may_fail_on_goaway.load(Relaxed)
+    }
+
     fn retire(&self, reason: Retirement) {
         if self.retirement.set(reason).is_ok() {
             self.on_retirement.notify_one();

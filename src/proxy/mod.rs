@@ -41,11 +41,12 @@ use self::tokens::Tokens;
 use crate::api::call::{ApiCall, Kind};
 use crate::backend::{PROBE_HEADER, Roster, Target};
 use crate::balance::allowance::Allowance;
-use crate::body::{Budget, Source, Upload};
+use crate::body::{Budget, RequestBody, Source, Upload};
 use crate::config::Config;
 use crate::identity::{Caller, StripList};
 use crate::policy::Policy;
 use crate::telemetry::callers::Callers;
+use crate::telemetry::client_certificates::ClientCertificates;
 use crate::telemetry::{Metrics, Record, SeriesCache};
 
 /// What all workers share.
@@ -53,6 +54,7 @@ pub struct Shared {
     pub metrics: Arc<Metrics>,
     pub homes: Arc<Homes>,
     pub callers: Callers,
+    pub client_certificates: ClientCertificates,
     /// Workers take it up with the next roster.
     policy: RwLock<Arc<Policy>>,
     pub header_budget: Arc<Budget>,
@@ -71,6 +73,7 @@ pub struct Proxy {
     tokens: RefCell<Tokens>,
     owners: RefCell<govern::Owners>,
     read_replays: RefCell<Allowance>,
+    /// For the requests that no backend has answered.
     series: SeriesCache,
     watches: watch::Registry,
     stalls: stalls::Stalls,
@@ -104,6 +107,7 @@ impl Shared {
             metrics,
             homes,
             callers: Callers::new(Instant::now()),
+            client_certificates: ClientCertificates::default(),
             policy: RwLock::default(),
             header_budget: Arc::default(),
             replay_budget: Arc::default(),
@@ -131,7 +135,7 @@ impl Proxy {
             tokens: RefCell::new(Tokens::new(now)),
             owners: RefCell::default(),
             read_replays: RefCell::new(dispatch::read_replays(now)),
-            series: SeriesCache::new(shared.metrics.clone()),
+            series: SeriesCache::new(shared.metrics.requests.of_backend("none")),
             watches: watch::Registry::default(),
             stalls: stalls::Stalls::default(),
             open: Rc::default(),
@@ -144,13 +148,13 @@ impl Proxy {
         // A request that follows a change, such as the removal of a CA, must not get ahead of it.
         self.update();
         let view = self.view();
-        let (request, body) = request.into_parts();
+        let (request, body) = request.map(RequestBody).into_parts();
         let api = ApiCall::classify(&request.method, &request.uri, &request.headers);
         let caller = match api.path() == "/readyz" && request.headers.contains_key(PROBE_HEADER) {
             true => Err(Refusal::NotAnApiserver),
-            false => client.identify(&request.headers, &view.roster.pki, &self.shared.metrics),
+            false => client.identify(&request.headers, &view.roster.pki, &self.shared),
         };
-        client.count_request(view.roster.config.balance.goaway_chance);
+        client.count_request(&view.roster.config.balance);
 
         let mut record = Record::start(Instant::now());
         if view.roster.config.log.access {
@@ -180,7 +184,7 @@ impl Proxy {
         self: Rc<Self>,
         policy: Arc<Policy>,
         call: Call,
-        body: Source,
+        body: RequestBody,
         mut responder: Responder,
     ) {
         let granted = responder.unless_gone(pin!(self.govern(&policy, &call))).await;
@@ -190,7 +194,7 @@ impl Proxy {
         }
     }
 
-    fn relay(self: &Rc<Self>, call: Call, body: Source, responder: Responder) {
+    fn relay(self: &Rc<Self>, call: Call, body: RequestBody, responder: Responder) {
         let upload = Upload::new(body, &call.client.replay_quota);
         match call.api.kind {
             // A future that is not boxed is copied several times on its way into a task and out of it.
@@ -259,6 +263,20 @@ impl Proxy {
 
     fn view(&self) -> Rc<View> {
         self.view.borrow().clone()
+    }
+}
+
+impl Call {
+    /// The same caller and head, for a call of the gateway's own that may outlive the request.
+    fn duplicate(&self) -> Self {
+        Self {
+            client: self.client.clone(),
+            caller: self.caller.clone(),
+            api: self.api.clone(),
+            head: self.head.duplicate(&self.client),
+            grant: None,
+            _counted: self._counted.clone(),
+        }
     }
 }
 

@@ -14,7 +14,7 @@ use crate::api::answer::AUDIT_ID;
 use crate::api::call::ApiCall;
 use crate::backend::Target;
 use crate::body::{Piece, PipeBody, Sink};
-use crate::telemetry::Record;
+use crate::telemetry::{Record, SeriesCache};
 
 /// Where a response goes.
 pub enum Reply {
@@ -59,7 +59,7 @@ impl Responder {
             Stop::Abandoned => {
                 // The code that nginx made usual for this.
                 let code = StatusCode::from_u16(499).unwrap_or(StatusCode::BAD_REQUEST);
-                self.record.answered(&proxy.series, &call.api, code, None);
+                self.record.answered(&proxy.series, &call.api, code);
             }
         }
     }
@@ -67,7 +67,7 @@ impl Responder {
     pub fn refuse(self, proxy: &Proxy, call: &ApiCall, refusal: &Refusal) {
         proxy.shared.metrics.refusals.with_label_values(&[refusal.as_str()]).inc();
         let (head, body) = refusal.response(call).into_parts();
-        if let (Some(mut sink), mut record) = self.send_head(proxy, call, None, head, false) {
+        if let (Some(mut sink), mut record) = self.send_head(&proxy.series, call, head, false) {
             record.sent(body.len() as u64);
             // A client that has gone needs no answer.
             let _ = sink.send(Piece::Last(body));
@@ -91,18 +91,17 @@ impl Responder {
         without_body: bool,
     ) -> (Option<Sink>, Record) {
         proxy.attribute(call, Some(&head));
-        self.send_head(proxy, &call.api, Some(&from.backend.name), head, without_body)
+        self.send_head(&from.series, &call.api, head, without_body)
     }
 
     fn send_head(
         mut self,
-        proxy: &Proxy,
+        series: &SeriesCache,
         call: &ApiCall,
-        backend: Option<&str>,
         mut head: response::Parts,
         without_body: bool,
     ) -> (Option<Sink>, Record) {
-        self.record.answered(&proxy.series, call, head.status, backend);
+        self.record.answered(series, call, head.status);
         let without_body = without_body || self.head_only;
         head.version = Version::HTTP_11;
         let sink = match self.reply {

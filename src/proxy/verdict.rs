@@ -8,7 +8,7 @@ use http::StatusCode;
 use super::dispatch::Delivery;
 use super::tokens::Standing;
 use super::{Call, Proxy};
-use crate::api::answer;
+use crate::api::answer::{self, NotFound};
 use crate::api::call::Kind;
 use crate::backend::Target;
 use crate::identity::{Caller, TokenHash};
@@ -31,7 +31,7 @@ pub fn needs_a_look(status: StatusCode) -> bool {
 impl Proxy {
     pub(super) async fn judge(&self, call: &Call, delivery: &Delivery) -> Option<TurnedAway> {
         let (head, target) = (&delivery.head, &*delivery.load.target);
-        if !delivery.held.is_whole() || answer::is_aggregated(&head.headers) {
+        if !delivery.held.is_whole() || answer::is_aggregated(&call.api, &head.headers) {
             return None;
         }
         // Where this holds, a missing mark proves that no handler ran. Elsewhere a pod can forge anything.
@@ -40,8 +40,9 @@ impl Proxy {
         match head.status {
             StatusCode::UNAUTHORIZED if answer::passed_flow_control(&head.headers) => None,
             StatusCode::UNAUTHORIZED => self.judge_401(call, target, marked).await,
-            StatusCode::NOT_FOUND if is_handled_here && answer::says_no_such_api(&delivery.held.to_vec()) => {
-                self.lacks_api(call, target).await.then_some(TurnedAway::MissingApi)
+            StatusCode::NOT_FOUND if is_handled_here => {
+                let not_found = NotFound::of(&delivery.held.to_vec());
+                self.lacks_api(call, target, not_found).await.then_some(TurnedAway::MissingApi)
             }
             status if marked || call.api.is_read() => {
                 answer::says_shutting_down(status, &head.headers, &delivery.held.to_vec())
@@ -71,21 +72,29 @@ impl Proxy {
     }
 
     /// An aggregated server can answer in the apiserver's very words, so discovery has to agree.
-    async fn lacks_api(&self, call: &Call, target: &Target) -> bool {
-        if self.able_targets(call).len() < 2 {
+    async fn lacks_api(&self, call: &Call, target: &Target, not_found: NotFound) -> bool {
+        if not_found == NotFound::Object || self.able_targets(call).len() < 2 {
             return false;
         }
+        // A write goes elsewhere only with proof that no handler ran.
+        let is_convincing = not_found == NotFound::Path || call.api.is_read();
         let resource = match call.api.resource() {
             None => return call.api.is_read(),
-            Some(resource) if resource.is_built_in() => return true,
+            Some(resource) if resource.is_built_in() && is_convincing => return true,
             Some(resource) => resource,
         };
-        let path = format!("/apis/{}/{}", resource.group, resource.version);
+        let path = match resource.group {
+            "" => format!("/api/{}", resource.version),
+            group => format!("/apis/{group}/{}", resource.version),
+        };
         let Some(request) = call.head.errand(&path, "application/json") else { return false };
         match tokio::time::timeout(DISCOVERY_TIMEOUT, self.errand(target, call, request)).await.ok().flatten()
         {
             Some((StatusCode::NOT_FOUND, _)) => true,
-            Some((StatusCode::OK, discovery)) => !answer::is_served_elsewhere(&discovery, resource.plural),
+            Some((StatusCode::OK, discovery)) => {
+                !answer::is_served_elsewhere(&discovery, resource.plural)
+                    && (is_convincing || answer::is_unlisted(&discovery, resource.plural))
+            }
             _ => call.api.is_read(),
         }
     }

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::rc::Rc;
 
-use tokio::io::AsyncBufReadExt;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
@@ -14,6 +14,7 @@ use super::socket::ClientSocket;
 use super::workers::Arrival;
 use super::{http1, http2, proxy_protocol};
 use crate::proxy::{Client, Proxy};
+use crate::tls;
 use crate::wire::ReadAhead;
 
 pub type ClientStream = TlsStream<ReadAhead<ClientSocket>>;
@@ -30,7 +31,11 @@ pub async fn open(proxy: Rc<Proxy>, turns: Turns, Arrival { socket, mut address,
         }
         socket.readable().await?;
         turns.wait().await;
-        TlsAcceptor::from(roster.pki.server.clone()).accept(ReadAhead::new(socket)).await
+        let mut socket = ReadAhead::new(socket);
+        if socket.peek().await?.first().is_some_and(u8::is_ascii_uppercase) {
+            return Err(turn_away_plain_text(&mut socket).await);
+        }
+        TlsAcceptor::from(roster.pki.serving.for_address(local.ip())).accept(socket).await
     };
     let stream = match timeout(roster.config.timeouts.handshake, handshake)
         .await
@@ -39,7 +44,8 @@ pub async fn open(proxy: Rc<Proxy>, turns: Turns, Arrival { socket, mut address,
         Ok(stream) => stream,
         Err(error) => {
             proxy.shared.metrics.tls_failures.with_label_values(&["client", cause(&error)]).inc();
-            return tracing::debug!(client = %address, reason = error.to_string().as_str(), "TLS handshake failed");
+            let reason = tls_error(&error).map_or_else(|| error.to_string(), tls::explain);
+            return tracing::debug!(client = %address, reason = reason.as_str(), "TLS handshake failed");
         }
     };
     let mut stream = Box::new(stream);
@@ -59,9 +65,23 @@ pub async fn open(proxy: Rc<Proxy>, turns: Turns, Arrival { socket, mut address,
     };
 }
 
+/// A TLS handshake begins with the byte 22, and an HTTP request with a capital letter. The words are Go's,
+/// because people search for them.
+async fn turn_away_plain_text(socket: &mut ReadAhead<ClientSocket>) -> io::Error {
+    const ANSWER: &[u8] =
+        b"HTTP/1.0 400 Bad Request\r\n\r\nClient sent an HTTP request to an HTTPS server.\n";
+    // A client that has gone needs no answer.
+    let _ = socket.write_all(ANSWER).await;
+    io::Error::other(rustls::Error::from(rustls::InvalidMessage::InvalidContentType))
+}
+
+fn tls_error(error: &io::Error) -> Option<&rustls::Error> {
+    error.get_ref()?.downcast_ref()
+}
+
 /// The metric label.
 fn cause(error: &io::Error) -> &'static str {
-    match (error.kind(), error.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>())) {
+    match (error.kind(), tls_error(error)) {
         (ErrorKind::TimedOut, _) => "timeout",
         (_, Some(rustls::Error::AlertReceived(_))) => "alert",
         (_, Some(rustls::Error::InvalidCertificate(_))) => "proof_of_key",

@@ -11,9 +11,11 @@ use h2::{Reason, RecvStream};
 use http::{Request, Response, StatusCode, header};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::io::InspectReader;
 
 use super::connection::ClientStream;
 use super::flood::FloodGuard;
+use super::go_client::Opening;
 use crate::body::Source;
 use crate::config::Config;
 use crate::proxy::{Client, MOST_HEADER_BYTES, Proxy, Reply, Retirement};
@@ -23,7 +25,7 @@ pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStrea
     let config = proxy.roster().config.clone();
     let flooded = Rc::new(Notify::new());
     let (cork, stream) = Cork::new(stream, Helpings::new(Frames::of_a_client(), HELPING));
-    let stream = FloodGuard::new(stream, flooded.clone());
+    let stream = FloodGuard::new(InspectReader::new(stream, recognise_go(&client)), flooded.clone());
     let preface = Box::pin(timeout(config.timeouts.handshake, settings(&config).handshake(stream)));
     let Ok(Ok(mut connection)) = cork.drive(preface).await else { return };
     let period = config.timeouts.idle / IDLE_CHECKS;
@@ -68,6 +70,19 @@ pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStrea
                 } else if idle_checks > IDLE_CHECKS {
                     client.presence.retire(Retirement::Idle);
                 }
+            }
+        }
+    }
+}
+
+/// Looks at what the client sends until its settings are in, which is before its first request.
+fn recognise_go(client: &Client) -> impl FnMut(&[u8]) {
+    let mut opening = Some(Opening::default());
+    move |bytes| {
+        if let Some(is_go) = opening.as_mut().and_then(|opening| opening.read(bytes)) {
+            opening = None;
+            if !is_go {
+                client.presence.set_may_fail_on_goaway();
             }
         }
     }

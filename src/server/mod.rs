@@ -5,6 +5,7 @@
 
 mod connection;
 mod flood;
+mod go_client;
 mod handshakes;
 mod http1;
 mod http2;

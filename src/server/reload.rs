@@ -92,7 +92,9 @@ impl Reloader<'_> {
                 "not reloaded; what was in use stays in use"
             );
         }
-        let new_keys = keys.filter(|keys| keys.fingerprint != self.keys.fingerprint);
+        let new_keys = keys.filter(|keys| {
+            keys.fingerprint != self.keys.fingerprint || config.pki.tls != self.config.pki.tls
+        });
         let changed = new_keys.is_some() || config != self.config;
         if !problems.is_empty() || changed || asked {
             let result = if problems.is_empty() { "ok" } else { "failed" };
@@ -132,7 +134,13 @@ fn read(sources: &Sources, running: Arc<Config>) -> (Arc<Config>, Option<Keys>, 
             problems.extend(more);
             let same_files =
                 config.pki.all().map(|file| &file.path) == running.pki.all().map(|file| &file.path);
-            (if same_files { config } else { running }, None, problems)
+            // The TLS settings take effect only together with the keys.
+            let pki = PkiFiles { tls: running.pki.tls.clone(), ..config.pki.clone() };
+            (
+                if same_files { Arc::new(Config { pki, ..Config::clone(&config) }) } else { running },
+                None,
+                problems,
+            )
         }
     }
 }

@@ -8,7 +8,7 @@ use tokio::sync::watch;
 
 use crate::backend::Roster;
 use crate::balance::shed::{Shedder, Tenant};
-use crate::config::Mode;
+use crate::config::{Balance, Mode};
 use crate::proxy::{Census, Homes, Retirement};
 use crate::replicas::Replica;
 
@@ -29,7 +29,7 @@ pub async fn keep_shedding(homes: &Homes, replica: &Replica, roster: &watch::Rec
             even_backends(&census, &roster, &mut backends);
         }
         if config.replicas.balance {
-            even_replicas(&census, replica, config.balance.goaway_chance > 0.0, &mut replicas);
+            even_replicas(&census, replica, &config.balance, &mut replicas);
         }
     }
 }
@@ -57,8 +57,10 @@ fn even_backends(census: &Census, roster: &Roster, places: &mut Places) {
     for client in &census.clients {
         if let Some(place) = usable.iter().position(|member| member.backend.id == client.home) {
             loads[place] += client.weight;
-            tenants.push(Tenant { place, weight: client.weight });
-            clients.push(client);
+            if client.is_among(balance.goaway_clients) {
+                tenants.push(Tenant { place, weight: client.weight });
+                clients.push(client);
+            }
         }
     }
     // A backend in slow start would turn away most of the clients that were sent to it.
@@ -81,15 +83,16 @@ fn even_backends(census: &Census, roster: &Roster, places: &mut Places) {
 }
 
 /// This gateway is place 0, and the only one whose clients it can send away.
-fn even_replicas(census: &Census, replica: &Replica, may_shed: bool, places: &mut Places) {
-    let tenants: Vec<_> =
-        census.clients.iter().map(|client| Tenant { place: 0, weight: client.weight }).collect();
-    let own = tenants.iter().fold(0.0, |sum, tenant| sum + tenant.weight);
+fn even_replicas(census: &Census, replica: &Replica, balance: &Balance, places: &mut Places) {
+    let movable: Vec<_> =
+        census.clients.iter().filter(|client| client.is_among(balance.goaway_clients)).collect();
+    let tenants: Vec<_> = movable.iter().map(|client| Tenant { place: 0, weight: client.weight }).collect();
+    let own = census.clients.iter().fold(0.0, |sum, client| sum + client.weight);
     replica.load.set(own);
     let (names, peers): (Vec<_>, Vec<_>) = replica.peer_loads().into_iter().unzip();
-    if may_shed {
+    if balance.goaway_chance > 0.0 {
         for index in places.shed(names, &[&[own], &peers[..]].concat(), &tenants, census.arrivals) {
-            census.clients[index].retire(Retirement::Replicas);
+            movable[index].retire(Retirement::Replicas);
         }
     }
 }

@@ -1,19 +1,19 @@
 //! A config that is being put together from another program's.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Draft {
     pub listen: String,
     pub backends: Vec<String>,
     /// Further settings, as a section, a key and a value.
-    pub settings: Vec<(&'static str, &'static str, String)>,
+    pub settings: Vec<(&'static str, &'static str, Value)>,
     /// What was not carried over, and what is left to do.
     pub notes: Vec<String>,
 }
 
 impl Draft {
-    pub fn set(&mut self, section: &'static str, key: &'static str, value: impl Into<String>) {
+    pub fn set(&mut self, section: &'static str, key: &'static str, value: impl Into<Value>) {
         self.settings.retain(|(old_section, old_key, _)| (*old_section, *old_key) != (section, key));
         self.settings.push((section, key, value.into()));
     }
@@ -27,10 +27,10 @@ impl Draft {
         ];
         lines.extend(self.backends.iter().map(|backend| format!("  - {}", json!(backend))));
         let mut settings: Vec<_> = self.settings.iter().collect();
-        settings.sort();
+        settings.sort_by_key(|(section, key, _)| (section, key));
         for section in settings.chunk_by(|a, b| a.0 == b.0) {
             lines.push(format!("{}:", section[0].0));
-            lines.extend(section.iter().map(|(_, key, value)| format!("  {key}: {}", json!(value))));
+            lines.extend(section.iter().map(|(_, key, value)| format!("  {key}: {value}")));
         }
         lines.join("\n") + "\n"
     }

@@ -1,6 +1,7 @@
 //! Reads the part of an `haproxy.cfg` that stands in front of the apiservers.
 
 use super::draft::Draft;
+use crate::text::quoted_list;
 
 struct Section<'a> {
     kind: &'a str,
@@ -32,7 +33,10 @@ pub fn read(text: &str, wanted: Option<&str>) -> Result<Draft, String> {
     };
     let [&(front, back)] = proxies.iter().filter(fits).collect::<Vec<_>>()[..] else {
         let names: Vec<_> = proxies.iter().map(|(front, _)| sections[*front].name).collect();
-        return Err(format!("cannot tell which of {names:?} serves the apiservers; name it with --frontend"));
+        return Err(format!(
+            "cannot tell which of {} serves the apiservers; name it with --frontend",
+            quoted_list(names)
+        ));
     };
 
     if sections[front].backends().any(|name| name != sections[back].name) {
@@ -66,7 +70,7 @@ fn carry_over(words: &[&str], draft: &mut Draft) -> Option<String> {
             .iter()
             .filter(|keyword| options.iter().any(|word| word.starts_with(**keyword)))
             .collect();
-        (!found.is_empty()).then(|| format!("{what}'s {found:?} was not carried over"))
+        (!found.is_empty()).then(|| format!("{what}'s {} was not carried over", quoted_list(found)))
     };
     match words {
         ["bind", addresses, options @ ..] if draft.listen.is_empty() => {

@@ -7,16 +7,53 @@ use super::files;
 use crate::config::Endpoint;
 use crate::config::yaml::{self, Node};
 
+/// The command line of this master's apiserver.
+#[derive(Default)]
+pub struct Manifest {
+    words: Vec<String>,
+}
+
+impl Manifest {
+    pub fn read(dir: &Path) -> Result<Self, String> {
+        let path = dir.join(MANIFEST);
+        let manifest = yaml::parse_alone(&path, &files::read(&path)?)?;
+        let containers = manifest.at(&["spec", "containers"]).map_or(&[][..], Node::items);
+        let lists = containers
+            .iter()
+            .flat_map(|container| ["command", "args"].map(|key| container.at(&[key])))
+            .flatten();
+        let words = lists.flat_map(Node::items).filter_map(|word| word.text_at(&[]));
+        Ok(Self { words: words.map(str::to_owned).collect() })
+    }
+
+    /// Each value of a flag, whether it is written as `--name=value` or as two words.
+    pub fn values(&self, name: &str) -> impl Iterator<Item = &str> {
+        self.words.iter().enumerate().filter_map(move |(index, word)| {
+            match word.strip_prefix("--")?.strip_prefix(name)? {
+                "" => self.words.get(index + 1).map(String::as_str),
+                rest => rest.strip_prefix('='),
+            }
+        })
+    }
+
+    /// Clients see only the gateway's handshake, so it has to have the apiserver's settings.
+    pub fn carry_over_tls(&self, draft: &mut Draft) {
+        if let Some(version) = self.values("tls-min-version").last().filter(|version| !version.is_empty()) {
+            draft.set("tls", "minVersion", version);
+        }
+        let suites =
+            self.values("tls-cipher-suites").flat_map(|list| list.split(',')).filter(|name| !name.is_empty());
+        let lists: [(_, Vec<_>); 2] =
+            [("cipherSuites", suites.collect()), ("sniCertKeys", self.values("tls-sni-cert-key").collect())];
+        for (key, list) in lists.into_iter().filter(|(_, list)| !list.is_empty()) {
+            draft.set("tls", key, list);
+        }
+    }
+}
+
 pub fn read(dir: &Path, knows_others: bool) -> Result<Draft, String> {
-    let path = dir.join("manifests/kube-apiserver.yaml");
-    let manifest = yaml::parse_alone(&path, &files::read(&path)?)?;
-    let containers = manifest.at(&["spec", "containers"]).map_or(&[][..], Node::items);
-    let lists =
-        containers.iter().flat_map(|container| ["command", "args"].map(|key| container.at(&[key]))).flatten();
-    let words: Vec<_> = lists.flat_map(Node::items).filter_map(|word| word.text_at(&[])).collect();
-    let flag = |name: &str| {
-        words.iter().rev().find_map(|word| word.strip_prefix("--")?.strip_prefix(name)?.strip_prefix('='))
-    };
+    let (manifest, path) = (Manifest::read(dir)?, dir.join(MANIFEST));
+    let flag = |name| manifest.values(name).last();
 
     let host =
         flag("advertise-address").ok_or(format!("{} has no --advertise-address", path.display()))?.to_owned();
@@ -50,16 +87,18 @@ pub fn read(dir: &Path, knows_others: bool) -> Result<Draft, String> {
         }
     }
     for (name, key, usual) in [
-        ("username-headers", "userHeader", "X-Remote-User"),
-        ("group-headers", "groupHeader", "X-Remote-Group"),
+        ("requestheader-username-headers", "userHeader", "X-Remote-User"),
+        ("requestheader-group-headers", "groupHeader", "X-Remote-Group"),
     ] {
-        let headers: Vec<_> =
-            flag(&format!("requestheader-{name}")).into_iter().flat_map(|list| list.split(',')).collect();
+        let headers: Vec<_> = flag(name).into_iter().flat_map(|list| list.split(',')).collect();
         if let Some(first) =
             headers.first().filter(|_| !headers.iter().any(|header| header.eq_ignore_ascii_case(usual)))
         {
             draft.set("identity", key, *first);
         }
     }
+    manifest.carry_over_tls(&mut draft);
     Ok(draft)
 }
+
+pub const MANIFEST: &str = "manifests/kube-apiserver.yaml";

@@ -26,8 +26,9 @@ fn server(path: &Path, text: &str, cluster: Option<&str>) -> Result<String, Stri
     entry.and_then(|entry| entry.text_at(&["cluster", "server"])).map(str::to_owned).ok_or_else(|| {
         let names: Vec<_> = entries("clusters").iter().filter_map(|entry| entry.text_at(&["name"])).collect();
         format!(
-            "{}: found no server to use; its clusters are {names:?}, and --cluster chooses one",
-            path.display()
+            "{}: found no server to use; its clusters are {}, and --cluster chooses one",
+            path.display(),
+            crate::text::quoted_list(names)
         )
     })
 }

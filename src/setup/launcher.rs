@@ -17,10 +17,9 @@ pub fn systemd_unit(binary: &Path, config_file: &Path) -> Result<String, String>
 
 /// Folders are mounted, not files, so that a file which is replaced by a rename is seen.
 pub fn static_pod(image: &str, config_file: &Path, config: &Config) -> Result<String, String> {
-    let files = config.pki.all().map(|file| file.path.as_path());
+    let files = config.pki.with_named().map(|file| file.path.as_path());
     let folders: Result<BTreeSet<PathBuf>, _> = files
-        .iter()
-        .chain([&config_file])
+        .chain([config_file])
         .map(|file| path::absolute(file).map(|file| file.with_file_name("")))
         .collect();
     let (mut mounts, mut volumes) = (String::new(), String::new());

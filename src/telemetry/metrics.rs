@@ -3,8 +3,7 @@
 //! The prometheus crate tells series apart by their label values joined with nothing between them, so
 //! neighbouring labels must not be able to run into one another, and none may be empty.
 
-use std::collections::HashSet;
-use std::sync::RwLock;
+use std::sync::Arc;
 
 use prometheus::core::Collector;
 use prometheus::{
@@ -12,14 +11,11 @@ use prometheus::{
     TextEncoder,
 };
 
+use super::series::{BackendSeries, RequestMetrics};
+
 pub struct Metrics {
     registry: Registry,
-    pub(super) requests: IntCounterVec,
-    pub(super) latency: HistogramVec,
-    pub(super) request_bytes: IntCounterVec,
-    pub(super) response_bytes: IntCounterVec,
-    /// The `resource` label values in use.
-    pub(super) resources: RwLock<HashSet<Box<str>>>,
+    pub requests: Arc<RequestMetrics>,
     pub client_connections: IntGauge,
     pub tunnels: IntGauge,
     pub goaways: IntCounterVec,
@@ -34,6 +30,8 @@ pub struct Metrics {
     pub tls_failures: IntCounterVec,
     pub rejected_certificates: IntCounterVec,
     pub certificate_expiry: IntGaugeVec,
+    /// It has no label, and no series while no client has a certificate.
+    pub client_certificate_expiry: IntGaugeVec,
     pub reloads: IntCounterVec,
     pub buffer_bytes: IntGaugeVec,
     pub tasks: IntGauge,
@@ -53,6 +51,7 @@ pub struct Metrics {
 /// One backend's series, resolved ahead of the request path.
 #[derive(Debug)]
 pub struct BackendMetrics {
+    pub requests: Arc<BackendSeries>,
     pub ready: IntGauge,
     pub front_proxy: IntGauge,
     pub drained: IntGauge,
@@ -93,15 +92,18 @@ impl Metrics {
                 .buckets(vec![0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0]);
         let (backend, reason) = (&["backend"], &["reason"]);
         let metrics = Self {
-            requests: counters(
-                "requests_total",
-                "Client requests, counted when the response begins.",
-                request,
-            )?,
-            latency: register(&registry, HistogramVec::new(latency, request))?,
-            request_bytes: counters("request_bytes_total", "Body bytes received from clients.", request)?,
-            response_bytes: counters("response_bytes_total", "Body bytes sent to clients.", request)?,
-            resources: RwLock::default(),
+            requests: Arc::new(RequestMetrics {
+                count: counters(
+                    "requests_total",
+                    "Client requests, counted when the response begins.",
+                    request,
+                )?,
+                latency: register(&registry, HistogramVec::new(latency, request))?,
+                request_bytes: counters("request_bytes_total", "Body bytes received from clients.", request)?,
+                response_bytes: counters("response_bytes_total", "Body bytes sent to clients.", request)?,
+                resources: Default::default(),
+                backends: Default::default(),
+            }),
             client_connections: gauge("client_connections", "Open client connections.")?,
             tunnels: gauge("tunnels", "Open upgraded connections.")?,
             goaways: counters("goaways_total", "Client connections told to reconnect.", reason)?,
@@ -144,6 +146,11 @@ impl Metrics {
                 "certificate_expiry_timestamp_seconds",
                 "When a certificate in use expires.",
                 &["certificate"],
+            )?,
+            client_certificate_expiry: gauges(
+                "client_certificate_expiry_timestamp_seconds",
+                "When the first of the client certificates in use expires.",
+                &[],
             )?,
             reloads: counters("reloads_total", "Reloads of the config and the key files.", &["result"])?,
             buffer_bytes: gauges("buffer_bytes", "Bytes charged to a buffer budget.", &["buffer"])?,
@@ -212,6 +219,7 @@ impl Metrics {
 
     pub fn backend(&self, name: &str) -> BackendMetrics {
         BackendMetrics {
+            requests: self.requests.of_backend(name),
             ready: self.backend_ready.with_label_values(&[name]),
             front_proxy: self.backend_front_proxy.with_label_values(&[name]),
             drained: self.backend_drained.with_label_values(&[name]),
@@ -227,7 +235,8 @@ impl Metrics {
         }
     }
 
-    /// Drops the gauges of a backend that is no longer configured, so that no alert fires for it.
+    /// Drops the series of a backend that is no longer configured, so that no alert fires for it. Those of its
+    /// requests go when its last request has ended.
     pub fn forget_backend(&self, name: &str) {
         for gauges in [
             &self.backend_ready,
@@ -239,6 +248,15 @@ impl Metrics {
         ] {
             // The only error is that the series is gone already.
             let _ = gauges.remove_label_values(&[name]);
+        }
+        for counters in [
+            &self.backend_ejections,
+            &self.backend_goaways,
+            &self.backend_token_disagreements,
+            &self.backend_dead_connections,
+            &self.backend_dropped_headers,
+        ] {
+            let _ = counters.remove_label_values(&[name]);
         }
     }
 

@@ -1,6 +1,7 @@
 //! Metrics and logs.
 
 pub mod callers;
+pub mod client_certificates;
 pub mod log;
 mod metrics;
 mod record;

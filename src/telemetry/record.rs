@@ -61,26 +61,19 @@ impl Record {
         }));
     }
 
-    /// `backend` is `None` for the gateway's own answers.
-    pub fn answered(
-        &mut self,
-        cache: &SeriesCache,
-        call: &ApiCall,
-        status: StatusCode,
-        backend: Option<&str>,
-    ) {
-        let backend = backend.unwrap_or("none");
-        let series = self.series.insert(cache.get(call, status, backend));
+    /// `cache` belongs to the backend that has answered.
+    pub fn answered(&mut self, cache: &SeriesCache, call: &ApiCall, status: StatusCode) {
+        let series = self.series.insert(cache.get(call, status));
         series.requests.inc();
         series.latency.observe(self.started.elapsed().as_secs_f64());
         if let Some(line) = &mut self.line {
-            (line.code, line.backend) = (status.as_u16(), backend.to_owned());
+            (line.code, line.backend) = (status.as_u16(), cache.backend().to_owned());
         }
     }
 
     /// Counts a watch's further bytes towards the backend that it has moved to.
-    pub fn moved(&mut self, cache: &SeriesCache, call: &ApiCall, backend: &str) {
-        self.series = Some(cache.get(call, StatusCode::OK, backend));
+    pub fn moved(&mut self, cache: &SeriesCache, call: &ApiCall) {
+        self.series = Some(cache.get(call, StatusCode::OK));
     }
 
     pub fn received(&mut self, bytes: u64) {

@@ -1,15 +1,42 @@
 //! Finds a request's series, with labels that no client can multiply.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
-use std::sync::{Arc, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use http::StatusCode;
-use prometheus::{Histogram, IntCounter};
+use prometheus::{Histogram, HistogramVec, IntCounter, IntCounterVec};
 
-use super::Metrics;
 use crate::api::call::{ApiCall, Verb};
+
+/// The four metrics of requests. Their labels are the resource, the verb, the code and the backend.
+#[derive(Debug)]
+pub struct RequestMetrics {
+    pub(super) count: IntCounterVec,
+    pub(super) latency: HistogramVec,
+    pub(super) request_bytes: IntCounterVec,
+    pub(super) response_bytes: IntCounterVec,
+    /// The `resource` label values in use.
+    pub(super) resources: RwLock<HashSet<Box<str>>>,
+    pub(super) backends: Mutex<HashMap<Box<str>, SeriesInUse>>,
+}
+
+/// The series that have one `backend` label.
+#[derive(Debug, Default)]
+pub(super) struct SeriesInUse {
+    /// A backend that is removed and added again has two, while the first finishes its requests.
+    holders: usize,
+    /// The other three labels of each.
+    labels: HashSet<[String; 3]>,
+}
+
+/// Keeps the request series of one backend. They are removed when the last holder of its name is dropped.
+#[derive(Debug)]
+pub struct BackendSeries {
+    metrics: Arc<RequestMetrics>,
+    backend: Box<str>,
+}
 
 pub(super) struct Series {
     pub requests: IntCounter,
@@ -18,9 +45,9 @@ pub(super) struct Series {
     pub response_bytes: IntCounter,
 }
 
-/// One worker's handles, which spare it the registry's lock.
+/// One worker's handles for one backend, which spare it the registry's lock.
 pub struct SeriesCache {
-    metrics: Arc<Metrics>,
+    series: Arc<BackendSeries>,
     by_resource: RefCell<HashMap<Box<str>, Vec<Entry>>>,
     /// Where a label is spelled out, to save an allocation for each request.
     scratch: RefCell<String>,
@@ -29,16 +56,69 @@ pub struct SeriesCache {
 struct Entry {
     verb: Verb,
     code: u16,
-    backend: Box<str>,
     series: Rc<Series>,
 }
 
+impl RequestMetrics {
+    pub fn of_backend(self: &Arc<Self>, backend: &str) -> Arc<BackendSeries> {
+        self.backends
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .entry(backend.into())
+            .or_default()
+            .holders += 1;
+        Arc::new(BackendSeries { metrics: self.clone(), backend: backend.into() })
+    }
+}
+
+impl BackendSeries {
+    fn create(&self, resource: &str, verb: Verb, code: u16) -> Series {
+        let (metrics, code) = (&self.metrics, code.to_string());
+        let mut backends = metrics.backends.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(in_use) = backends.get_mut(&self.backend) {
+            in_use.labels.insert([resource, verb.as_str(), &code].map(str::to_owned));
+        }
+        let labels = [resource, verb.as_str(), &code, &self.backend];
+        Series {
+            requests: metrics.count.with_label_values(&labels),
+            latency: metrics.latency.with_label_values(&labels),
+            request_bytes: metrics.request_bytes.with_label_values(&labels),
+            response_bytes: metrics.response_bytes.with_label_values(&labels),
+        }
+    }
+}
+
+impl Drop for BackendSeries {
+    fn drop(&mut self) {
+        let metrics = &self.metrics;
+        let mut backends = metrics.backends.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(in_use) = backends.get_mut(&self.backend) else { return };
+        in_use.holders -= 1;
+        if in_use.holders > 0 {
+            return;
+        }
+        for [resource, verb, code] in &in_use.labels {
+            let labels = [resource, verb, code, &*self.backend];
+            // The only error is that a series is gone already.
+            let _ = metrics.latency.remove_label_values(&labels);
+            for counters in [&metrics.count, &metrics.request_bytes, &metrics.response_bytes] {
+                let _ = counters.remove_label_values(&labels);
+            }
+        }
+        backends.remove(&self.backend);
+    }
+}
+
 impl SeriesCache {
-    pub fn new(metrics: Arc<Metrics>) -> Self {
-        Self { metrics, by_resource: RefCell::default(), scratch: RefCell::default() }
+    pub fn new(series: Arc<BackendSeries>) -> Self {
+        Self { series, by_resource: RefCell::default(), scratch: RefCell::default() }
     }
 
-    pub(super) fn get(&self, call: &ApiCall, status: StatusCode, backend: &str) -> Rc<Series> {
+    pub(super) fn backend(&self) -> &str {
+        &self.series.backend
+    }
+
+    pub(super) fn get(&self, call: &ApiCall, status: StatusCode) -> Rc<Series> {
         let mut label = self.scratch.borrow_mut();
         spell(call, &mut label);
         // A pod behind a proxy path can answer with any three digits.
@@ -46,7 +126,7 @@ impl SeriesCache {
         let code = if known { status.as_u16() } else { status.as_u16() / 100 * 100 };
 
         let mut by_resource = self.by_resource.borrow_mut();
-        let wanted = |entry: &&Entry| (entry.verb, entry.code, &*entry.backend) == (call.verb, code, backend);
+        let wanted = |entry: &&Entry| (entry.verb, entry.code) == (call.verb, code);
         if let Some(entry) = by_resource.get(label.as_str()).and_then(|entries| entries.iter().find(wanted)) {
             return entry.series.clone();
         }
@@ -57,28 +137,22 @@ impl SeriesCache {
         if let Some(entry) = entries.iter().find(wanted) {
             return entry.series.clone();
         }
-        let labels = [resource, call.verb.as_str(), &code.to_string(), backend];
-        let series = Rc::new(Series {
-            requests: self.metrics.requests.with_label_values(&labels),
-            latency: self.metrics.latency.with_label_values(&labels),
-            request_bytes: self.metrics.request_bytes.with_label_values(&labels),
-            response_bytes: self.metrics.response_bytes.with_label_values(&labels),
-        });
-        entries.push(Entry { verb: call.verb, code, backend: backend.into(), series: series.clone() });
+        let series = Rc::new(self.series.create(resource, call.verb, code));
+        entries.push(Entry { verb: call.verb, code, series: series.clone() });
         series
     }
 
     /// A resource gets a label once a backend has shown that it exists. The cap is for aggregated
     /// servers that say yes to anything.
     fn admit(&self, label: &str, exists: bool) -> bool {
-        if self.metrics.resources.read().unwrap_or_else(PoisonError::into_inner).contains(label) {
+        if self.series.metrics.resources.read().unwrap_or_else(PoisonError::into_inner).contains(label) {
             return true;
         }
         let is_name_byte = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'-' | b'/');
         if !exists || label.is_empty() || label.len() > 128 || !label.bytes().all(is_name_byte) {
             return false;
         }
-        let mut resources = self.metrics.resources.write().unwrap_or_else(PoisonError::into_inner);
+        let mut resources = self.series.metrics.resources.write().unwrap_or_else(PoisonError::into_inner);
         if resources.len() < MOST_RESOURCES {
             resources.insert(label.into());
         }
@@ -111,16 +185,34 @@ const MOST_RESOURCES: usize = 500;
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::telemetry::Metrics;
 
     fn series_after(requests: impl Iterator<Item = (String, u16)>) -> usize {
-        let metrics = Arc::new(Metrics::new().unwrap());
-        let cache = SeriesCache::new(metrics.clone());
+        let metrics = Metrics::new().unwrap();
+        let cache = SeriesCache::new(metrics.requests.of_backend("a:1"));
         for (path, code) in requests {
             let call = ApiCall::classify(&http::Method::GET, &path.parse().unwrap(), &http::HeaderMap::new());
-            cache.get(&call, code.try_into().unwrap(), "a:1").requests.inc();
+            cache.get(&call, code.try_into().unwrap()).requests.inc();
         }
         let text = String::from_utf8(metrics.render().unwrap()).unwrap();
         text.lines().filter(|line| line.starts_with("evenkeel_requests_total")).count()
+    }
+
+    #[test]
+    fn the_series_of_a_backend_go_with_the_last_holder_of_its_name() {
+        let metrics = Metrics::new().unwrap();
+        let call =
+            ApiCall::classify(&http::Method::GET, &http::Uri::from_static("/api"), &http::HeaderMap::new());
+        let [first, second, other] =
+            ["a:1", "a:1", "b:1"].map(|name| SeriesCache::new(metrics.requests.of_backend(name)));
+        for cache in [&first, &other] {
+            cache.get(&call, StatusCode::OK).requests.inc();
+        }
+        let has = |name| String::from_utf8(metrics.render().unwrap()).unwrap().contains(name);
+        drop(first);
+        assert!(has("a:1"));
+        drop(second);
+        assert!(!has("a:1") && has("b:1"));
     }
 
     #[test]

@@ -1,8 +1,9 @@
-//! Decides whether a client's certificate chain is one that the apiserver would accept.
+//! Decides whether Go would accept a certificate chain: an apiserver its client's, or a client its apiserver's.
 //!
 //! webpki builds the path wherever it can. Go differs from it in both directions: it also checks the
-//! root, and it allows X.509 v1, a CA certificate as the leaf, and the "any" extended key usage. So
-//! every path must also pass Go's rules, and those three kinds get a path builder of their own.
+//! root and policies, and it allows X.509 v1, a CA certificate as the leaf, the "any" extended key usage and
+//! critical policy extensions. So every path must also pass Go's rules, and those four kinds get a path
+//! builder of their own.
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -10,12 +11,12 @@ use std::time::Duration;
 use rustls::DistinguishedName;
 use rustls::pki_types::{CertificateDer, SubjectPublicKeyInfoDer, TrustAnchor, UnixTime};
 use x509_parser::certificate::X509Certificate;
-use x509_parser::extensions::ParsedExtension;
+use x509_parser::extensions::{ExtendedKeyUsage, ParsedExtension};
 use x509_parser::x509::{X509Name, X509Version};
 
-use super::{PROVIDER, UnixSeconds};
+use super::{PROVIDER, UnixSeconds, policies};
 
-/// The CAs whose certificates name users.
+/// A bundle of trusted certificates.
 #[derive(Debug)]
 pub struct Authorities {
     certificates: Vec<CertificateDer<'static>>,
@@ -43,15 +44,24 @@ pub enum ChainError {
     Malformed,
 }
 
+/// What a chain is verified for, and when.
+#[derive(Clone, Copy)]
+struct Occasion {
+    role: Role,
+    now: UnixSeconds,
+}
+
+#[derive(Clone, Copy)]
+enum Role {
+    Client,
+    Server,
+}
+
 impl Authorities {
     pub(crate) fn new(certificates: Vec<CertificateDer<'static>>) -> Result<Self, webpki::Error> {
         let anchor = |der| webpki::anchor_from_trusted_cert(der).map(|anchor| anchor.to_owned());
         let anchors = certificates.iter().map(anchor).collect::<Result<_, _>>()?;
         Ok(Self { certificates, anchors })
-    }
-
-    pub(super) fn anchors(&self) -> &[TrustAnchor<'static>] {
-        &self.anchors
     }
 
     pub(super) fn subjects(&self) -> Vec<DistinguishedName> {
@@ -65,17 +75,36 @@ impl Authorities {
         now: UnixSeconds,
     ) -> Result<VerifiedChain<'a>, ChainError> {
         let (der, intermediates) = chain.split_first().ok_or(ChainError::Malformed)?;
-        let intermediates = &intermediates[..intermediates.len().min(MAX_INTERMEDIATES)];
         let leaf = parse(der)?;
-        check_path(&[&leaf], now)?;
-        let not_after = if self.certificates.contains(der) {
-            leaf.validity().not_after.timestamp()
-        } else if let Some(verdict) = self.with_webpki(der, &leaf, intermediates, now) {
-            verdict?
-        } else {
-            self.without_webpki(&leaf, intermediates, now)?
-        };
+        let not_after = self.find_path(der, &leaf, intermediates, Occasion { role: Role::Client, now })?;
         Ok(VerifiedChain { leaf, der, not_after })
+    }
+
+    /// It does not check the server's name.
+    pub fn verify_server(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        now: UnixSeconds,
+    ) -> Result<(), ChainError> {
+        self.find_path(leaf, &parse(leaf)?, intermediates, Occasion { role: Role::Server, now }).map(drop)
+    }
+
+    /// Returns when the path expires. A leaf that is in the bundle, byte for byte, is a path by itself.
+    fn find_path(
+        &self,
+        der: &CertificateDer<'_>,
+        leaf: &X509Certificate<'_>,
+        intermediates: &[CertificateDer<'_>],
+        occasion: Occasion,
+    ) -> Result<UnixSeconds, ChainError> {
+        let intermediates = &intermediates[..intermediates.len().min(MAX_INTERMEDIATES)];
+        let not_after = check_path(&[leaf], occasion)?;
+        if self.certificates.contains(der) {
+            return Ok(not_after);
+        }
+        self.with_webpki(der, leaf, intermediates, occasion)
+            .unwrap_or_else(|| self.without_webpki(leaf, intermediates, occasion))
     }
 
     /// `None` if webpki objects to something that Go allows.
@@ -84,7 +113,7 @@ impl Authorities {
         der: &CertificateDer<'_>,
         leaf: &X509Certificate<'_>,
         intermediates: &[CertificateDer<'_>],
-        now: UnixSeconds,
+        occasion: Occasion,
     ) -> Option<Result<UnixSeconds, ChainError>> {
         let verdict = Cell::new(None);
         let by_gos_rules = |path: &webpki::VerifiedPath<'_>| {
@@ -93,15 +122,19 @@ impl Authorities {
             let issuers: Vec<_> =
                 path.intermediate_certificates().map(|issuer| issuer.der()).chain([root]).collect();
             let issuers: Result<Vec<_>, _> = issuers.iter().map(|der| parse(der)).collect();
-            let checked = issuers
-                .and_then(|issuers| check_path(&[leaf].into_iter().chain(&issuers).collect::<Vec<_>>(), now));
+            let checked = issuers.and_then(|issuers| {
+                check_path(&[leaf].into_iter().chain(&issuers).collect::<Vec<_>>(), occasion)
+            });
             verdict.set(Some(checked));
             checked.map(drop).map_err(|_| webpki::Error::UnknownIssuer)
         };
         let outcome = webpki::EndEntityCert::try_from(der).and_then(|end_entity| {
-            let time = UnixTime::since_unix_epoch(Duration::from_secs(now.max(0) as u64));
-            let (algorithms, usage) =
-                (PROVIDER.signature_verification_algorithms.all, webpki::KeyUsage::client_auth());
+            let time = UnixTime::since_unix_epoch(Duration::from_secs(occasion.now.max(0) as u64));
+            let algorithms = PROVIDER.signature_verification_algorithms.all;
+            let usage = match occasion.role {
+                Role::Client => webpki::KeyUsage::client_auth(),
+                Role::Server => webpki::KeyUsage::server_auth(),
+            };
             let verified = end_entity.verify_for_usage(
                 algorithms,
                 &self.anchors,
@@ -116,7 +149,12 @@ impl Authorities {
         use webpki::Error::*;
         match outcome {
             Ok(()) => Some(verdict.get().unwrap_or(Err(ChainError::Untrusted))),
-            Err(UnsupportedCertVersion | CaUsedAsEndEntity | RequiredEkuNotFoundContext(_)) => None,
+            Err(
+                UnsupportedCertVersion
+                | UnsupportedCriticalExtension
+                | CaUsedAsEndEntity
+                | RequiredEkuNotFoundContext(_),
+            ) => None,
             Err(CertExpired { .. }) => Some(Err(ChainError::Expired)),
             Err(CertNotValidYet { .. }) => Some(Err(ChainError::NotYetValid)),
             Err(_) => Some(Err(verdict.get().and_then(Result::err).unwrap_or(ChainError::Untrusted))),
@@ -128,7 +166,7 @@ impl Authorities {
         &self,
         leaf: &X509Certificate<'_>,
         intermediates: &[CertificateDer<'_>],
-        now: UnixSeconds,
+        occasion: Occasion,
     ) -> Result<UnixSeconds, ChainError> {
         let roots: Vec<_> = self.certificates.iter().filter_map(|der| parse(der).ok()).collect();
         let presented: Vec<_> = intermediates.iter().filter_map(|der| parse(der).ok()).collect();
@@ -142,7 +180,7 @@ impl Authorities {
                 continue;
             }
             if is_signed_by(leaf, issuer) {
-                verdict = verdict.or(check_path(&[&[leaf], &path[..]].concat(), now));
+                verdict = verdict.or(check_path(&[&[leaf], &path[..]].concat(), occasion));
             }
             let children = unplaced.extract_if(.., |child| is_signed_by(child, issuer));
             paths.extend(children.map(|child| [&[child], &path[..]].concat()));
@@ -167,7 +205,10 @@ impl VerifiedChain<'_> {
 }
 
 /// Go's rules for a path whose signatures hold, leaf first. Returns when the path expires.
-fn check_path(path: &[&X509Certificate<'_>], now: UnixSeconds) -> Result<UnixSeconds, ChainError> {
+fn check_path(
+    path: &[&X509Certificate<'_>],
+    Occasion { role, now }: Occasion,
+) -> Result<UnixSeconds, ChainError> {
     let mut not_after = UnixSeconds::MAX;
     for (height, certificate) in path.iter().enumerate() {
         not_after = not_after.min(certificate.validity().not_after.timestamp());
@@ -181,7 +222,11 @@ fn check_path(path: &[&X509Certificate<'_>], now: UnixSeconds) -> Result<UnixSec
             return Err(ChainError::Malformed);
         }
         let usage = certificate.extended_key_usage().map_err(|_| ChainError::Malformed)?;
-        if usage.is_some_and(|usage| !usage.value.client_auth && !usage.value.any) {
+        let fits = |usage: &ExtendedKeyUsage<'_>| match role {
+            Role::Client => usage.any || usage.client_auth,
+            Role::Server => usage.any || usage.server_auth,
+        };
+        if usage.is_some_and(|usage| !fits(usage.value)) {
             return Err(ChainError::WrongUsage);
         }
         let constraints = certificate.basic_constraints().map_err(|_| ChainError::Malformed)?;
@@ -193,7 +238,7 @@ fn check_path(path: &[&X509Certificate<'_>], now: UnixSeconds) -> Result<UnixSec
             return Err(ChainError::Untrusted);
         }
     }
-    Ok(not_after)
+    if policies::permit(path) { Ok(not_after) } else { Err(ChainError::Untrusted) }
 }
 
 fn may_issue(certificate: &X509Certificate<'_>) -> bool {
@@ -211,6 +256,9 @@ fn is_understood(extension: &ParsedExtension<'_>) -> bool {
             | ParsedExtension::SubjectAlternativeName(_)
             | ParsedExtension::NameConstraints(_)
             | ParsedExtension::CertificatePolicies(_)
+            | ParsedExtension::PolicyConstraints(_)
+            | ParsedExtension::PolicyMappings(_)
+            | ParsedExtension::InhibitAnyPolicy(_)
             | ParsedExtension::CRLDistributionPoints(_)
     )
 }

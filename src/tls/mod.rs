@@ -1,9 +1,13 @@
-//! Key material, and the checks on the certificates that clients present.
+//! Key material, and the checks on the certificates that clients and backends present.
 
+mod backend;
 mod chain;
+mod errors;
 mod handshake;
 pub(crate) mod pem;
 mod pki;
+mod policies;
+mod serving;
 
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -12,7 +16,9 @@ use rustls::CipherSuite;
 use rustls::crypto::CryptoProvider;
 
 pub use chain::{Authorities, ChainError, VerifiedChain};
+pub use errors::explain;
 pub use pki::{BackendTls, Fingerprint, KeyFiles, Pki};
+pub use serving::{ServerConfigs, host_names};
 
 /// Seconds since 1970, the unit of a certificate's validity.
 pub type UnixSeconds = i64;

@@ -1,27 +1,28 @@
-//! The six key files, checked and made into TLS configurations.
+//! The key files, checked and made into TLS configurations.
 
 use std::sync::Arc;
 
 use aws_lc_rs::digest;
+use rustls::ClientConfig;
 use rustls::pki_types::CertificateDer;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
-use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
-use super::handshake::ProofOfKey;
+use super::backend::BackendVerifier;
 use super::pem::{self, Unusable};
-use super::{Authorities, PROVIDER, UnixSeconds};
+use super::{Authorities, PROVIDER, ServerConfigs, UnixSeconds};
 use crate::config::{Origin, PkiFile, PkiFiles, Problems};
 
 /// The files' contents at one moment.
 pub struct KeyFiles<'a> {
     names: &'a PkiFiles,
-    /// In the order of `PkiFiles::all`.
-    contents: [std::io::Result<Vec<u8>>; 6],
+    /// These two are in the order of `PkiFiles::with_named`.
+    files: Vec<&'a PkiFile>,
+    contents: Vec<std::io::Result<Vec<u8>>>,
 }
 
 /// One consistent set of key material. A reload makes a new one.
 pub struct Pki {
-    pub server: Arc<ServerConfig>,
+    pub serving: ServerConfigs,
     pub client_authorities: Arc<Authorities>,
     /// For connections on which the backend takes the gateway's word for who is calling.
     pub front_proxy: BackendTls,
@@ -29,7 +30,7 @@ pub struct Pki {
     pub plain: BackendTls,
     /// Changes when backend connections have to be replaced.
     pub backend_fingerprint: Fingerprint,
-    pub expiries: [Expiry; 4],
+    pub expiries: Vec<Expiry>,
 }
 
 pub struct BackendTls {
@@ -49,7 +50,8 @@ pub struct Fingerprint(Vec<u8>);
 
 impl<'a> KeyFiles<'a> {
     pub fn read(names: &'a PkiFiles) -> Self {
-        Self { names, contents: names.all().map(|file| std::fs::read(&file.path)) }
+        let files: Vec<_> = names.with_named().collect();
+        Self { names, contents: files.iter().map(|file| std::fs::read(&file.path)).collect(), files }
     }
 
     /// Changes when any of the files does.
@@ -63,25 +65,34 @@ impl<'a> KeyFiles<'a> {
         let clients = self.authorities(2, &mut problems);
         let backends = self.authorities(3, &mut problems);
         let front_proxy = self.pair(4, &mut problems);
-        let (Some(serving), Some(clients), Some(backends), Some(front_proxy)) =
-            (serving, clients, backends, front_proxy)
+        let named: Vec<_> =
+            (6..self.files.len()).step_by(2).map(|index| self.pair(index, &mut problems)).collect();
+        let (Some(serving), Some(clients), Some(backends), Some(front_proxy), Some(named)) =
+            (serving, clients, backends, front_proxy, named.into_iter().collect::<Option<Vec<_>>>())
         else {
             return Err(problems);
         };
         let expiry = |role, file: &PkiFile, not_after| Expiry { role, not_after, file: file.clone() };
-        let expiries = [
+        let mut expiries = vec![
             expiry("serving", &self.names.serving_cert, last_expiry(&serving.cert[..1])),
             expiry("client_ca", &self.names.client_ca, clients.1),
             expiry("backend_ca", &self.names.backend_ca, backends.1),
             expiry("front_proxy", &self.names.front_proxy_cert, last_expiry(&front_proxy.cert[..1])),
         ];
+        let named_expiries = self.names.tls.sni.iter().zip(&named);
+        expiries.extend(
+            named_expiries.map(|(files, pair)| expiry("sni", &files.cert, last_expiry(&pair.cert[..1]))),
+        );
+        // Of several certificates with one role, the metric shows the last in this list.
+        expiries.sort_by_key(|expiry| std::cmp::Reverse(expiry.not_after));
+        let verifier = Arc::new(BackendVerifier(Arc::new(backends.0)));
         let build = || {
             Ok(Pki {
-                server: server_config(serving, &clients.0)?,
+                serving: ServerConfigs::new(&self.names.tls, serving, named, &clients.0)?,
                 client_authorities: Arc::new(clients.0),
-                front_proxy: BackendTls::new(&backends.0, Some(front_proxy))?,
-                plain: BackendTls::new(&backends.0, None)?,
-                backend_fingerprint: fingerprint(&self.contents[3..]),
+                front_proxy: BackendTls::new(verifier.clone(), Some(front_proxy))?,
+                plain: BackendTls::new(verifier, None)?,
+                backend_fingerprint: fingerprint(&self.contents[3..6]),
                 expiries,
             })
         };
@@ -104,7 +115,7 @@ impl<'a> KeyFiles<'a> {
         // `CertifiedKey::keys_match` would refuse an X.509 v1 certificate.
         let (_, leaf) = x509_parser::parse_x509_certificate(&chain[0]).ok()?;
         if key.public_key().is_some_and(|public| *public != *leaf.public_key().raw) {
-            let [certificate, key] = [index, index + 1].map(|index| self.names.all()[index]);
+            let [certificate, key] = [index, index + 1].map(|index| self.files[index]);
             let fault = format!("{} is not the key of {}", key.path.display(), certificate.path.display());
             problems.add(
                 &key.origin,
@@ -134,7 +145,7 @@ impl<'a> KeyFiles<'a> {
         read: impl Fn(&[u8]) -> Result<T, Unusable>,
         problems: &mut Problems,
     ) -> Option<T> {
-        let file = self.names.all()[index];
+        let file = self.files[index];
         let path = file.path.display();
         let (fault, remedy) = match self.contents[index].as_deref().map(read) {
             Ok(Ok(value)) => return Some(value),
@@ -163,10 +174,11 @@ impl Pki {
 }
 
 impl BackendTls {
-    fn new(authorities: &Authorities, identity: Option<CertifiedKey>) -> Result<Self, rustls::Error> {
+    fn new(verifier: Arc<BackendVerifier>, identity: Option<CertifiedKey>) -> Result<Self, rustls::Error> {
         let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
             .with_safe_default_protocol_versions()?
-            .with_root_certificates(RootCertStore { roots: authorities.anchors().to_vec() });
+            .dangerous()
+            .with_custom_certificate_verifier(verifier);
         let mut config = match identity {
             Some(identity) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity))),
             None => builder.with_no_client_auth(),
@@ -180,17 +192,6 @@ impl BackendTls {
         };
         Ok(Self { http1: speaking(&[b"http/1.1"]), http2: speaking(&[b"h2", b"http/1.1"]) })
     }
-}
-
-fn server_config(serving: CertifiedKey, clients: &Authorities) -> Result<Arc<ServerConfig>, rustls::Error> {
-    let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
-        .with_safe_default_protocol_versions()?
-        .with_client_cert_verifier(Arc::new(ProofOfKey { issuers: clients.subjects() }))
-        .with_cert_resolver(Arc::new(SingleCertAndKey::from(serving)));
-    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-    config.ignore_client_order = true;
-    config.send_tls13_tickets = 1;
-    Ok(Arc::new(config))
 }
 
 /// A bundle is of use until its last certificate expires.

@@ -20,18 +20,34 @@ impl<T> ReadAhead<T> {
     }
 }
 
-impl<T: AsyncRead + Unpin> AsyncRead for ReadAhead<T> {
-    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let Self { io, unread } = self.get_mut();
+impl<T: AsyncRead + Unpin> ReadAhead<T> {
+    /// The bytes that the next read will give. They are none only at the end.
+    pub async fn peek(&mut self) -> io::Result<&[u8]> {
+        std::future::poll_fn(|cx| self.poll_fill(cx)).await?;
+        Ok(self.unread.bytes())
+    }
+
+    fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let (Self { io, unread }, mut outcome) = (self, Poll::Ready(Ok(())));
         if unread.is_empty() {
-            let mut outcome = Poll::Pending;
             unread.fill(|room| {
                 let mut room = ReadBuf::new(room);
                 outcome = Pin::new(io).poll_read(cx, &mut room);
                 room.filled().len()
             });
-            ready!(outcome)?;
         }
+        outcome
+    }
+}
+
+impl<T: AsyncRead + Unpin> AsyncRead for ReadAhead<T> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        ready!(self.poll_fill(cx))?;
+        let unread = &mut self.unread;
         let length = unread.bytes().len().min(into.remaining());
         into.put_slice(&unread.bytes()[..length]);
         unread.consume(length);

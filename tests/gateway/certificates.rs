@@ -209,3 +209,58 @@ async fn backends_work_by_ipv4_ipv6_and_name() {
         assert_eq!(whoami(&launch.start().await.client(), &[]).await.1["username"], "admin");
     }
 }
+
+#[tokio::test]
+async fn policy_extensions_count_as_they_do_in_go() {
+    use lab::pki::PolicyExtension::{Constraints, InhibitAny, Mapping, Policies};
+    let mut plane = ControlPlane::prepare(1, &[]).await;
+    // An apiserver that was built with Go before 1.24 refuses most of these as not understood.
+    plane.servers[0].part = "kubernetes".into();
+    let explicit = |require_explicit| Constraints { require_explicit, inhibit_mapping: None };
+    let root =
+        Template { policy_extensions: vec![explicit(0), InhibitAny(0)], ..Template::authority("root") }
+            .self_signed();
+    let bundle = plane.sandbox.write("clients.crt", root.chain_pem() + &plane.pki.ca.chain_pem());
+    plane.servers[0].flags.push(format!("--client-ca-file={}", bundle.display()));
+    plane.start_servers().await;
+    let gateway = before(&plane).args(&["--client-ca", bundle.to_str().unwrap()]).start().await;
+
+    let (one, two, any) = (|| Policies(vec![1]), || Policies(vec![2]), || Policies(vec![0]));
+    let (renamed, no_mapping) =
+        (|| Mapping { from: 1, to: 2 }, Constraints { require_explicit: 0, inhibit_mapping: Some(0) });
+    // Each path goes from the certificate below the root down to the leaf.
+    for (status, path) in [
+        (201, vec![vec![]]),
+        (201, vec![vec![one()]]),
+        (401, vec![vec![explicit(0)]]),
+        (201, vec![vec![one()], vec![two()]]),
+        (201, vec![vec![InhibitAny(0)], vec![]]),
+        (201, vec![vec![one(), explicit(0)], vec![one()]]),
+        (401, vec![vec![one(), explicit(0)], vec![two()]]),
+        (401, vec![vec![one(), explicit(1)], vec![]]),
+        (201, vec![vec![one(), explicit(2)], vec![]]),
+        (401, vec![vec![one(), explicit(2)], vec![], vec![]]),
+        (201, vec![vec![any(), explicit(0)], vec![two()]]),
+        (201, vec![vec![one(), explicit(0)], vec![any()]]),
+        (401, vec![vec![one(), explicit(0), InhibitAny(0)], vec![any()]]),
+        (201, vec![vec![one(), explicit(0), renamed()], vec![two()]]),
+        (401, vec![vec![one(), explicit(0), renamed()], vec![one()]]),
+        (401, vec![vec![one(), no_mapping], vec![one(), renamed()], vec![two()]]),
+        (401, vec![vec![one(), Mapping { from: 0, to: 1 }], vec![one()]]),
+    ] {
+        let issue = |issuer: Credential, (depth, policy_extensions): (usize, &Vec<_>)| {
+            let template =
+                if depth + 1 == path.len() { alice() } else { Template::authority(&format!("ca-{depth}")) };
+            issuer.issue(&Template { policy_extensions: policy_extensions.clone(), ..template })
+        };
+        let credential = path.iter().enumerate().fold(root.clone(), issue);
+        for dial in [plane.servers[0].dial(), gateway.dial()] {
+            let address = dial.address;
+            assert_eq!(
+                whoami(&dial.credential(credential.clone()).client(), &[]).await.0,
+                status,
+                "{path:?} at {address}"
+            );
+        }
+    }
+}

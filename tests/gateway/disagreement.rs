@@ -140,3 +140,23 @@ async fn a_token_that_is_really_invalid_does_not_multiply_the_load() {
     assert_eq!(audited(&plane, "same").iter().sum::<usize>(), 102);
     assert!(audited(&plane, "fresh").iter().sum::<usize>() <= 100 + spare);
 }
+
+#[tokio::test]
+async fn a_client_keeps_to_one_release_when_only_the_emulated_versions_differ() {
+    let mut plane = ControlPlane::prepare(2, &[]).await;
+    plane.servers.iter_mut().for_each(|server| server.part = "kubernetes".into());
+    plane.servers[1].flags.push("--emulated-version=1.33".into());
+    plane.start_servers().await;
+    let gateway = before(&plane).args(&["--workers", "1", "--goaway-chance", "0"]).start().await;
+    let mut seen_by_clients = std::collections::BTreeSet::new();
+    lab::until("each release has had a client", async || {
+        let (client, mut seen) = (gateway.client(), std::collections::BTreeSet::new());
+        for _ in 0..5 {
+            seen.insert(client.get("/version").await.ok()["emulationMinor"].to_string());
+        }
+        assert_eq!(seen.len(), 1, "{seen:?}");
+        seen_by_clients.extend(seen);
+        seen_by_clients.len() == 2
+    })
+    .await;
+}

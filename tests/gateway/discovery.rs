@@ -139,3 +139,29 @@ async fn the_static_list_comes_back_when_all_that_was_found_is_dead_but_not_for_
     rig.sims[1].kill().await;
     lab::until("the static one serves", async || client.get("/api").await.text() == "0").await;
 }
+
+#[tokio::test]
+async fn a_backend_keeps_its_last_address_while_its_name_cannot_be_resolved_and_follows_a_new_one() {
+    let Some(hosts) = lab::namespace::enter() else { return };
+    let mut rig = Scripted::numbered(2);
+    for (host, sim) in (21..).zip(&mut rig.sims) {
+        sim.kill().await;
+        sim.port = Port::reserve_at(SocketAddr::from(([192, 0, 2, host], 6443)));
+        sim.listen();
+    }
+    std::fs::write(&hosts, "192.0.2.21 master.example\n").unwrap();
+    let mut launch = rig.launch();
+    launch.backends = vec!["master.example".into()];
+    let gateway = launch.start().await;
+    let client = gateway.client();
+
+    std::fs::write(&hosts, "").unwrap();
+    // The gateway has not dialled for a client yet, so this needs the address.
+    assert_eq!(client.get("/api").await.text(), "0");
+    gateway.process.logs("its last address stays in use").await;
+    assert_eq!(gateway.dial().client().get("/api").await.text(), "0");
+
+    std::fs::write(&hosts, "192.0.2.22 master.example\n").unwrap();
+    rig.sims[0].kill().await;
+    lab::until("the new address serves", async || client.get("/api").await.text() == "1").await;
+}

@@ -123,7 +123,7 @@ async fn a_healthy_cluster_passes_and_each_fault_around_it_is_named() {
     let healthy = doctor(&launch).await;
     assert_eq!(
         (healthy.finds(&[]).passed().len(), healthy.findings.len()),
-        (13, 13),
+        (14, 14),
         "{:#?}",
         healthy.findings
     );

@@ -25,6 +25,7 @@ async fn with_every_backend_gone_it_answers_at_once_and_invites_a_retry() {
     assert_status(&client.get(&format!("{CONFIG_MAPS}?watch=1")).await, 429, "TooManyRequests", true);
     let (readiness, why) = gateway.page("/readyz").await;
     assert!(readiness == 503 && why.contains("refuses connections"), "{why}");
+    assert_eq!(gateway.page("/readyz?exclude=backends").await.0, 200, "every master would drop its address");
 
     rig.sims[1].set_readiness(Readiness::Failing("poststarthook/rbac/bootstrap-roles"));
     rig.sims[1].listen();
@@ -151,4 +152,48 @@ async fn a_backend_has_to_prove_its_name_and_the_refusal_gives_both() {
 
     let named = rig.launch().args(&["--server-name", "node-7"]).start().await;
     assert_eq!(named.client().get("/api").await.status, 200);
+}
+
+#[tokio::test]
+async fn when_every_backend_freezes_requests_wait_and_the_gateway_stays_ready() {
+    let rig = Scripted::numbered(2);
+    let links: Vec<_> = rig.addresses().into_iter().map(Relay::to).collect();
+    let addresses: Vec<_> = links.iter().map(Relay::address).collect();
+    let launch = Launch::new(BINARY, &rig.sandbox, &rig.pki, &addresses).config("timeouts: {dial: 1s}");
+    let gateway = launch.start().await;
+    links.iter().for_each(|link| link.set_flowing(false));
+    gateway.until_usable(0).await;
+    let (client, object) = (gateway.client(), named("a"));
+    let thaw = async {
+        // The write has to dial, and that outlasts the dial timeout.
+        sleep(Duration::from_secs(3)).await;
+        assert_eq!(gateway.page("/readyz").await.0, 200);
+        links.iter().for_each(|link| link.set_flowing(true));
+    };
+    assert_eq!(tokio::join!(client.post(CONFIG_MAPS, &object), thaw).0.status, 200);
+    assert_eq!(gateway.metric("backend_ejections_total", &[]).await, 0.0);
+}
+
+#[tokio::test]
+async fn a_handshake_that_stalls_while_its_backend_answers_is_made_again() {
+    let rig = Scripted::numbered(1);
+    let (link, silent_port) = (Relay::to(rig.addresses()[0]), lab::sandbox::Port::reserve());
+    let launch =
+        Launch::new(BINARY, &rig.sandbox, &rig.pki, &[link.address()]).config("timeouts: {dial: 1s}");
+    let gateway = launch.start().await;
+    let listener = silent_port.listen();
+    lab::until("the probes and the pings have their connections", async || {
+        gateway.metric("backend_connections", &[]).await == 2.0
+    })
+    .await;
+    link.set_target(silent_port.address());
+    let mend = async {
+        let stalled = listener.accept().await.unwrap();
+        link.set_target(rig.addresses()[0]);
+        stalled
+    };
+    assert_eq!(
+        tokio::join!(async { gateway.client().post(CONFIG_MAPS, &named("a")).await }, mend).0.status,
+        200
+    );
 }

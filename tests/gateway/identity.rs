@@ -1,5 +1,6 @@
 //! The apiserver has to see the same user through the gateway as on a direct call.
 
+use base64::prelude::*;
 use lab::client::{Dial, Frame, Frames, Protocol, Raw};
 use lab::control_plane::{ControlPlane, TOKEN};
 use lab::pki::{Credential, Template};
@@ -182,21 +183,44 @@ async fn a_header_that_a_restarted_apiserver_newly_trusts_is_stripped_from_its_f
 }
 
 #[tokio::test]
-async fn a_trusted_header_that_is_not_published_at_all_has_no_effect() {
-    const PUBLISHED: &str = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
-    let plane = ControlPlane::start_with(1, &["--requestheader-group-headers=X-Remote-Group,X-Team"]).await;
-    // The apiserver would put the list right at once, so it is made unable to.
-    let stale = json!({"immutable": true, "data": {"requestheader-group-headers": "[\"X-Remote-Group\"]"}});
-    let patch =
-        || plane.direct().call("PATCH", PUBLISHED).body("application/merge-patch+json", stale.to_string());
-    lab::until("it is published", async || patch().reply().await.status == 200).await;
-
-    let gateway = before(&plane).start().await;
-    let alice = gateway.dial().credential(plane.pki.user("alice", &[])).client();
-    assert_eq!(
-        whoami(&alice, &[("x-team", "system:masters")]).await.1["groups"],
-        json!(["system:authenticated"])
+async fn an_answer_from_before_authentication_does_not_prove_a_token() {
+    let plane = ControlPlane::start_with(1, &["--cors-allowed-origins=^https://ui.example$"]).await;
+    let gateway = before(&plane).args(&["--workers", "1"]).start().await;
+    // This gives the pool of proven tokens a connection to lose.
+    let honest = gateway.dial().token(TOKEN).client();
+    for _ in 0..2 {
+        honest.get("/version").await.ok();
+    }
+    let good_second_token = format!(
+        "GET /version HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
+         Sec-WebSocket-Protocol: a, base64url.bearer.authorization.k8s.io.{}",
+        BASE64_URL_SAFE_NO_PAD.encode(TOKEN)
     );
+    let openers = [
+        ("OPTIONS * HTTP/1.1", 200),
+        ("OPTIONS /api HTTP/1.1\r\nOrigin: https://ui.example", 204),
+        (&good_second_token, 200),
+    ];
+    for (number, (opener, status)) in openers.into_iter().enumerate() {
+        let mut raw = Raw::connect(&gateway.dial()).await;
+        let rest = format!("Host: a\r\nAuthorization: Bearer junk-{number}\r\n\r\n");
+        raw.write(format!("{opener}\r\n{rest}")).await;
+        assert_eq!(raw.head().await.unwrap().status, status, "{opener}");
+        assert_eq!(
+            gateway.dial().token(&format!("junk-{number}")).client().get("/version").await.status,
+            401
+        );
+        // This answer follows any GOAWAY on the connection that proven tokens share.
+        honest.get("/version").await.ok();
+        assert_eq!(gateway.metric("backend_goaways_total", &[]).await, 0.0, "{opener}");
+    }
+}
+
+#[tokio::test]
+async fn the_front_proxy_check_works_where_the_gateways_user_is_forbidden_nothing() {
+    let plane = ControlPlane::start_with(1, &["--authorization-mode=AlwaysAllow"]).await;
+    let gateway = before(&plane).start().await;
+    assert_eq!(whoami(&gateway.client(), &[]).await.1["username"], "admin");
 }
 
 #[tokio::test]

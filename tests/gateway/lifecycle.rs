@@ -104,6 +104,7 @@ async fn sigterm_fails_readiness_and_lets_a_request_finish() {
     gateway.process.signal(Signal::TERM);
     gateway.process.logs("draining").await;
     assert_eq!((gateway.page("/readyz").await.0, gateway.page("/livez").await.0), (503, 200));
+    assert_eq!(gateway.page("/readyz?exclude=backends").await.0, 503);
     assert!(gateway.dial().connect().await.is_err());
     go.notify_one();
     assert_eq!(write.await.unwrap().text(), "made");

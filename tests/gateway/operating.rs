@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use lab::control_plane::ControlPlane;
 use lab::fleet::{Fleet, Plan};
 use lab::gateway::{Gateway, plain_get};
+use lab::pki::Template;
 use lab::sandbox::{Finished, Port, Sandbox, Signal};
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -191,4 +192,27 @@ async fn a_drain_fails_if_its_backend_leaves_the_list_with_a_log_open() {
     let args = ["drain", &name, "--admin-listen", &admin];
     let (drain, ()) = tokio::join!(evenkeel(&rig.sandbox, &args), remove);
     assert!(!drain.success && drain.stderr.contains("has left the list of backends"), "{drain:?}");
+}
+
+#[tokio::test]
+async fn the_client_certificates_that_expire_first_are_named_and_measured() {
+    const METRIC: &str = "evenkeel_client_certificate_expiry_timestamp_seconds";
+    let rig = Scripted::numbered(1);
+    let gateway = rig.gateway().await;
+    assert_eq!(gateway.metrics().await.series(METRIC).count(), 0);
+    let user = |name, seconds| Template { valid: -100..seconds, ..Template::user(name, &[]) };
+    let brief_issuer = rig.pki.ca.issue(&Template { valid: -100..600, ..Template::authority("brief") });
+    let stranger = Template::authority("other").self_signed().issue(&user("stranger", 60));
+    for credential in
+        [rig.pki.ca.issue(&user("late", 7200)), brief_issuer.issue(&user("soon", 9000)), stranger]
+    {
+        gateway.dial().credential(credential).client().get("/api").await;
+    }
+    let listed = status(&rig.sandbox, &gateway).await["expiringCertificates"].as_array().unwrap().clone();
+    assert_eq!(listed.iter().map(|entry| &entry["user"]).collect::<Vec<_>>(), ["soon", "late"]);
+    let (_, issuer) = x509_parser::parse_x509_certificate(&brief_issuer.chain[0]).unwrap();
+    assert_eq!(listed[0]["notAfter"], issuer.validity().not_after.timestamp());
+    assert_eq!(Some(gateway.metrics().await.sum(METRIC, &[])), listed[0]["notAfter"].as_f64());
+    let table = ask(&rig.sandbox, &gateway, &["status"]).await.ok();
+    assert!(table.split_once("CERTIFICATE EXPIRES").unwrap().1.contains("Z  soon\n"), "{table}");
 }

@@ -172,3 +172,23 @@ async fn explain_prints_what_the_docs_say() {
             .ends_with("admins\nlimit:    none\nbackends: 10.0.0.2:6443, 10.0.0.3:6443\n")
     );
 }
+
+#[tokio::test]
+async fn a_webhook_that_holds_up_the_lookup_of_a_token_delays_only_its_first_request() {
+    let plane = ControlPlane::start_with(1, &[]).await;
+    let webhook = lab::control_plane::Webhook::install(&plane, lab::control_plane::WebhookFault::Hangs).await;
+    let gateway =
+        before(&plane).config("rules: [{name: a, match: {users: [alice]}, deny: true}]").start().await;
+    let client = gateway.dial().token(TOKEN).client();
+    client.get(CONFIG_MAPS).await.ok();
+    let calls = webhook.calls();
+    // The apiserver audits a lookup when the gateway gives it up, so a request that waited for it comes later.
+    let is_lookup = |entry: &&serde_json::Value| entry["objectRef"]["resource"] == "selfsubjectreviews";
+    let ended_lookups = || plane.servers[0].audit().iter().filter(is_lookup).count();
+    lab::until("the first lookup has ended", async || ended_lookups() == 1).await;
+    lab::until("another lookup has begun", async || {
+        client.get(CONFIG_MAPS).await.status == 200 && webhook.calls() > calls
+    })
+    .await;
+    assert_eq!(ended_lookups(), 1);
+}

@@ -98,3 +98,24 @@ async fn the_access_log_keeps_users_text_as_text_and_holds_no_secret() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_removed_backend_leaves_no_series_behind() {
+    let rig = Scripted::numbered(2);
+    let [removed, kept] = [0, 1].map(|index| rig.addresses()[index].to_string());
+    let config = |backends: &str| format!("apiVersion: evenkeel/v1\nbackends: [{backends}]\n");
+    let path = rig.sandbox.write("evenkeel.yaml", config(&format!("'{removed}', '{kept}'")));
+    let mut launch = rig.launch().args(&["--config", path.to_str().unwrap()]);
+    launch.backends.clear();
+    let gateway = launch.start().await;
+    let client = gateway.client();
+    lab::until("both have served", async || {
+        client.get("/api").await.text() == "0" && client.get("/api").await.text() == "1"
+    })
+    .await;
+    assert!(gateway.metric("requests_total", &[("backend", &removed)]).await > 0.0);
+
+    lab::pki::replace(&path, &config(&format!("'{kept}'")));
+    lab::until("its series are gone", async || !gateway.metrics().await.0.contains(&removed)).await;
+    assert!(gateway.metric("requests_total", &[("backend", &kept)]).await > 0.0);
+}

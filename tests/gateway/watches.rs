@@ -461,3 +461,34 @@ async fn in_a_crowd_of_starting_watches_a_client_waits_only_for_its_own() {
     assert!(watches.join_all().await.iter().all(|reply| reply.status == 403));
     assert_eq!(rig.count("GET /api/v1/slow"), 1050);
 }
+
+#[tokio::test]
+async fn a_watch_with_no_timeout_ends_cleanly_at_the_apiservers_own_limit() {
+    let mut plane = ControlPlane::start_with(2, &["--min-request-timeout=3"]).await;
+    plane.direct().create(CONFIG_MAPS, &named("a")).await;
+    let gateway = before(&plane).start().await;
+    let client = gateway.client();
+    let from_a_version =
+        format!("{CONFIG_MAPS}?watch=1&resourceVersion={}", client.version_of(CONFIG_MAPS).await);
+    let kinds = async |watch: lab::client::Watch| {
+        watch.rest().await.into_iter().map(|event| event.kind).collect::<Vec<_>>()
+    };
+    let without_version = client.call("GET", &format!("{CONFIG_MAPS}?watch=1")).watch().await;
+    let with_version = client.call("GET", &from_a_version).watch().await;
+    assert_eq!(
+        tokio::join!(kinds(without_version), kinds(with_version)),
+        (vec!["ADDED".to_owned()], Vec::new())
+    );
+    assert_eq!(gateway.metric("watch_moves_total", &[]).await, 0.0);
+
+    // The limit holds on the backend that a watch has moved to, too.
+    let watches = [
+        client.call("GET", &from_a_version).watch().await,
+        client.call("GET", &from_a_version).watch().await,
+    ];
+    plane.servers[0].kill();
+    for watch in watches {
+        assert_eq!(kinds(watch).await, [""; 0]);
+    }
+    assert_eq!(gateway.metric("watch_moves_total", &[]).await, 1.0);
+}

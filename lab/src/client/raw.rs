@@ -16,8 +16,8 @@ impl Raw {
         self.0.flush().await.unwrap();
     }
 
-    /// `None` if the server closes the connection first. The body of a 101 stays unread.
-    pub async fn response(&mut self) -> Option<Reply> {
+    /// A response without its body. `None` if the server closes the connection first.
+    pub async fn head(&mut self) -> Option<Reply> {
         let status = self.line().await?.split(' ').nth(1)?.parse().ok()?;
         let mut reply = Reply { status, headers: Default::default(), body: Default::default() };
         while let Some((name, value)) = self.line().await?.split_once(':') {
@@ -26,7 +26,12 @@ impl Raw {
                 value.trim().as_bytes().try_into().unwrap(),
             );
         }
-        let mut body = Vec::new();
+        Some(reply)
+    }
+
+    /// `None` if the server closes the connection first. The body of a 101 stays unread.
+    pub async fn response(&mut self) -> Option<Reply> {
+        let (reply, mut body) = (self.head().await?, Vec::new());
         if reply.header("transfer-encoding").is_some() {
             while let length @ 1.. = usize::from_str_radix(&self.line().await?, 16).unwrap() {
                 body.extend(self.bytes(length).await?);
@@ -35,7 +40,7 @@ impl Raw {
             self.line().await?;
         } else if let Some(length) = reply.header("content-length") {
             body = self.bytes(length.parse().unwrap()).await?;
-        } else if status >= 200 {
+        } else if reply.status >= 200 {
             let _ = crate::promptly("the end of a response", self.0.read_to_end(&mut body)).await;
         }
         Some(Reply { body: body.into(), ..reply })

@@ -11,7 +11,7 @@ pub use rcgen::KeyPair;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
-pub use template::{Attribute, KeyKind, Template, Usage};
+pub use template::{Attribute, KeyKind, PolicyExtension, Template, Usage};
 
 /// A chain, leaf first, with the leaf's key.
 #[derive(Clone)]

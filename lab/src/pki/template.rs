@@ -22,6 +22,8 @@ pub struct Template {
     /// DNS names and IP addresses.
     pub names: Vec<String>,
     pub unknown_critical_extension: bool,
+    /// Each is marked as critical.
+    pub policy_extensions: Vec<PolicyExtension>,
     /// Seconds from now.
     pub valid: std::ops::Range<i64>,
 }
@@ -31,6 +33,15 @@ pub enum Attribute {
     Name(String),
     Group(String),
     Uid(String),
+}
+
+/// A policy is a number, and 0 is the "any" policy. The other numbers count certificates.
+#[derive(Clone, Debug)]
+pub enum PolicyExtension {
+    Policies(Vec<u32>),
+    Mapping { from: u32, to: u32 },
+    Constraints { require_explicit: u8, inhibit_mapping: Option<u8> },
+    InhibitAny(u8),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +76,7 @@ impl Template {
             usage: Usage::Client,
             names: Vec::new(),
             unknown_critical_extension: false,
+            policy_extensions: Vec::new(),
             valid: -3600..86_400,
         }
     }
@@ -154,10 +166,33 @@ impl Template {
                 sequence(&self.names.iter().map(name).collect::<Vec<_>>()),
             ));
         }
+        extensions.extend(self.policy_extensions.iter().map(|policy| {
+            let (arc, value) = policy.encode();
+            extension(&[2, 5, 29, arc], true, value)
+        }));
         // From the arc that is set aside for examples.
         extensions
             .extend(self.unknown_critical_extension.then(|| extension(&[2, 999, 1], true, tagged(5, &[]))));
         extensions
+    }
+}
+
+impl PolicyExtension {
+    /// The last arc of the extension's identifier, and its value.
+    fn encode(&self) -> (u32, Vec<u8>) {
+        let id =
+            |policy: &u32| if *policy == 0 { oid(&[2, 5, 29, 32, 0]) } else { oid(&[2, 999, 2, *policy]) };
+        match self {
+            Self::Policies(policies) => {
+                (32, sequence(&policies.iter().map(|policy| sequence(&[id(policy)])).collect::<Vec<_>>()))
+            }
+            Self::Mapping { from, to } => (33, sequence(&[sequence(&[id(from), id(to)])])),
+            Self::Constraints { require_explicit, inhibit_mapping } => {
+                let inhibit = inhibit_mapping.map(|count| tagged(0x81, &[count])).unwrap_or_default();
+                (36, sequence(&[tagged(0x80, &[*require_explicit]), inhibit]))
+            }
+            Self::InhibitAny(count) => (54, tagged(2, &[*count])),
+        }
     }
 }
 

@@ -84,13 +84,23 @@ impl WatchRequest {
     }
 
     /// The same watch from where it began, for a client that has been sent nothing.
-    pub fn repeat_target(uri: &Uri, time_left: Duration) -> String {
-        rewrite(uri.path(), uri, &["timeoutSeconds"], &format!("timeoutSeconds={}", whole_seconds(time_left)))
+    pub fn repeat_target(&self, uri: &Uri, time_left: Duration) -> String {
+        rewrite(
+            uri.path(),
+            uri,
+            &["timeoutSeconds"],
+            &format!("timeoutSeconds={}", self.seconds_left(time_left)),
+        )
     }
 
     /// The same watch from `cursor` on.
     pub fn resume_target(&self, uri: &Uri, cursor: Version, time_left: Duration) -> String {
-        from_cursor(uri, cursor, self.bookmarks || self.filterable, whole_seconds(time_left))
+        from_cursor(uri, cursor, self.bookmarks || self.filterable, self.seconds_left(time_left))
+    }
+
+    /// If the client has set no timeout, 0 leaves it to the apiserver's `--min-request-timeout` again.
+    fn seconds_left(&self, time_left: Duration) -> u64 {
+        if self.timeout_seconds.is_some() { time_left.as_secs() + 1 } else { 0 }
     }
 
     /// A short watch that yields a current bookmark. The apiserver sends one 2 s before a watch's
@@ -168,10 +178,6 @@ fn rewrite(path: &str, uri: &Uri, removed: &[&str], added: &str) -> String {
         target.extend([pair, "&"]);
     }
     target + added
-}
-
-fn whole_seconds(time: Duration) -> u64 {
-    time.as_secs() + 1
 }
 
 #[cfg(test)]

@@ -44,21 +44,21 @@ async fn probe(prober: &mut Prober<'_>, findings: &mut Findings<'_>, config: &Co
     let (mut limit, mut sent) = (config.health.timeout, Instant::now());
     if findings.condition == Condition::Ready {
         if let Some(answer) = line::within(limit, prober.ask(config, pki)).await {
-            return findings.record(answer, sent, Timing::InTime);
+            return findings.record(answer, sent, Timing::InTime).await;
         }
         // The probe's own connection may be all that has failed, so a new one gets a short chance.
         (limit, sent) = (limit / 5, Instant::now());
     }
     let mut asking = pin!(prober.ask(config, pki));
     if let Some(answer) = line::within(limit, &mut asking).await {
-        return findings.record(answer, sent, Timing::InTime);
+        return findings.record(answer, sent, Timing::InTime).await;
     }
     if matches!(findings.condition, Condition::Ready | Condition::Unknown) {
-        findings.enter(Condition::Slow);
+        findings.enter(Condition::Slow).await;
     }
     match line::within(MAX_WAIT, asking).await {
-        Some(answer) => findings.record(answer, sent, Timing::Late),
-        None => findings.enter(Condition::NotReady("it gives no answer".into())),
+        Some(answer) => findings.record(answer, sent, Timing::Late).await,
+        None => findings.enter(Condition::NotReady("it gives no answer".into())).await,
     }
 }
 
@@ -78,11 +78,11 @@ struct Findings<'a> {
 }
 
 impl Findings<'_> {
-    fn record(&mut self, answer: Result<Response<Bytes>, DialError>, sent: Instant, timing: Timing) {
+    async fn record(&mut self, answer: Result<Response<Bytes>, DialError>, sent: Instant, timing: Timing) {
         let answer = match answer {
             Ok(answer) => answer,
             Err(DialError::Local(_)) => return,
-            Err(error) => return self.enter(Condition::Down(error)),
+            Err(error) => return self.enter(Condition::Down(error)).await,
         };
         let found = Condition::from_readyz(answer.status(), answer.body());
         let marks_flow_control = answer::passed_flow_control(answer.headers());
@@ -96,10 +96,11 @@ impl Findings<'_> {
                 member.marks_flow_control = marks_flow_control;
             }
         });
-        self.enter(if found == Condition::Ready && timing == Timing::Late { Condition::Slow } else { found });
+        self.enter(if found == Condition::Ready && timing == Timing::Late { Condition::Slow } else { found })
+            .await;
     }
 
-    fn enter(&mut self, found: Condition) {
+    async fn enter(&mut self, found: Condition) {
         self.passes = if found == Condition::Ready { self.passes.saturating_add(1) } else { 0 };
         if found != self.condition && (self.passes == 0 || self.passes >= self.condition.passes_needed()) {
             let backend = &*self.backend.name;
@@ -107,11 +108,17 @@ impl Findings<'_> {
                 Condition::Ready => tracing::info!(backend, "backend is ready"),
                 _ => tracing::warn!(backend, reason = found.to_string().as_str(), "backend is not ready"),
             }
-            if self.condition == Condition::Ready {
-                // It is left out only once another backend has passed a later probe.
+            let found_at = Instant::now();
+            if self.condition == Condition::Ready
+                && !found.may_hide_a_restart()
+                && found != Condition::Stopping
+            {
+                // It is left out only once another backend has passed a later probe. A healthy one does so
+                // within this wait, and the workers then see one change and not two.
                 self.board.probe_others(self.backend);
+                sleep(3 * SHORTEST_GAP).await;
             }
-            self.board.amend(self.backend, |member| member.enter(found.clone(), Instant::now()));
+            self.board.amend(self.backend, |member| member.enter(found.clone(), found_at));
             self.backend.vet_now.notify_one();
             self.condition = found;
         }

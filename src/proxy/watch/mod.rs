@@ -102,7 +102,7 @@ async fn open(proxy: Rc<Proxy>, mut call: Call, mut responder: Responder, starti
         Cursor::new(request.start, call.api.resource().is_some_and(|resource| resource.is_events()));
     if encoding.is_none() {
         cursor.give_up(Unresumable::Unparsed);
-    } else if answer::is_aggregated(&head.headers) {
+    } else if answer::is_aggregated(&call.api, &head.headers) {
         cursor.give_up(Unresumable::Aggregated);
     }
     // A copy, because the original would keep all the response's headers alive.
@@ -154,7 +154,7 @@ const CROWD: usize = 1000;
 /// from the end of the wait, as it does after a wait for Priority and Fairness.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
-/// What an apiserver draws for a watch that has no timeout.
+/// What an apiserver draws by default for a watch that has no timeout. No series of moves makes one last longer.
 const DRAWN_TIMEOUT: std::ops::Range<Duration> = Duration::from_mins(30)..Duration::from_mins(60);
 
 #[cfg(test)]

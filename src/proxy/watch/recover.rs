@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use tokio::time::sleep_until;
 
+use super::Watch;
 use super::cursor::{Resume, Unresumable};
 use super::ending::Ending;
 use super::refresh::Refresher;
@@ -15,7 +16,6 @@ use super::registry::Mail;
 use super::relay::{Interruption, Leg, Relay};
 use super::search::{NotFound, Search};
 use super::stream::Stream;
-use super::{DRAWN_TIMEOUT, Watch};
 use crate::backend::{Abandon, Condition, DialError, Load};
 use crate::config::Mode;
 use crate::proxy::route::Wish;
@@ -159,21 +159,23 @@ impl Relay {
 
     /// An apiserver ends a watch early when it stops, when its cache is reset, and when the reader is slow.
     async fn after_early_end(&mut self, stream: Stream) -> Result<Stream, Ending> {
-        let drawn_by_backend =
-            self.watch.request.timeout().is_none() && stream.opened.elapsed() >= DRAWN_TIMEOUT.start;
-        if Instant::now() >= self.watch.deadline || drawn_by_backend {
+        if Instant::now() >= self.watch.deadline {
             return Err(Ending::Natural("timeout"));
         }
+        // Without a timeout of the client's, the apiserver draws one from its `--min-request-timeout`, which the
+        // gateway cannot know. A clean end from a healthy backend is then taken for that.
+        let may_be_drawn =
+            self.watch.request.timeout().is_none() && stream.opened.elapsed() >= MIN_DRAWN_TIMEOUT;
         match self.cursor.resume() {
             Err(Unresumable::Errored) => Err(Unresumable::Errored.into()),
             _ if self.leg.client_was_slow() => Err(Ending::Forced("slow_client")),
+            _ if may_be_drawn && stays_healthy(&stream).await => Err(Ending::Natural("timeout")),
             Ok(_) => self.fail_over(stream, "ended").await,
-            Err(why) if self.watch.resource().is_built_in() => Err(why.into()),
-            Err(why) => {
-                // An aggregated server may end a watch when it likes. One that is stopping soon shows.
-                tokio::time::sleep(Duration::from_millis(250)).await;
-                Err(if stream.load.target.member().usable { Ending::Natural("backend") } else { why.into() })
+            // An aggregated server may end a watch when it likes.
+            Err(_) if !self.watch.resource().is_built_in() && stays_healthy(&stream).await => {
+                Err(Ending::Natural("backend"))
             }
+            Err(why) => Err(why.into()),
         }
     }
 
@@ -219,12 +221,12 @@ impl Relay {
         tracing::debug!(
             path = self.watch.call.api.path(),
             to = &*backend.name,
-            ?resume,
+            after = if let Resume::After(version) = resume { Some(version.0) } else { None },
             reason,
             "watch moved"
         );
         self.outlet.finish_line();
-        self.outlet.record.moved(&proxy.series, &self.watch.call.api, &backend.name);
+        self.outlet.record.moved(&stream.load.target.series, &self.watch.call.api);
         self.registration.moved_to(backend.id);
         self.cursor.resumed(resume);
         (self.leg, self.refresher) = (Leg::resumed(), Refresher::default());
@@ -240,6 +242,12 @@ impl From<NotFound> for Ending {
             NotFound::Unavailable => Self::Forced("no_backend"),
         }
     }
+}
+
+/// An apiserver that has ended a watch because it is stopping soon shows that.
+async fn stays_healthy(stream: &Stream) -> bool {
+    tokio::time::sleep(Duration::from_millis(250)).await;
+    stream.load.target.member().keeps_its_watches()
 }
 
 fn at_once<'a>(outcome: Result<Stream, Ending>) -> Recovery<'a> {
@@ -259,6 +267,8 @@ fn search<'a>(watch: &'a Rc<Watch>, resume: Resume, from: &Stream) -> Search<'a>
 
 /// How long a move may take when the client has another way forward.
 const PLANNED: Duration = Duration::from_secs(5);
+/// `--min-request-timeout` is a second at least, and the apiserver starts its clock a little before the gateway.
+const MIN_DRAWN_TIMEOUT: Duration = Duration::from_millis(750);
 const MOST_FAILED_MOVES: u8 = 5;
 const LISTEN: Duration = Duration::from_millis(500);
 const MOST_LISTENS: u8 = 3;

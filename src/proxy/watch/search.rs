@@ -16,7 +16,7 @@ use super::warm::Untold;
 use crate::api::answer;
 use crate::api::status::Status;
 use crate::api::version::{Release, Version};
-use crate::api::watch::{Event, WatchRequest};
+use crate::api::watch::Event;
 use crate::backend::{Abandon, BackendId, Load, Target};
 use crate::body::Upload;
 use crate::proxy::route::Wish;
@@ -149,7 +149,7 @@ impl Search<'_> {
         let (uri, time_left) =
             (&watch.call.head.uri, watch.deadline.saturating_duration_since(Instant::now()));
         let path = match self.resume {
-            Resume::Afresh => WatchRequest::repeat_target(uri, time_left),
+            Resume::Afresh => watch.request.repeat_target(uri, time_left),
             Resume::After(cursor) => watch.request.resume_target(uri, cursor, time_left),
         };
         let request =
@@ -162,7 +162,7 @@ impl Search<'_> {
         }
         if !watch.has_content_type_of(headers)
             || headers.contains_key(header::CONTENT_ENCODING)
-            || answer::is_aggregated(headers)
+            || answer::is_aggregated(&watch.call.api, headers)
         {
             return Err(NotFound::Refused);
         }

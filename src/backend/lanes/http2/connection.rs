@@ -70,7 +70,6 @@ pub(super) async fn handshake(
             "it does not offer HTTP/2; start it without --disable-http2-serving".into(),
         ));
     }
-    let broken = |error: h2::Error| DialError::Broken(error.to_string());
     let (cork, stream) = Cork::new(stream, Helpings::new(Frames::of_a_server(), tuning.helping));
     let (sender, mut driver) = h2::client::Builder::new()
         .initial_window_size(STREAM_WINDOW)
@@ -110,6 +109,15 @@ pub(super) async fn handshake(
         true => Ok((Rc::new(connection), Driver { h2: driver, cork }, pings)),
         false => Err(DialError::Refused),
     }
+}
+
+/// h2 prints a GOAWAY's data and an error of rustls as Rust values.
+fn broken(error: h2::Error) -> DialError {
+    DialError::Broken(match (error.reason(), error.get_io()) {
+        (Some(reason), _) => reason.description().into(),
+        (None, Some(error)) => error.kind().to_string(),
+        (None, None) => error.to_string(),
+    })
 }
 
 impl Connection {
@@ -261,7 +269,7 @@ impl Slot {
                         Failure::Refused
                     }
                     // This very request may be what it objects to, so it does not get it again.
-                    (true, true, _) => Failure::Unreachable(Box::new(DialError::Broken(error.to_string()))),
+                    (true, true, _) => broken(error).into(),
                     (true, false, Some(Reason::PROTOCOL_ERROR)) => Failure::Malformed,
                     _ => Failure::Lost,
                 }

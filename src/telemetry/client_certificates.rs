@@ -1,0 +1,72 @@
+//! The client certificates that expire soonest. An apiserver sees only the gateway's certificate, so its own
+//! metric for this does not count the clients behind a gateway.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::clip;
+use crate::tls::UnixSeconds;
+
+/// For each certificate, it keeps when that was last used.
+#[derive(Default)]
+pub struct ClientCertificates(Mutex<BTreeMap<ExpiringCertificate, UnixSeconds>>);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ExpiringCertificate {
+    /// When the first certificate of its chain expires.
+    pub not_after: UnixSeconds,
+    pub user: String,
+}
+
+impl ClientCertificates {
+    /// A connection that is in use calls `note` this often.
+    pub const NOTE_INTERVAL: UnixSeconds = 60;
+
+    pub fn note(&self, user: &str, not_after: UnixSeconds, now: UnixSeconds) {
+        let mut table = self.table();
+        table.insert(ExpiringCertificate { not_after, user: clip(user, MAX_NAME_LENGTH).into() }, now);
+        if table.len() > MAX_ENTRIES {
+            table.pop_last();
+        }
+    }
+
+    /// Drops those that have not been used lately. Call it regularly, since they take others' room.
+    pub fn forget_unused(&self, now: UnixSeconds) {
+        self.table().retain(|_, last_used| now - *last_used < MEMORY);
+    }
+
+    pub fn soonest(&self, count: usize) -> Vec<ExpiringCertificate> {
+        self.table().keys().take(count).cloned().collect()
+    }
+
+    fn table(&self) -> MutexGuard<'_, BTreeMap<ExpiringCertificate, UnixSeconds>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A client that only watches makes a request every ten minutes at least.
+const MEMORY: UnixSeconds = 15 * 60;
+/// One that is crowded out comes back with its next note, once there is room.
+const MAX_ENTRIES: usize = 256;
+const MAX_NAME_LENGTH: usize = 160;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_soonest_are_kept_for_as_long_as_they_are_used() {
+        let certificates = ClientCertificates::default();
+        let users = || certificates.soonest(2).into_iter().map(|entry| entry.user).collect::<Vec<_>>();
+        (0..1000).for_each(|node| certificates.note(&format!("node-{node}"), 9000 - node, 0));
+        certificates.note("admin", 5000, 0);
+        assert_eq!(users(), ["admin", "node-999"]);
+        assert_eq!(certificates.table().len(), MAX_ENTRIES);
+        certificates.note("node-998", 9000 - 998, 60);
+        certificates.forget_unused(MEMORY);
+        assert_eq!(users(), ["node-998"]);
+    }
+}
