@@ -20,7 +20,7 @@ pub struct Roster {
     pub joins: u64,
     /// Goes up whenever the last usable backend goes. etcd may have been restored since.
     pub outages: u64,
-    /// The last moment at which backends were in use although none was ready.
+    /// The last moment at which backends were in use although none passed its probes.
     pub(super) all_failing: Option<Instant>,
 }
 
@@ -116,7 +116,7 @@ impl Roster {
             let reach = |member: &Member| (member.usable, member.takes_anyone());
             self.joins += u64::from(reach(member) > earlier.map_or((false, false), reach));
         }
-        if self.is_failing_open() {
+        if self.members.iter().any(|member| member.usable) && !self.members.iter().any(Member::passes) {
             self.all_failing = Some(now);
         }
         let any_usable = |roster: &Self| roster.members.iter().any(|member| member.usable);
@@ -160,6 +160,13 @@ impl Member {
 
     pub fn is_ready(&self) -> bool {
         self.condition == Condition::Ready && !self.is_silent()
+    }
+
+    /// Whether it is in use and its last answer to a probe was good, however late.
+    fn passes(&self) -> bool {
+        let answered_since = self.evidence.passed_at.is_some_and(|sent| self.since < sent);
+        self.usable
+            && (self.is_ready() || (self.condition == Condition::Slow && !self.is_silent() && answered_since))
     }
 
     /// Whether it takes connections, and nothing has come from it for `health.timeout`.

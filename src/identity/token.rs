@@ -55,7 +55,8 @@ fn subprotocol(headers: &HeaderMap) -> Option<TokenHash> {
     let mut protocols = lines.flat_map(|line| line.split(',')).map(str::trim);
     let token =
         protocols.find_map(|protocol| protocol.strip_prefix("base64url.bearer.authorization.k8s.io."))?;
-    (!token.is_empty()).then(|| TokenHash::of(token))
+    // It is still in base64, and must not prove the bearer token that has the same letters.
+    (!token.is_empty()).then(|| TokenHash(KEY.hash_one(("subprotocol", token))))
 }
 
 #[cfg(test)]
@@ -84,5 +85,7 @@ mod tests {
         assert!(find(&[protocol, ("connection", "Upgrade"), ("upgrade", "WebSocket")]).is_some());
         assert!(find(&[protocol, ("connection", "Upgrade"), ("upgrade", "SPDY/3.1")]).is_none());
         assert!(find(&[protocol]).is_none());
+        let upgrade = find(&[protocol, ("connection", "Upgrade"), ("upgrade", "websocket")]);
+        assert_ne!(upgrade, find(&[("authorization", "Bearer YWJj")]));
     }
 }

@@ -39,7 +39,7 @@ impl User {
         }
     }
 
-    /// For the reads of a backend's release and of the headers that it trusts, which must not wait for a seat.
+    /// For the gateway's checks that must not wait for a seat or an authorizer. `docs/security.md` lists them.
     pub fn gateway_as_admin() -> Self {
         Self { groups: vec![HeaderValue::from_static("system:masters")], ..Self::gateway() }
     }

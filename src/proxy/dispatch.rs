@@ -40,6 +40,7 @@ struct Setbacks {
     /// When the request stops waiting for a backend. It is set at the first wait.
     deadline: Option<tokio::time::Instant>,
     refusals: u32,
+    was_lost: bool,
     rejected_token: Vec<Arc<Backend>>,
     /// What the client gets if no other backend does better.
     outcome: Option<Box<Result<Delivery, Refusal>>>,
@@ -226,6 +227,10 @@ impl Proxy {
             Failure::Malformed => (Refusal::BadRequest("the apiserver found the request malformed"), None),
             Failure::Lost => {
                 let again = call.is_repeatable() && self.read_replays.borrow_mut().take(Instant::now());
+                // Only the connection may have failed, so a lone backend gets one more attempt.
+                if again && setbacks.tried.len() == 1 && !std::mem::replace(&mut setbacks.was_lost, true) {
+                    setbacks.delayed.extend((self.able_targets(call).len() == 1).then_some(backend));
+                }
                 (Refusal::Lost, again.then_some("lost"))
             }
         };

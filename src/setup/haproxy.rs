@@ -226,9 +226,9 @@ backend masters
             [("timeouts", "dial", "3000ms".into()), ("balance", "mode", "source".into())]
         );
         let starts = [
-            "line 12: bind's [\"accept-proxy\"]",
+            "line 12: bind's \"accept-proxy\"",
             "line 13: \"tcp-request\"",
-            "line 18: a server's [\"backup\"]",
+            "line 18: a server's \"backup\"",
             "line 19",
             "\"stats\"",
             "\"ingress\"",

@@ -60,6 +60,6 @@ mod tests {
         let edit = |cluster| with_server(Path::new("config"), TWO, cluster, "https://b:2");
         assert_eq!(edit(None).unwrap(), TWO.replace("https://a:1 #", "https://b:2 #"));
         assert_eq!(edit(Some("old")).unwrap(), TWO.replace("'https://a:1'", "'https://b:2'"));
-        assert!(edit(Some("none")).unwrap_err().contains(r#"["old", "prod"]"#));
+        assert!(edit(Some("none")).unwrap_err().contains(r#""old", "prod""#));
     }
 }

@@ -215,3 +215,21 @@ async fn writes_go_on_without_error_through_every_kind_of_graceful_shutdown() {
     let (seen, (), ()) = tokio::join!(read, finish, stop);
     assert_eq!(seen, [*done.get().unwrap(); 4]);
 }
+
+#[tokio::test]
+async fn a_read_whose_connection_fails_is_sent_once_more_to_a_lone_backend() {
+    let calls = std::sync::Arc::new(std::sync::atomic::AtomicUsize::new(0));
+    let rig = Scripted::new(1, move |_, seen: Seen| {
+        let is_first = calls.fetch_add(1, std::sync::atomic::Ordering::SeqCst) == 0;
+        async move {
+            if is_first || seen.path() == "/fatal" {
+                seen.connection.kill();
+                std::future::pending::<()>().await;
+            }
+            sim::text(200, "")
+        }
+    });
+    let gateway = rig.gateway().await;
+    assert_eq!(gateway.client().get("/api").await.status, 200);
+    assert_eq!((gateway.client().get("/fatal").await.status, rig.count("GET /fatal")), (503, 2));
+}

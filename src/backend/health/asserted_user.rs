@@ -26,7 +26,7 @@ enum Question {
     /// Impersonation is refused before Priority and Fairness. It comes second because intrusion detection
     /// takes note of it.
     ForbiddenImpersonation,
-    /// This works where the gateway's user is forbidden nothing. It is a create, so webhooks see it.
+    /// It is asked in `system:masters`, which no authorizer can hold up. It is a create, so webhooks see it.
     Review,
 }
 
@@ -39,7 +39,9 @@ pub(super) async fn confirm(
     let ask = async |question: Question| {
         let mut line = connect().await?;
         let (request, body) = question.request(backend);
-        judge(&line.call(dialect.assert(&User::gateway(), request).into_request(), body).await?)?;
+        let user =
+            if matches!(question, Question::Review) { User::gateway_as_admin() } else { User::gateway() };
+        judge(&line.call(dialect.assert(&user, request).into_request(), body).await?)?;
         Ok(line)
     };
     let mut unasked =

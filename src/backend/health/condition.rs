@@ -48,6 +48,15 @@ impl Condition {
         }
     }
 
+    /// A backend that answers pings while new connections get no answer, as when a firewall's table is full,
+    /// can still serve on the connections that are open.
+    pub(super) fn from_dial_error(error: DialError, answers_pings: bool) -> Self {
+        match error {
+            DialError::TimedOut if answers_pings => Self::NotReady("a new connection gets no answer".into()),
+            error => Self::Down(error),
+        }
+    }
+
     pub(in crate::backend) fn may_hide_a_restart(&self) -> bool {
         matches!(self, Self::Starting | Self::Gateway | Self::Down(_))
     }
@@ -83,6 +92,14 @@ impl fmt::Display for Condition {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_backend_that_answers_pings_is_not_down_for_a_dial_that_times_out() {
+        let is_down =
+            |error, answers_pings| Condition::from_dial_error(error, answers_pings).may_hide_a_restart();
+        assert!(!is_down(DialError::TimedOut, true));
+        assert!(is_down(DialError::TimedOut, false) && is_down(DialError::Refused, true));
+    }
 
     #[test]
     fn the_failed_checks_tell_starting_and_stopping_from_trouble() {

@@ -53,7 +53,7 @@ pub enum Abandon {
 pub fn decide(backends: &[Facts<'_>], recovering: bool, now: Instant) -> Vec<Decision> {
     let candidates: Vec<_> = backends.iter().filter(|backend| backend.is_candidate(now)).collect();
     // A backend that cannot take users with certificates replaces none that can.
-    let any_accepts = candidates.iter().any(|backend| backend.accepts_front_proxy);
+    let any_accepts = candidates.iter().any(|backend| backend.accepts_front_proxy && !backend.is_silent());
     let alternatives: Vec<_> = candidates
         .iter()
         .filter(|backend| !backend.is_silent() && (backend.accepts_front_proxy || !any_accepts))
@@ -202,6 +202,7 @@ mod tests {
             ("ready answering=2, ready silent=3", "+r"),
             ("ready answering=2, slow silent=15", "+e"),
             ("failing answering=2, slow silent=3", "+r"),
+            ("ready rejects answering=2, slow silent=3", "+r"),
             ("ready answering=9, slow silent=4", "++"),
             ("slow silent=60, slow silent=90 out", "++"),
             ("refused, slow silent=60 out", "-+"),

@@ -82,7 +82,13 @@ impl Findings<'_> {
         let answer = match answer {
             Ok(answer) => answer,
             Err(DialError::Local(_)) => return,
-            Err(error) => return self.enter(Condition::Down(error)).await,
+            Err(error) => {
+                let answering_since =
+                    self.board.amend(self.backend, |member| member.evidence.answering_since);
+                return self
+                    .enter(Condition::from_dial_error(error, answering_since.flatten() > Some(sent)))
+                    .await;
+            }
         };
         let found = Condition::from_readyz(answer.status(), answer.body());
         let marks_flow_control = answer::passed_flow_control(answer.headers());

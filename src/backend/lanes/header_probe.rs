@@ -17,7 +17,7 @@ use crate::api::review;
 use crate::backend::Backend;
 use crate::balance::allowance::Allowance;
 use crate::body::Upload;
-use crate::identity::Asserted;
+use crate::identity::{Asserted, User};
 
 /// What the probes on one connection have shown.
 #[derive(Debug, Default)]
@@ -107,13 +107,17 @@ impl ProbedHeaders {
         (known, unknown)
     }
 
-    /// The first names stay, so a client that makes names up cannot push the others out.
+    /// A full table starts afresh, so names that a client has made up cannot keep the others out for good.
     fn remember(&self, found: &Effects) {
         let mut effects = self.effects.borrow_mut();
-        let room = MAX_REMEMBERED.saturating_sub(effects.len());
+        if found.len() > MAX_REMEMBERED / 4 {
+            return;
+        } else if effects.len() + found.len() > MAX_REMEMBERED {
+            effects.clear();
+        }
         // A name that came from a client is a slice of that client's read buffer, and would keep it alive.
         let copies = found.iter().filter_map(|(name, effect)| Some((name.as_str().parse().ok()?, *effect)));
-        effects.extend(copies.take(room));
+        effects.extend(copies);
     }
 }
 
@@ -136,13 +140,17 @@ async fn probe(
         let marked = names.iter().cloned().zip(markers.collect::<Option<Vec<_>>>()?);
         let review = request.header_probe(review.body(()).ok()?, marked)?;
         let mut answer = link.exchange(review, &mut Upload::of(review::BODY)).await.ok()?;
-        let user = review::user_info(&answer.body.read_start().await?)?.to_string();
+        let user = review::user_info(&answer.body.read_start().await?)?;
+        let (is_the_gateway, user) = (user["username"] == User::GATEWAY_NAME, user.to_string());
         link = answer.body.into_link().await?;
 
         let (trusted, rest): (Vec<_>, Vec<_>) =
             names.into_iter().enumerate().partition(|(index, _)| user.contains(&marker(*index)));
         names = rest.into_iter().map(|(_, name)| name).collect();
-        if trusted.is_empty() {
+        if trusted.is_empty() && !is_the_gateway {
+            // The backend has ignored all identity headers this time, which shows nothing about these.
+            return None;
+        } else if trusted.is_empty() {
             effects.extend(names.drain(..).map(|name| (name, Effect::None)));
         }
         effects.extend(trusted.into_iter().map(|(_, name)| (name, Effect::ChangesIdentity)));

@@ -6,7 +6,11 @@
 mod stage;
 mod workload;
 
+use std::time::Duration;
+
 use lab::control_plane::WebhookFault::{Denies, Down, Hangs};
+use lab::gateway::plain_get;
+use tokio::time::sleep;
 
 use self::stage::Stage;
 use self::stage::Step::{self, *};
@@ -52,14 +56,32 @@ async fn compare(name: &str, before: &[Step], during: &[Step], work: &[Work]) {
     stage.take(before).await;
 
     let direct = stage.plane.servers[1].client();
-    let (gateway, haproxy, ()) =
+    let (admin, mut was_always_ready) = (stage.gateway.admin_address(), true);
+    let incident = async {
         tokio::join!(gateway.run(work, &direct), haproxy.run(work, &direct), async {
-            tokio::time::sleep(workload::CALM).await;
+            sleep(workload::CALM).await;
             stage.take(during).await;
-        });
+        })
+    };
+    let ask_readyz = async {
+        loop {
+            was_always_ready &= plain_get(admin, "/readyz").await.is_some_and(|(status, _)| status == 200);
+            sleep(Duration::from_millis(250)).await;
+        }
+    };
+    let (gateway, haproxy, ()) = tokio::select! {
+        tallies = incident => tallies,
+        never = ask_readyz => never,
+    };
     println!("{name}\n  evenkeel: {gateway}\n  HAProxy:  {haproxy}");
-    // Nothing can be worse than HAProxy's result and pass this, and no row can pass because both fail.
+    // The gateway has to serve everything, so HAProxy cannot do better. HAProxy shows that the row can be served.
     assert!(gateway.failures.is_empty(), "evenkeel: {gateway}\nHAProxy: {haproxy}\n{:#?}", gateway.failures);
-    assert!(haproxy.served > 0 && gateway.served >= haproxy.served);
-    assert_eq!(stage.gateway.page("/readyz").await.0, 200, "keepalived would give the address up");
+    assert!(haproxy.served > 0);
+    assert!(was_always_ready, "a balancer would have given this gateway up");
+    if during.iter().any(|step| matches!(step, DropConnection)) {
+        assert!(gateway.longest_wait <= MAX_SILENCE, "evenkeel: {gateway}");
+    }
 }
+
+/// Many clients share a connection that HAProxy would give to one, so its loss has to be found this soon.
+const MAX_SILENCE: Duration = Duration::from_secs(5);

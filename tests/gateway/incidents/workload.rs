@@ -32,7 +32,7 @@ pub struct Tally {
     pub served: usize,
     pub failures: Vec<String>,
     harmed_clients: usize,
-    longest_wait: Duration,
+    pub longest_wait: Duration,
 }
 
 /// How long the work took, or why it failed.
