@@ -309,7 +309,8 @@ async fn a_watch_that_cannot_be_carried_on_ends_cleanly_and_the_reason_is_counte
             answer
         });
         let gateway = rig.launch().config("watches: {resumeWindow: 2s}").start().await;
-        let mut watch = gateway.client().call("GET", "/api/v1/pods?watch=1&resourceVersion=5").watch().await;
+        let target = "/apis/lab.example/v1/widgets?watch=1&resourceVersion=5";
+        let mut watch = gateway.client().call("GET", target).watch().await;
         assert_eq!(watch.change().await.version, 6);
         if reason != "unstable" {
             rig.sims[0].kill().await;

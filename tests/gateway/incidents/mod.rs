@@ -56,7 +56,7 @@ async fn compare(name: &str, before: &[Step], during: &[Step], work: &[Work]) {
     stage.take(before).await;
 
     let direct = stage.plane.servers[1].client();
-    let (admin, mut was_always_ready) = (stage.gateway.admin_address(), true);
+    let (admin, mut readiness) = (stage.gateway.admin_address(), Vec::new());
     let incident = async {
         tokio::join!(gateway.run(work, &direct), haproxy.run(work, &direct), async {
             sleep(workload::CALM).await;
@@ -65,7 +65,7 @@ async fn compare(name: &str, before: &[Step], during: &[Step], work: &[Work]) {
     };
     let ask_readyz = async {
         loop {
-            was_always_ready &= plain_get(admin, "/readyz").await.is_some_and(|(status, _)| status == 200);
+            readiness.push(plain_get(admin, "/readyz").await.is_some_and(|(status, _)| status == 200));
             sleep(Duration::from_millis(250)).await;
         }
     };
@@ -77,7 +77,10 @@ async fn compare(name: &str, before: &[Step], during: &[Step], work: &[Work]) {
     // The gateway has to serve everything, so HAProxy cannot do better. HAProxy shows that the row can be served.
     assert!(gateway.failures.is_empty(), "evenkeel: {gateway}\nHAProxy: {haproxy}\n{:#?}", gateway.failures);
     assert!(haproxy.served > 0);
-    assert!(was_always_ready, "a balancer would have given this gateway up");
+    // A gateway that has just restarted is unready until its first probes are in, and never after that.
+    readiness.dedup();
+    let has_restarted = before.iter().any(|step| matches!(step, RestartGateway));
+    assert!(readiness == [true] || (has_restarted && readiness == [false, true]), "/readyz: {readiness:?}");
     if during.iter().any(|step| matches!(step, DropConnection)) {
         assert!(gateway.longest_wait <= MAX_SILENCE, "evenkeel: {gateway}");
     }
