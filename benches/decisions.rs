@@ -3,8 +3,8 @@
 use std::hint::black_box;
 
 use criterion::{Criterion, criterion_group, criterion_main};
-use evenkeel::api::call::ApiCall;
 use evenkeel::balance::pick::{self, Candidate};
+use evenkeel::kube::request_info::ApiCall;
 use http::{HeaderMap, Method, Uri};
 
 fn classify(criterion: &mut Criterion) {

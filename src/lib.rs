@@ -7,23 +7,29 @@
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
 mod admin;
-pub mod api;
-mod backend;
+pub mod auth;
 pub mod balance;
-mod body;
 pub mod cli;
+mod clock;
+mod cluster;
 pub mod config;
+mod crypto;
 mod doctor;
-pub mod identity;
+mod downstream;
+mod io;
+pub mod kube;
+mod limits;
 mod policy;
+mod process;
 mod proxy;
 mod replicas;
-mod server;
+mod routing;
 mod setup;
 mod telemetry;
 mod text;
-pub mod tls;
-mod wire;
+mod tls;
+mod upstream;
+mod watch;
 
 /// On the gateway's own calls.
 const USER_AGENT: &str = concat!("evenkeel/", env!("CARGO_PKG_VERSION"));

@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use serde::Serialize;
 
 use super::report::{BackendSample, Change, Health, Sample};
-use crate::backend::{BackendId, Roster};
+use crate::balance::BackendId;
+use crate::clock::UnixSeconds;
+use crate::cluster::Roster;
 use crate::telemetry::{Metrics, total};
-use crate::tls::UnixSeconds;
 
 #[derive(Default)]
 pub struct History {

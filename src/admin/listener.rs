@@ -13,7 +13,7 @@ use tower::ServiceBuilder;
 use tower_http::set_header::SetResponseHeaderLayer;
 use tower_http::timeout::TimeoutLayer;
 
-use super::Admin;
+use super::routes::Admin;
 
 impl Admin {
     /// Dropping the future closes its connections.

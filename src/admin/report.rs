@@ -4,10 +4,10 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::backend::Member;
+use crate::clock::UnixSeconds;
+use crate::cluster::Member;
 use crate::telemetry::callers::TopCaller;
 use crate::telemetry::client_certificates::ExpiringCertificate;
-use crate::tls::UnixSeconds;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

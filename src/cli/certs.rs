@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use rustls::pki_types::ServerName;
 
-use super::Outcome;
+use super::outcome::Outcome;
 use crate::setup::certificates::{Authority, names_in};
 use crate::setup::files::{self, PUBLIC, SECRET};
 

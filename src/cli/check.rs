@@ -2,9 +2,10 @@
 
 use std::io::Write;
 
-use super::Outcome;
+use super::outcome::Outcome;
 use super::run::Args;
-use crate::tls::{KeyFiles, unix_now};
+use crate::clock::unix_now;
+use crate::tls::KeyFiles;
 
 pub const EXAMPLES: &str = "\
 Example:

@@ -2,9 +2,7 @@
 
 use std::io::Write;
 
-use clap::CommandFactory;
-
-use super::{Cli, Outcome};
+use super::outcome::Outcome;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,9 +13,9 @@ pub const EXAMPLES: &str = "\
 Example:
   evenkeel completions bash > /etc/bash_completion.d/evenkeel";
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &Args, mut command: clap::Command) -> Outcome {
     // Given stdout itself, the generator would panic on a closed pipe.
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut Cli::command(), "evenkeel", &mut script);
+    clap_complete::generate(args.shell, &mut command, "evenkeel", &mut script);
     Ok(std::io::stdout().write_all(&script)?)
 }

@@ -4,9 +4,10 @@ use std::io::Write;
 use std::net::IpAddr;
 use std::path::{self, PathBuf};
 
-use super::{Format, Outcome, run};
+use super::outcome::{Format, Outcome};
+use super::run;
 use crate::config::Endpoint;
-use crate::doctor::{Finding, Level, Patient, examine};
+use crate::doctor::{Finding, Level, Patient, run_checks};
 use crate::setup::kubeconfig;
 
 #[derive(clap::Args)]
@@ -43,7 +44,7 @@ pub async fn run(args: &Args) -> Outcome {
     if args.output == Format::Text {
         writeln!(stdout, "{METHOD}\n")?;
     }
-    let findings = examine(&patient).await?;
+    let findings = run_checks(&patient).await?;
     let count = |level| findings.iter().filter(|finding| finding.level == level).count();
     let (errors, warnings) = (count(Level::Error), count(Level::Warning));
     let report = match args.output {

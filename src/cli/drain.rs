@@ -1,9 +1,11 @@
 //! `evenkeel drain` and `evenkeel undrain`
 
 use std::io::Write;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::Outcome;
+use tokio::time::Instant;
+
+use super::outcome::Outcome;
 use super::remote::Remote;
 use crate::admin::report::State;
 use crate::config::{Endpoint, value};

@@ -5,10 +5,10 @@ use std::net::IpAddr;
 
 use http::{HeaderMap, Method, Uri};
 
-use super::Outcome;
+use super::outcome::Outcome;
 use super::settings::Settings;
-use crate::api::call::{ApiCall, Kind};
 use crate::config::{Config, Fallback, Limit, Rule};
+use crate::kube::request_info::{ApiCall, Kind};
 use crate::policy::{Facts, Policy, Who};
 
 #[derive(clap::Args)]

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::{self, PathBuf};
 
-use super::Outcome;
+use super::outcome::Outcome;
 use crate::config::{Endpoint, Sources};
 use crate::setup::{files, haproxy, kubeadm, launcher};
 use crate::tls::KeyFiles;

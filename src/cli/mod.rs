@@ -8,6 +8,7 @@ mod drain;
 mod explain;
 mod init;
 mod kubeconfig;
+mod outcome;
 mod remote;
 mod run;
 mod settings;
@@ -15,7 +16,9 @@ mod status;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+
+use self::outcome::Outcome;
 
 /// A gateway for kube-apiservers that hides their restarts from clients and keeps their load even.
 #[derive(Parser)]
@@ -74,7 +77,7 @@ pub fn main() -> ExitCode {
         Command::Init(args) => init::run(&args),
         Command::Certs(args) => certs::run(&args),
         Command::Kubeconfig(args) => kubeconfig::run(&args),
-        Command::Completions(args) => completions::run(&args),
+        Command::Completions(args) => completions::run(&args, Cli::command()),
     };
     outcome.map_or_else(
         |error| {
@@ -86,18 +89,11 @@ pub fn main() -> ExitCode {
 }
 
 fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
-    let runtime = crate::server::local_runtime()?;
+    let runtime = crate::process::local_runtime()?;
     let outcome = runtime.block_on(command);
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     outcome
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum Format {
-    #[value(alias = "table")]
-    Text,
-    Json,
 }
 
 const EXAMPLES: &str = "\
@@ -106,5 +102,3 @@ Examples:
   evenkeel doctor --config evenkeel.yaml
   evenkeel run --config evenkeel.yaml
   evenkeel status";
-
-type Outcome = Result<(), Box<dyn std::error::Error>>;

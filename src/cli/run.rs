@@ -1,8 +1,8 @@
 //! `evenkeel run`
 
-use super::Outcome;
+use super::outcome::Outcome;
 use super::settings::Settings;
-use crate::server;
+use crate::process;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,5 +20,5 @@ Examples:
   evenkeel run --config /etc/evenkeel/evenkeel.yaml";
 
 pub fn run(args: &Args) -> Outcome {
-    Ok(server::run(args.settings.sources(), args.settings.load()?, args.takeover)?)
+    Ok(process::run(args.settings.sources(), args.settings.load()?, args.takeover)?)
 }

@@ -2,11 +2,11 @@
 
 use std::io::Write;
 
+use super::outcome::{Format, Outcome};
 use super::remote::Remote;
-use super::{Format, Outcome};
 use crate::admin::report::Status;
+use crate::clock::date;
 use crate::text::printable;
-use crate::tls::date;
 
 #[derive(clap::Args)]
 pub struct Args {

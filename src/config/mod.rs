@@ -8,193 +8,20 @@ mod read_cluster;
 mod read_rules;
 mod rule;
 mod sources;
-mod tls;
-pub(crate) mod value;
-pub(crate) mod yaml;
-
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
-use std::time::Duration;
-
-use http::HeaderName;
-
-pub use backend::{BackendConfig, Endpoint};
-pub use keys::{KEYS, LIMIT_KEYS, MATCH_KEYS, RULE_KEYS};
-pub use problem::{Origin, Problem, Problems};
-pub use rule::{Fallback, Limit, Matcher, Pattern, Rule};
-pub use sources::{Flag, Invalid, Sources};
-pub use tls::{ServingTls, SniCertKey, SniValue, TlsVersion};
-
-/// The request path keeps sets of backends in one machine word.
-pub const MOST_BACKENDS: usize = 64;
-
-pub const DEFAULT_ADMIN_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9643);
-
-/// Each setting is explained in `docs/configuration.md`.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Config {
-    pub listen: SocketAddr,
-    /// `None` leaves the choice of a loopback port to the gateway.
-    pub admin_listen: Option<SocketAddr>,
-    /// Who may use the admin listener's private routes, beside this host.
-    pub admin_trusted: Vec<ipnet::IpNet>,
-    pub workers: usize,
-    pub pki: PkiFiles,
-    /// Empty only with discovery by DNS.
-    pub backends: Vec<BackendConfig>,
-    pub discovery: Option<Discovery>,
-    pub replicas: Replicas,
-    /// The sources that have to send a PROXY protocol header, and the only ones that may.
-    pub proxy_protocol_from: Vec<ipnet::IpNet>,
-    pub rules: Vec<Rule>,
-    pub balance: Balance,
-    pub health: Health,
-    pub identity: Identity,
-    pub watches: Watches,
-    pub timeouts: Timeouts,
-    pub limits: Limits,
-    pub log: Log,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Discovery {
-    pub source: DiscoverySource,
-    pub interval: Duration,
-    pub server_name: rustls::pki_types::ServerName<'static>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum DiscoverySource {
-    Dns(Endpoint),
-    Slices { namespace: String, service: String },
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Replicas {
-    pub balance: bool,
-    /// The address to publish as an endpoint of the `kubernetes` Service.
-    pub publish: Option<SocketAddr>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct PkiFiles {
-    pub wait: bool,
-    pub serving_cert: PkiFile,
-    pub serving_key: PkiFile,
-    pub client_ca: PkiFile,
-    pub backend_ca: PkiFile,
-    pub front_proxy_cert: PkiFile,
-    pub front_proxy_key: PkiFile,
-    /// These settings are loaded and reloaded together with the keys.
-    pub tls: ServingTls,
-}
-
-/// A path, with the setting that named it so that a fault in the file can point there.
-#[derive(Clone, Debug, PartialEq)]
-pub struct PkiFile {
-    pub path: PathBuf,
-    pub key: &'static str,
-    pub origin: Origin,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Balance {
-    pub mode: Mode,
-    pub slow_start: Duration,
-    pub goaway_chance: f64,
-    pub goaway_clients: GoawayClients,
-}
-
-/// The HTTP/2 clients that may be sent a GOAWAY only to spread the load.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum GoawayClients {
-    Go,
-    All,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    Request,
-    Connection,
-    Source,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Health {
-    pub interval: Duration,
-    pub timeout: Duration,
-}
-
-/// The headers in which the gateway names a certificate's holder.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Identity {
-    pub user_header: HeaderName,
-    pub group_header: HeaderName,
-    pub uid_header: HeaderName,
-    pub extra_prefix: HeaderName,
-    pub strip_headers: Vec<HeaderName>,
-    pub strip_prefixes: Vec<HeaderName>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Watches {
-    pub rebalance: bool,
-    pub refresh: bool,
-    /// Refreshes a second on each backend.
-    pub refresh_rate: u32,
-    pub resume_window: Duration,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Timeouts {
-    pub handshake: Duration,
-    pub idle: Duration,
-    pub dial: Duration,
-    pub drain_delay: Duration,
-    pub drain: Duration,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Limits {
-    pub connections: usize,
-    pub requests: usize,
-    pub stalled_streams: usize,
-    pub streams_per_connection: u32,
-    pub header_buffer: usize,
-    pub replay_buffer: usize,
-    pub event_buffer: usize,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Log {
-    pub format: LogFormat,
-    pub level: tracing::Level,
-    pub access: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LogFormat {
-    Text,
-    Json,
-}
-
-impl PkiFiles {
-    pub fn all(&self) -> [&PkiFile; 6] {
-        [
-            &self.serving_cert,
-            &self.serving_key,
-            &self.client_ca,
-            &self.backend_ca,
-            &self.front_proxy_cert,
-            &self.front_proxy_key,
-        ]
-    }
-
-    /// `all`, and then each named certificate with its key.
-    pub fn with_named(&self) -> impl Iterator<Item = &PkiFile> {
-        self.all().into_iter().chain(self.tls.sni.iter().flat_map(|named| [&named.cert, &named.key]))
-    }
-}
-
 #[cfg(test)]
 mod tests;
+mod tls;
+mod types;
+pub mod value;
+pub mod yaml;
+
+pub use self::backend::{BackendConfig, Endpoint};
+pub use self::keys::{KEYS, LIMIT_KEYS, MATCH_KEYS, RULE_KEYS};
+pub use self::problem::{Origin, Problems};
+pub use self::rule::{Fallback, Limit, Matcher, Pattern, Rule};
+pub use self::sources::{Flag, Sources};
+pub use self::tls::{ServingTls, SniValue, TlsVersion};
+pub use self::types::{
+    Balance, Config, DEFAULT_ADMIN_LISTEN, DiscoverySource, GoawayClients, Identity, Log, LogFormat,
+    MOST_BACKENDS, Mode, PkiFile, PkiFiles,
+};

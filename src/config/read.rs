@@ -9,13 +9,16 @@ use http::HeaderName;
 use rustls::pki_types::ServerName;
 use tracing::Level;
 
+use super::backend::{BackendConfig, Endpoint};
+use super::keys::{self, KEYS};
+use super::problem::{Origin, Problems};
 use super::sources::{Invalid, Settings};
+use super::types::{
+    Balance, Config, GoawayClients, Health, Identity, Limits, Log, LogFormat, MOST_BACKENDS, Mode, PkiFile,
+    PkiFiles, Timeouts, Watches,
+};
 use super::value::{self, Parsed};
 use super::yaml::{Node, Value};
-use super::{
-    BackendConfig, Balance, Config, Endpoint, GoawayClients, Health, Identity, KEYS, Limits, Log, LogFormat,
-    MOST_BACKENDS, Mode, Origin, PkiFile, PkiFiles, Problems, Timeouts, Watches, keys,
-};
 
 pub struct Reader {
     pub settings: Settings,

@@ -2,8 +2,10 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use super::backend::Endpoint;
 use super::read::Reader;
-use super::{Discovery, DiscoverySource, Endpoint, Replicas, value};
+use super::types::{Discovery, DiscoverySource, Replicas};
+use super::value;
 
 impl Reader {
     pub(super) fn replicas(&mut self, listen: Option<SocketAddr>) -> Replicas {

@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use super::backend::{BackendConfig, Endpoint};
 use super::keys::{LIMIT_KEYS, MATCH_KEYS, RULE_KEYS, nearest};
 use super::read::Reader;
+use super::rule::{Fallback, Limit, Matcher, Pattern, Rule};
 use super::value::{self, Parsed};
 use super::yaml::{Node, Value};
-use super::{BackendConfig, Endpoint, Fallback, Limit, Matcher, Pattern, Rule};
 
 /// The entries of one map, and the key that leads to it.
 struct Fields {

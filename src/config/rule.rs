@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use super::Endpoint;
+use super::backend::Endpoint;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::keys::{KEYS, keys_in, nearest_key};
+use super::problem::{Origin, Problems};
 use super::read::Reader;
+use super::types::{Config, PkiFiles};
 use super::yaml::{self, Node, Value};
-use super::{Config, Origin, PkiFiles, Problems};
 
 /// Where a configuration comes from. It is kept, so that a reload applies the same flags again.
 #[derive(Clone, Debug, Default)]

@@ -1,4 +1,7 @@
-use super::*;
+use std::path::PathBuf;
+
+use super::sources::{Flag, Sources};
+use super::types::Config;
 
 const MINIMAL: &str =
     "apiVersion: evenkeel/v1\nlisten: 127.0.0.1:8443\npki:\n  dir: pki\nbackends:\n  - 10.0.0.1:6443\n";

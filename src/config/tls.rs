@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use rustls::CipherSuite;
 
+use super::keys;
 use super::read::Reader;
+use super::types::PkiFile;
 use super::value::{self, Parsed};
-use super::{PkiFile, keys};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ServingTls {

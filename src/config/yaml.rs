@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
 
-use super::{Origin, Problems};
+use super::problem::{Origin, Problems};
 
 #[derive(Clone, Debug)]
 pub struct Node {

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::finding::{AFTER_THE_REST, Check, Finding};
 use super::server::Server;
-use crate::api::items;
+use crate::kube::items;
 
 /// What one server has said.
 #[derive(Clone)]

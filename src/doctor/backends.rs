@@ -6,10 +6,9 @@ use http::StatusCode;
 use super::bypass::is_among;
 use super::certificates::check_dates;
 use super::finding::{AFTER_THE_REST, Check, Finding, fault_and_remedy};
-use super::server::Server;
-use crate::backend::{Condition, DialError, failed_checks};
+use super::server::{Server, first_answer};
+use crate::cluster::{Condition, DialError, failed_checks, in_slices, slices_path};
 use crate::config::{Config, Endpoint};
-use crate::replicas::{in_slices, slices_path};
 
 pub async fn readiness(mut check: Check, servers: &mut [Server]) -> Vec<Finding> {
     let answers = join_all(servers.iter().map(async |server| {
@@ -95,7 +94,7 @@ pub async fn service_endpoints(
 ) -> Vec<Finding> {
     const SERVICE: &str = "the kubernetes Service";
     let mut check = Check::new("service-endpoints");
-    let listed = match super::first_answer(servers, &slices_path("default", "kubernetes")).await {
+    let listed = match first_answer(servers, &slices_path("default", "kubernetes")).await {
         Ok(slices) => in_slices(&slices),
         Err(why) => return check.given_up(SERVICE, why),
     };

@@ -4,10 +4,9 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use super::NAME_THE_ENDPOINT;
-use super::finding::{Check, Finding};
+use super::finding::{Check, Finding, NAME_THE_ENDPOINT};
+use crate::cluster::resolve;
 use crate::config::{BackendConfig, Endpoint};
-use crate::replicas::resolve;
 use crate::setup::host::is_this_host;
 use crate::setup::kubeconfig;
 

@@ -8,11 +8,12 @@ use rustls::client::verify_server_name;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::server::ParsedCertificate;
 
-use super::finding::{Check, Finding};
-use super::{NAME_THE_ENDPOINT, NO_ENDPOINT};
+use super::finding::{Check, Finding, NAME_THE_ENDPOINT, NO_ENDPOINT};
+use crate::auth::{Authorities, ChainError};
+use crate::clock::{date, unix_now};
 use crate::config::{Endpoint, PkiFiles, ServingTls};
 use crate::setup::certificates::{certificates, names_in};
-use crate::tls::{Authorities, ChainError, KeyFiles, Pki, date, unix_now};
+use crate::tls::{KeyFiles, Pki};
 
 /// With the keys, if they are good enough to call the apiservers with.
 pub fn examine(files: &PkiFiles, endpoint: Option<&Endpoint>) -> (Vec<Finding>, Option<Arc<Pki>>) {

@@ -97,3 +97,5 @@ pub fn fault_and_remedy<'a>(error: &'a str, otherwise: &'a str) -> (&'a str, &'a
 
 /// The remedy for a check that another finding stands in the way of.
 pub const AFTER_THE_REST: &str = "mend what is reported above, and run this again";
+pub const NO_ENDPOINT: &str = "the listen address does not say which name clients use";
+pub const NAME_THE_ENDPOINT: &str = "give the URL that clients use with --endpoint";

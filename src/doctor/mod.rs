@@ -5,106 +5,12 @@ mod agreement;
 mod backends;
 mod bypass;
 mod certificates;
+mod checks;
 mod finding;
 mod proxy_variables;
 mod server;
 mod tls;
 mod trust;
 
-use std::path::PathBuf;
-
-use serde_json::Value;
-
-use self::finding::Check;
+pub use self::checks::{Patient, run_checks};
 pub use self::finding::{Finding, Level};
-use self::server::Server;
-use crate::config::{BackendConfig, Config, DiscoverySource, Endpoint, MOST_BACKENDS};
-use crate::replicas::{in_slices, resolve, slices_path};
-use crate::telemetry::Metrics;
-
-pub struct Patient {
-    pub config: Config,
-    /// The gateway as clients reach it, if that is known.
-    pub endpoint: Option<Endpoint>,
-    pub kubeadm_dir: PathBuf,
-    pub kubeconfigs: Vec<PathBuf>,
-}
-
-pub async fn examine(patient: &Patient) -> prometheus::Result<Vec<Finding>> {
-    let (config, endpoint, metrics) = (&patient.config, patient.endpoint.as_ref(), Metrics::new()?);
-    let (mut findings, pki) = certificates::examine(&config.pki, endpoint);
-    let mut backends = config.backends.clone();
-    let mut check = Check::new("backends");
-    let mut servers = Vec::new();
-    if let Some(pki) = &pki {
-        let server = |backend: &BackendConfig| Server::new(backend.clone(), config, pki, &metrics);
-        servers.extend(backends.iter().map(server));
-        let discovered = discover(&mut check, config, &servers).await;
-        servers.extend(discovered.iter().map(server));
-        backends.extend(discovered);
-    }
-    match (&pki, backends.first()) {
-        (Some(pki), Some(BackendConfig { server_name, .. })) => {
-            findings.extend(backends::readiness(check, &mut servers).await);
-            findings.extend(backends::redundancy(&servers));
-            findings.extend(tls::examine(pki, &servers, endpoint, &patient.kubeadm_dir).await);
-            findings.extend(trust::acceptance(config, &mut servers).await);
-            findings.extend(trust::safety(config, &servers).await);
-            findings.extend(trust::client_authorities(config, &servers).await);
-            findings.extend(agreement::cluster(&servers).await);
-            findings.extend(agreement::service_account_keys(&servers).await);
-            findings.extend(agreement::versions(&servers).await);
-            findings.extend(agreement::served_apis(&servers).await);
-            let server_at = |endpoint| {
-                Server::new(
-                    BackendConfig { endpoint, server_name: server_name.clone() },
-                    config,
-                    pki,
-                    &metrics,
-                )
-            };
-            findings.extend(backends::service_endpoints(config, &servers, server_at).await);
-        }
-        _ => findings.extend(check.given_up("everything about the apiservers", "none can be called")),
-    }
-    findings.extend(proxy_variables::examine(endpoint, &patient.kubeadm_dir));
-    findings.extend(bypass::examine(&patient.kubeconfigs, endpoint, config.listen, &backends).await);
-    Ok(findings)
-}
-
-/// The backends that discovery adds to the static list.
-async fn discover(check: &mut Check, config: &Config, seeds: &[Server]) -> Vec<BackendConfig> {
-    let Some(discovery) = &config.discovery else { return Vec::new() };
-    let found = match &discovery.source {
-        DiscoverySource::Dns(name) => resolve(name).await.map_err(Option::unwrap_or_default),
-        DiscoverySource::Slices { namespace, service } => {
-            first_answer(seeds, &slices_path(namespace, service)).await.map(|list| in_slices(&list))
-        }
-    };
-    let found =
-        found.and_then(|found| if found.is_empty() { Err("the answer is empty".into()) } else { Ok(found) });
-    let found = found
-        .inspect_err(|why| check.error("discovery", why, "check the name, or the Service"))
-        .unwrap_or_default();
-    found
-        .into_iter()
-        .take(MOST_BACKENDS)
-        .map(|address| BackendConfig { endpoint: address.into(), server_name: discovery.server_name.clone() })
-        .filter(|backend| config.backends.iter().all(|known| known.endpoint != backend.endpoint))
-        .collect()
-}
-
-/// For what is stored in the cluster, and so is the same on every server.
-async fn first_answer(servers: &[Server], path: &str) -> Result<Value, String> {
-    let mut last = Err("no apiserver can be read".into());
-    for server in servers.iter().filter(|server| server.unreadable.is_none()) {
-        last = server.get(path).await.map_err(|why| format!("{}: {why}", server.name()));
-        if last.is_ok() {
-            break;
-        }
-    }
-    last
-}
-
-const NO_ENDPOINT: &str = "the listen address does not say which name clients use";
-const NAME_THE_ENDPOINT: &str = "give the URL that clients use with --endpoint";

@@ -6,8 +6,7 @@ use std::path::Path;
 
 use ipnet::IpNet;
 
-use super::finding::{Check, Finding};
-use super::{NAME_THE_ENDPOINT, NO_ENDPOINT};
+use super::finding::{Check, Finding, NAME_THE_ENDPOINT, NO_ENDPOINT};
 use crate::config::Endpoint;
 use crate::config::yaml::{self, Node};
 use crate::setup::files;

@@ -11,10 +11,10 @@ use rustls::{ClientConfig, SignatureScheme};
 use serde_json::Value;
 use tokio::time::timeout;
 
-use crate::api::review;
-use crate::backend::{Backend, DialError, Line, PROBE_HEADER};
+use crate::auth::{Dialect, StripList, User};
+use crate::cluster::{Backend, DialError, Line, PROBE_HEADER};
 use crate::config::{BackendConfig, Config};
-use crate::identity::{Dialect, StripList, User};
+use crate::kube::review;
 use crate::telemetry::Metrics;
 use crate::tls::Pki;
 
@@ -123,6 +123,18 @@ impl Server {
         };
         timeout(PATIENCE, self.open(tls).await?.call(request, body)).await.unwrap_or(Err(DialError::TimedOut))
     }
+}
+
+/// For what is stored in the cluster, and so is the same on every server.
+pub async fn first_answer(servers: &[Server], path: &str) -> Result<Value, String> {
+    let mut last = Err("no apiserver can be read".into());
+    for server in servers.iter().filter(|server| server.unreadable.is_none()) {
+        last = server.get(path).await.map_err(|why| format!("{}: {why}", server.name()));
+        if last.is_ok() {
+            break;
+        }
+    }
+    last
 }
 
 #[derive(Debug, Default)]

@@ -20,9 +20,10 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 use super::finding::{AFTER_THE_REST, Check, Finding};
 use super::server::Server;
 use crate::config::{Endpoint, SniValue};
+use crate::crypto::PROVIDER;
 use crate::setup::certificates::certificates;
 use crate::setup::kubeadm::Manifest;
-use crate::tls::{PROVIDER, Pki, host_names};
+use crate::tls::{Pki, host_names};
 
 /// What a client offers.
 #[derive(Clone, Default)]

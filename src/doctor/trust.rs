@@ -14,13 +14,13 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
 use super::agreement::compare;
 use super::finding::{AFTER_THE_REST, Check, Finding, fault_and_remedy};
-use super::server::Server;
-use crate::backend::{Failed, NAMES_PATH, vet};
+use super::server::{Server, first_answer};
+use crate::auth::{Authorities, ChainError, Failed, NAMES_PATH, User, vet};
+use crate::clock::unix_now;
 use crate::config::Config;
-use crate::identity::User;
 use crate::setup::certificates::{Authority, certificates};
 use crate::text::quoted_list;
-use crate::tls::{Authorities, ChainError, pem, unix_now};
+use crate::tls::pem;
 
 pub async fn acceptance(config: &Config, servers: &mut [Server]) -> Vec<Finding> {
     let (mut check, path) = (Check::new("front-proxy"), &config.pki.front_proxy_cert.path);
@@ -166,7 +166,7 @@ struct Published {
 
 impl Published {
     async fn read(servers: &[Server]) -> Result<Self, String> {
-        let config_map = super::first_answer(servers, NAMES_PATH).await?;
+        let config_map = first_answer(servers, NAMES_PATH).await?;
         let text = |key: &str| config_map["data"][key].as_str().unwrap_or("");
         let bundle = |key| pem::certificates(text(key).as_bytes()).unwrap_or_default();
         let names: Vec<String> =

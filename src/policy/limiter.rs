@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
 
-use crate::balance::allowance::Allowance;
 use crate::config::Limit;
+use crate::limits::Allowance;
 
 pub struct Limiter {
     limit: Limit,
@@ -54,7 +55,7 @@ impl Limiter {
             Some(seats) => match seats.clone().try_acquire_owned() {
                 Ok(seat) => Some(seat),
                 Err(_) if place.is_none() => return Err(Duration::ZERO),
-                Err(_) => tokio::time::timeout_at(deadline.into(), seats.acquire_owned())
+                Err(_) => tokio::time::timeout_at(deadline, seats.acquire_owned())
                     .await
                     .map_err(|_| Duration::ZERO)?
                     .ok(),

@@ -4,9 +4,9 @@ use std::net::IpAddr;
 
 use http::Uri;
 
-use crate::api::call::{ApiCall, Verb};
-use crate::api::query::Query;
 use crate::config::{Matcher, Pattern, Rule};
+use crate::kube::query::Query;
+use crate::kube::request_info::{ApiCall, Verb};
 
 /// All that a rule can ask of a request but who sent it.
 pub struct Facts<'a> {

@@ -2,68 +2,8 @@
 
 mod limiter;
 mod matching;
+mod rules;
 
-use std::sync::Arc;
-
-pub use limiter::{Limiter, Permit};
-pub use matching::{Facts, Who};
-
-use crate::config;
-
-/// The rules in order. It is shared by all workers.
-#[derive(Default)]
-pub struct Policy {
-    rules: Vec<Arc<Rule>>,
-}
-
-pub struct Rule {
-    pub config: config::Rule,
-    pub limiter: Option<Limiter>,
-}
-
-impl Policy {
-    /// A rule that has not changed keeps its counts, so that a reload lets nobody off a limit.
-    pub fn new(rules: &[config::Rule], before: &Self) -> Self {
-        let rule = |config: &config::Rule| {
-            let kept = before.rules.iter().find(|rule| rule.config == *config).cloned();
-            kept.unwrap_or_else(|| {
-                Arc::new(Rule { config: config.clone(), limiter: config.limit.clone().map(Limiter::new) })
-            })
-        };
-        Self { rules: rules.iter().map(rule).collect() }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.rules.is_empty()
-    }
-
-    /// Whether the outcome could depend on who is calling, which for a token has to be looked up.
-    pub fn needs_user(&self, facts: &Facts<'_>) -> bool {
-        let mut depends = false;
-        for rule in self.rules.iter().map(|rule| &rule.config).filter(|rule| facts.fit(rule)) {
-            let names_users = !rule.matcher.users.is_empty() || !rule.matcher.groups.is_empty();
-            depends |= names_users || rule.log || rule.limit.as_ref().is_some_and(|limit| limit.per_user);
-            // Where no rule would act, as on a heartbeat, it does not matter which of them matches.
-            if depends && (rule.deny || rule.log || rule.limit.is_some() || !rule.backends.is_empty()) {
-                return true;
-            } else if !names_users && !rule.dry_run {
-                break;
-            }
-        }
-        false
-    }
-
-    /// The first rule that matches, after any dry runs that match before it. Those do nothing, and so
-    /// cannot shadow it either.
-    pub fn matches(&self, facts: &Facts<'_>, who: &Who) -> Vec<Arc<Rule>> {
-        let mut matched = Vec::new();
-        for rule in self.rules.iter().filter(|rule| facts.fit(&rule.config) && who.fits(&rule.config.matcher))
-        {
-            matched.push(rule.clone());
-            if !rule.config.dry_run {
-                break;
-            }
-        }
-        matched
-    }
-}
+pub use self::limiter::Permit;
+pub use self::matching::{Facts, Who};
+pub use self::rules::{Policy, Rule};

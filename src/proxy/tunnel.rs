@@ -9,10 +9,11 @@ use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::dispatch::Delivery;
-use super::reply::Responder;
-use super::{Call, Proxy, Refusal, plain};
-use crate::body::Upload;
+use super::dispatcher::Delivery;
+use super::forward::relay_response;
+use super::serve::{Call, Proxy};
+use crate::downstream::{Refusal, Responder};
+use crate::io::Upload;
 use crate::telemetry::{Gauged, Record};
 
 pub async fn open(proxy: Rc<Proxy>, call: Call, mut upload: Upload, mut responder: Responder) {
@@ -25,7 +26,7 @@ pub async fn open(proxy: Rc<Proxy>, call: Call, mut upload: Upload, mut responde
     // Before a 101 the backend still reads requests, on a connection that may carry the front-proxy
     // certificate. Handing that to the client would let it be anyone.
     if delivery.head.status != StatusCode::SWITCHING_PROTOCOLS {
-        return plain::relay(&proxy, &call, delivery, upload, responder).await;
+        return relay_response(&proxy, &call, delivery, upload, responder).await;
     }
     let Delivery { mut head, rest: _link, mut load, .. } = delivery;
     load.lift();

@@ -5,12 +5,13 @@
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
-use super::api::{Api, ApiError, MANAGER};
-use crate::api::items;
+use crate::cluster::{Api, ApiError, MANAGER};
+use crate::kube::items;
 
 #[derive(Default)]
 pub struct Publisher {
@@ -152,12 +153,12 @@ pub fn in_slice(slice: &Value) -> Vec<SocketAddr> {
     ready.filter_map(|endpoint| address(&endpoint["addresses"][0], https_port(&slice["ports"])?)).collect()
 }
 
-fn https_port(ports: &Value) -> Option<u16> {
+pub fn https_port(ports: &Value) -> Option<u16> {
     let port = items(ports).find(|port| port["name"] == "https").or(ports.get(0))?;
     port["port"].as_u64()?.try_into().ok()
 }
 
-fn address(ip: &Value, port: u16) -> Option<SocketAddr> {
+pub fn address(ip: &Value, port: u16) -> Option<SocketAddr> {
     Some((ip.as_str()?.parse::<IpAddr>().ok()?, port).into())
 }
 

@@ -10,8 +10,8 @@ use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
 
-use super::api::{Api, ApiError, MANAGER};
-use crate::api::items;
+use crate::cluster::{Api, ApiError, MANAGER};
+use crate::kube::items;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Report {

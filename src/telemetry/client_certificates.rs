@@ -6,8 +6,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
+use crate::clock::UnixSeconds;
 use crate::text::clip;
-use crate::tls::UnixSeconds;
 
 /// For each certificate, it keeps when that was last used.
 #[derive(Default)]

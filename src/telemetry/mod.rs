@@ -1,5 +1,6 @@
 //! Metrics and logs.
 
+mod attribution;
 pub mod callers;
 pub mod client_certificates;
 pub mod log;
@@ -7,6 +8,7 @@ mod metrics;
 mod record;
 mod series;
 
-pub use metrics::{BackendMetrics, Gauged, Metrics, total};
-pub use record::Record;
-pub use series::SeriesCache;
+pub use self::attribution::LastCaller;
+pub use self::metrics::{BackendMetrics, Gauged, Metrics, total};
+pub use self::record::Record;
+pub use self::series::SeriesCache;

@@ -2,13 +2,13 @@
 
 use std::net::SocketAddr;
 use std::rc::Rc;
-use std::time::Instant;
 
 use http::{HeaderMap, Method, StatusCode, header};
+use tokio::time::Instant;
 
 use super::log::ACCESS;
 use super::series::{Series, SeriesCache};
-use crate::api::call::ApiCall;
+use crate::kube::request_info::ApiCall;
 use crate::text::{LONGEST_FIELD, clip};
 
 /// The log line is written on drop, so that a cancelled request has one too.

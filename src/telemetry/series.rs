@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 use http::StatusCode;
 use prometheus::{Histogram, HistogramVec, IntCounter, IntCounterVec};
 
-use crate::api::call::{ApiCall, Verb};
+use crate::kube::request_info::{ApiCall, Verb};
 
 /// The four metrics of requests. Their labels are the resource, the verb, the code and the backend.
 #[derive(Debug)]
@@ -185,7 +185,7 @@ const MOST_RESOURCES: usize = 500;
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::telemetry::Metrics;
+    use crate::telemetry::metrics::Metrics;
 
     fn series_after(requests: impl Iterator<Item = (String, u16)>) -> usize {
         let metrics = Metrics::new().unwrap();

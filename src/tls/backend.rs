@@ -9,7 +9,9 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DigitallySignedStruct, Error, SignatureScheme};
 
-use super::{Authorities, ChainError, PROVIDER, UnixSeconds};
+use crate::auth::{Authorities, ChainError};
+use crate::clock::UnixSeconds;
+use crate::crypto::PROVIDER;
 
 #[derive(Debug)]
 pub(super) struct BackendVerifier(pub Arc<Authorities>);

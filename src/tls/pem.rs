@@ -6,7 +6,7 @@ use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::SigningKey;
 
-use super::PROVIDER;
+use crate::crypto::PROVIDER;
 
 /// What is wrong with a file, and what to do. Neither quotes the file, which may hold a key.
 #[derive(Debug)]

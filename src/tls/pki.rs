@@ -9,8 +9,11 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
 use super::backend::BackendVerifier;
 use super::pem::{self, Unusable};
-use super::{Authorities, PROVIDER, ServerConfigs, UnixSeconds};
+use super::serving::ServerConfigs;
+use crate::auth::Authorities;
+use crate::clock::{UnixSeconds, date};
 use crate::config::{Origin, PkiFile, PkiFiles, Problems};
+use crate::crypto::PROVIDER;
 
 /// The files' contents at one moment.
 pub struct KeyFiles<'a> {
@@ -166,7 +169,7 @@ impl Pki {
     pub fn expired(&self, now: UnixSeconds) -> Problems {
         let mut problems = Problems::default();
         for Expiry { not_after, file, .. } in self.expiries.iter().filter(|expiry| expiry.not_after < now) {
-            let fault = format!("{} expired at {}", file.path.display(), super::date(*not_after));
+            let fault = format!("{} expired at {}", file.path.display(), date(*not_after));
             problems.add(&file.origin, file.key, fault, "renew it, for instance with `kubeadm certs renew`");
         }
         problems

@@ -11,9 +11,9 @@ use rustls::sign::CertifiedKey;
 use rustls::{ServerConfig, SupportedCipherSuite};
 use x509_parser::extensions::GeneralName;
 
-use super::handshake::ProofOfKey;
-use super::{Authorities, PROVIDER};
+use crate::auth::{Authorities, ProofOfKey};
 use crate::config::{ServingTls, TlsVersion};
+use crate::crypto::PROVIDER;
 
 pub struct ServerConfigs {
     usual: Arc<ServerConfig>,

@@ -1,12 +1,12 @@
 //! What has to hold of each parser for any input at all. The fuzz targets and the property tests share
 //! these. Not panicking is the first property of each.
 
-use evenkeel::api::call::{ApiCall, Kind};
-use evenkeel::api::query::Query;
-use evenkeel::api::version::Version;
-use evenkeel::api::watch::{Boundary, Encoding, Event, Framer, Start, WatchRequest};
+use evenkeel::auth::Subject;
 use evenkeel::config::Sources;
-use evenkeel::identity::Subject;
+use evenkeel::kube::query::Query;
+use evenkeel::kube::request_info::{ApiCall, Kind};
+use evenkeel::kube::version::Version;
+use evenkeel::kube::watch::{Boundary, Encoding, Event, Framer, Start, WatchRequest};
 use http::{HeaderMap, Method, Uri};
 use x509_parser::prelude::{FromDer, X509Name};
 

@@ -1,0 +1,116 @@
+//! Writes a user into a request's headers.
+
+use http::{HeaderName, HeaderValue, Request, header};
+
+use super::strip::StripList;
+use super::user::User;
+use super::usual_headers::is_usual;
+use crate::config;
+use crate::kube::version::Release;
+
+/// How one backend is told who is calling, and what else it would believe.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Dialect {
+    user: HeaderName,
+    group: HeaderName,
+    /// These two are left out for releases that would not report them on a direct call.
+    uid: Option<HeaderName>,
+    credential_id: Option<HeaderName>,
+    strip: StripList,
+}
+
+/// A request that names a verified user and nobody else. A connection that carries the front-proxy
+/// certificate takes nothing but this.
+#[derive(Debug)]
+pub struct Asserted {
+    request: Request<()>,
+    withheld: Option<Box<Withheld>>,
+}
+
+/// A client's unusual headers. An apiserver might take one for part of an identity, so they stay out of the
+/// request until a probe has shown that it does not.
+#[derive(Debug)]
+struct Withheld {
+    headers: http::HeaderMap,
+    /// The header that names the user, which a probe needs.
+    user_header: HeaderName,
+}
+
+impl Dialect {
+    pub fn new(identity: &config::Identity, release: Option<Release>, strip: StripList) -> Self {
+        let credential_id = format!("{}authentication.kubernetes.io%2fcredential-id", identity.extra_prefix);
+        Self {
+            user: identity.user_header.clone(),
+            group: identity.group_header.clone(),
+            uid: release.is_none_or(Release::reads_certificate_uid).then(|| identity.uid_header.clone()),
+            credential_id: credential_id
+                .parse()
+                .ok()
+                .filter(|_| release.is_none_or(Release::reports_credential_id)),
+            strip,
+        }
+    }
+
+    pub fn strip_list(&self) -> &StripList {
+        &self.strip
+    }
+
+    /// Hop-by-hop headers must be gone by now, or `Connection` could name what is added here.
+    pub fn assert(&self, user: &User, mut request: Request<()>) -> Asserted {
+        let headers = request.headers_mut();
+        self.strip.apply(headers);
+        let withheld = headers.keys().any(|name| !is_usual(name)).then(|| self.withhold_unusual(headers));
+        // A certificate beats a token, and must still do so if the backend rejects the gateway's.
+        headers.remove(header::AUTHORIZATION);
+        headers.insert(&self.user, user.name.clone());
+        for group in &user.groups {
+            headers.append(&self.group, group.clone());
+        }
+        for (name, value) in [(&self.uid, &user.uid), (&self.credential_id, &user.credential_id)] {
+            if let (Some(name), Some(value)) = (name, value) {
+                headers.insert(name, value.clone());
+            }
+        }
+        Asserted { request, withheld }
+    }
+
+    fn withhold_unusual(&self, headers: &mut http::HeaderMap) -> Box<Withheld> {
+        let unusual = headers.iter().filter(|(name, _)| !is_usual(name));
+        let unusual: http::HeaderMap = unusual.map(|(name, value)| (name.clone(), value.clone())).collect();
+        for name in unusual.keys() {
+            headers.remove(name);
+        }
+        Box::new(Withheld { headers: unusual, user_header: self.user.clone() })
+    }
+}
+
+impl Asserted {
+    /// The request without the headers that were withheld.
+    pub fn into_request(self) -> Request<()> {
+        self.request
+    }
+
+    pub fn into_request_with(mut self, is_harmless: impl Fn(&HeaderName) -> bool) -> Request<()> {
+        let withheld = self.withheld.iter().flat_map(|withheld| &withheld.headers);
+        for (name, value) in withheld.filter(|(name, _)| is_harmless(name)) {
+            self.request.headers_mut().append(name, value.clone());
+        }
+        self.request
+    }
+
+    pub fn withheld(&self) -> impl Iterator<Item = &HeaderName> {
+        self.withheld.iter().flat_map(|withheld| withheld.headers.keys())
+    }
+
+    /// Makes `probe` a call of the gateway's own user that tries withheld headers with values of the gateway's
+    /// choice. `None` if nothing was withheld.
+    pub fn header_probe(
+        &self,
+        mut probe: Request<()>,
+        markers: impl Iterator<Item = (HeaderName, HeaderValue)>,
+    ) -> Option<Request<()>> {
+        probe.headers_mut().extend(markers);
+        probe.headers_mut().insert(&self.withheld.as_ref()?.user_header, User::gateway().name);
+        Some(probe)
+    }
+}

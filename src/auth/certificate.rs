@@ -1,0 +1,53 @@
+//! The certificate on one client connection, and what it is worth at this moment.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use rustls::pki_types::CertificateDer;
+
+use super::chain::{Authorities, ChainError};
+use super::rejection::Rejection;
+use super::user::User;
+use crate::clock::UnixSeconds;
+
+/// The apiserver verifies the chain on every request. Here the verdict is kept for as long as neither
+/// the clock nor a new CA bundle can change it.
+#[derive(Debug)]
+pub struct ClientCertificate {
+    chain: Box<[CertificateDer<'static>]>,
+    verdict: Option<Verdict>,
+}
+
+#[derive(Debug)]
+struct Verdict {
+    user: Result<Rc<User>, Rejection>,
+    authorities: Arc<Authorities>,
+    holds_until: UnixSeconds,
+}
+
+impl ClientCertificate {
+    /// `chain` comes from a finished handshake, which has proved that the client holds the leaf's key.
+    pub fn new(chain: &[CertificateDer<'static>]) -> Self {
+        Self { chain: chain.into(), verdict: None }
+    }
+
+    pub fn user(&mut self, authorities: &Arc<Authorities>, now: UnixSeconds) -> Result<Rc<User>, Rejection> {
+        let holds =
+            |verdict: &&Verdict| now <= verdict.holds_until && Arc::ptr_eq(&verdict.authorities, authorities);
+        if let Some(verdict) = self.verdict.as_ref().filter(holds) {
+            return verdict.user.clone();
+        }
+        let (user, holds_until) = match authorities.verify(&self.chain, now) {
+            Ok(chain) => (User::named_by(&chain).map(Rc::new), chain.not_after()),
+            Err(error @ ChainError::NotYetValid) => (Err(error.into()), now),
+            Err(error) => (Err(error.into()), UnixSeconds::MAX),
+        };
+        self.verdict = Some(Verdict { user: user.clone(), authorities: authorities.clone(), holds_until });
+        user
+    }
+
+    /// After `user` has given one, this is when the first certificate of the chain expires.
+    pub fn valid_until(&self) -> UnixSeconds {
+        self.verdict.as_ref().map_or(0, |verdict| verdict.holds_until)
+    }
+}

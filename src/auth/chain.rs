@@ -1,0 +1,286 @@
+//! Decides whether Go would accept a certificate chain: an apiserver its client's, or a client its apiserver's.
+//!
+//! webpki builds the path wherever it can. Go differs from it in both directions: it also checks the
+//! root and policies, and it allows X.509 v1, a CA certificate as the leaf, the "any" extended key usage and
+//! critical policy extensions. So every path must also pass Go's rules, and those four kinds get a path
+//! builder of their own.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use rustls::DistinguishedName;
+use rustls::pki_types::{CertificateDer, SubjectPublicKeyInfoDer, TrustAnchor, UnixTime};
+use x509_parser::certificate::X509Certificate;
+use x509_parser::extensions::{ExtendedKeyUsage, ParsedExtension};
+use x509_parser::x509::{X509Name, X509Version};
+
+use super::certificate_policies;
+use crate::clock::UnixSeconds;
+use crate::crypto::PROVIDER;
+
+/// A bundle of trusted certificates.
+#[derive(Debug)]
+pub struct Authorities {
+    certificates: Vec<CertificateDer<'static>>,
+    anchors: Vec<TrustAnchor<'static>>,
+}
+
+/// Proof that a chain was verified. Only `Authorities::verify` makes one.
+pub struct VerifiedChain<'a> {
+    leaf: X509Certificate<'a>,
+    der: &'a [u8],
+    not_after: UnixSeconds,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ChainError {
+    #[error("it or its issuer has expired")]
+    Expired,
+    #[error("it or its issuer is not valid yet")]
+    NotYetValid,
+    #[error("it does not come from the client CA")]
+    Untrusted,
+    #[error("it is not meant for client authentication")]
+    WrongUsage,
+    #[error("it is malformed or has a critical extension that is not understood")]
+    Malformed,
+}
+
+/// What a chain is verified for, and when.
+#[derive(Clone, Copy)]
+struct Occasion {
+    role: Role,
+    now: UnixSeconds,
+}
+
+#[derive(Clone, Copy)]
+enum Role {
+    Client,
+    Server,
+}
+
+impl Authorities {
+    pub(crate) fn new(certificates: Vec<CertificateDer<'static>>) -> Result<Self, webpki::Error> {
+        let anchor = |der| webpki::anchor_from_trusted_cert(der).map(|anchor| anchor.to_owned());
+        let anchors = certificates.iter().map(anchor).collect::<Result<_, _>>()?;
+        Ok(Self { certificates, anchors })
+    }
+
+    pub fn subjects(&self) -> Vec<DistinguishedName> {
+        self.anchors.iter().map(|anchor| DistinguishedName::in_sequence(&anchor.subject)).collect()
+    }
+
+    /// `chain` is what the client presented, leaf first.
+    pub fn verify<'a>(
+        &self,
+        chain: &'a [CertificateDer<'a>],
+        now: UnixSeconds,
+    ) -> Result<VerifiedChain<'a>, ChainError> {
+        let (der, intermediates) = chain.split_first().ok_or(ChainError::Malformed)?;
+        let leaf = parse(der)?;
+        let not_after = self.find_path(der, &leaf, intermediates, Occasion { role: Role::Client, now })?;
+        Ok(VerifiedChain { leaf, der, not_after })
+    }
+
+    /// It does not check the server's name.
+    pub fn verify_server(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        now: UnixSeconds,
+    ) -> Result<(), ChainError> {
+        self.find_path(leaf, &parse(leaf)?, intermediates, Occasion { role: Role::Server, now }).map(drop)
+    }
+
+    /// Returns when the path expires. A leaf that is in the bundle, byte for byte, is a path by itself.
+    fn find_path(
+        &self,
+        der: &CertificateDer<'_>,
+        leaf: &X509Certificate<'_>,
+        intermediates: &[CertificateDer<'_>],
+        occasion: Occasion,
+    ) -> Result<UnixSeconds, ChainError> {
+        let intermediates = &intermediates[..intermediates.len().min(MAX_INTERMEDIATES)];
+        let not_after = check_path(&[leaf], occasion)?;
+        if self.certificates.contains(der) {
+            return Ok(not_after);
+        }
+        self.with_webpki(der, leaf, intermediates, occasion)
+            .unwrap_or_else(|| self.without_webpki(leaf, intermediates, occasion))
+    }
+
+    /// `None` if webpki objects to something that Go allows.
+    fn with_webpki(
+        &self,
+        der: &CertificateDer<'_>,
+        leaf: &X509Certificate<'_>,
+        intermediates: &[CertificateDer<'_>],
+        occasion: Occasion,
+    ) -> Option<Result<UnixSeconds, ChainError>> {
+        let verdict = Cell::new(None);
+        let by_gos_rules = |path: &webpki::VerifiedPath<'_>| {
+            let root = self.anchors.iter().position(|anchor| std::ptr::eq(anchor, path.anchor()));
+            let root = self.certificates[root.ok_or(webpki::Error::UnknownIssuer)?].clone();
+            let issuers: Vec<_> =
+                path.intermediate_certificates().map(|issuer| issuer.der()).chain([root]).collect();
+            let issuers: Result<Vec<_>, _> = issuers.iter().map(|der| parse(der)).collect();
+            let checked = issuers.and_then(|issuers| {
+                check_path(&[leaf].into_iter().chain(&issuers).collect::<Vec<_>>(), occasion)
+            });
+            verdict.set(Some(checked));
+            checked.map(drop).map_err(|_| webpki::Error::UnknownIssuer)
+        };
+        let outcome = webpki::EndEntityCert::try_from(der).and_then(|end_entity| {
+            let time = UnixTime::since_unix_epoch(Duration::from_secs(occasion.now.max(0) as u64));
+            let algorithms = PROVIDER.signature_verification_algorithms.all;
+            let usage = match occasion.role {
+                Role::Client => webpki::KeyUsage::client_auth(),
+                Role::Server => webpki::KeyUsage::server_auth(),
+            };
+            let verified = end_entity.verify_for_usage(
+                algorithms,
+                &self.anchors,
+                intermediates,
+                time,
+                usage,
+                None,
+                Some(&by_gos_rules),
+            );
+            verified.map(drop)
+        });
+        use webpki::Error::*;
+        match outcome {
+            Ok(()) => Some(verdict.get().unwrap_or(Err(ChainError::Untrusted))),
+            Err(
+                UnsupportedCertVersion
+                | UnsupportedCriticalExtension
+                | CaUsedAsEndEntity
+                | RequiredEkuNotFoundContext(_),
+            ) => None,
+            Err(CertExpired { .. }) => Some(Err(ChainError::Expired)),
+            Err(CertNotValidYet { .. }) => Some(Err(ChainError::NotYetValid)),
+            Err(_) => Some(Err(verdict.get().and_then(Result::err).unwrap_or(ChainError::Untrusted))),
+        }
+    }
+
+    /// Works down from the roots, so that no signature is ever checked with a stranger's key.
+    fn without_webpki(
+        &self,
+        leaf: &X509Certificate<'_>,
+        intermediates: &[CertificateDer<'_>],
+        occasion: Occasion,
+    ) -> Result<UnixSeconds, ChainError> {
+        let roots: Vec<_> = self.certificates.iter().filter_map(|der| parse(der).ok()).collect();
+        let presented: Vec<_> = intermediates.iter().filter_map(|der| parse(der).ok()).collect();
+        let mut unplaced: Vec<_> = presented.iter().collect();
+        let mut paths: Vec<Vec<_>> = roots.iter().map(|root| vec![root]).collect();
+        let mut verdict = Err(ChainError::Untrusted);
+        while let Some(path) = paths.pop() {
+            let issuer = path[0];
+            // Only webpki can apply name constraints.
+            if !may_issue(issuer) || !matches!(issuer.name_constraints(), Ok(None)) {
+                continue;
+            }
+            if is_signed_by(leaf, issuer) {
+                verdict = verdict.or(check_path(&[&[leaf], &path[..]].concat(), occasion));
+            }
+            let children = unplaced.extract_if(.., |child| is_signed_by(child, issuer));
+            paths.extend(children.map(|child| [&[child], &path[..]].concat()));
+        }
+        verdict
+    }
+}
+
+impl VerifiedChain<'_> {
+    pub fn subject(&self) -> &X509Name<'_> {
+        self.leaf.subject()
+    }
+
+    pub fn leaf_der(&self) -> &[u8] {
+        self.der
+    }
+
+    /// When the first certificate on the path expires.
+    pub fn not_after(&self) -> UnixSeconds {
+        self.not_after
+    }
+}
+
+/// Go's rules for a path whose signatures hold, leaf first. Returns when the path expires.
+fn check_path(
+    path: &[&X509Certificate<'_>],
+    Occasion { role, now }: Occasion,
+) -> Result<UnixSeconds, ChainError> {
+    let mut not_after = UnixSeconds::MAX;
+    for (height, certificate) in path.iter().enumerate() {
+        not_after = not_after.min(certificate.validity().not_after.timestamp());
+        if now > not_after {
+            return Err(ChainError::Expired);
+        }
+        if now < certificate.validity().not_before.timestamp() {
+            return Err(ChainError::NotYetValid);
+        }
+        if certificate.extensions().iter().any(|e| e.critical && !is_understood(e.parsed_extension())) {
+            return Err(ChainError::Malformed);
+        }
+        let usage = certificate.extended_key_usage().map_err(|_| ChainError::Malformed)?;
+        let fits = |usage: &ExtendedKeyUsage<'_>| match role {
+            Role::Client => usage.any || usage.client_auth,
+            Role::Server => usage.any || usage.server_auth,
+        };
+        if usage.is_some_and(|usage| !fits(usage.value)) {
+            return Err(ChainError::WrongUsage);
+        }
+        let constraints = certificate.basic_constraints().map_err(|_| ChainError::Malformed)?;
+        let most_below = constraints.and_then(|constraints| constraints.value.path_len_constraint);
+        // A v1 certificate says nothing about being a CA, so only a root can be one.
+        let is_root = height == path.len() - 1;
+        let issues_rightly = may_issue(certificate) && (is_root || certificate.version() == X509Version::V3);
+        if height > 0 && (!issues_rightly || most_below.is_some_and(|most| height - 1 > most as usize)) {
+            return Err(ChainError::Untrusted);
+        }
+    }
+    if certificate_policies::permit(path) { Ok(not_after) } else { Err(ChainError::Untrusted) }
+}
+
+fn may_issue(certificate: &X509Certificate<'_>) -> bool {
+    let signs =
+        certificate.key_usage().is_ok_and(|usage| usage.is_none_or(|usage| usage.value.key_cert_sign()));
+    signs && (certificate.is_ca() || certificate.version() == X509Version::V1)
+}
+
+fn is_understood(extension: &ParsedExtension<'_>) -> bool {
+    matches!(
+        extension,
+        ParsedExtension::BasicConstraints(_)
+            | ParsedExtension::KeyUsage(_)
+            | ParsedExtension::ExtendedKeyUsage(_)
+            | ParsedExtension::SubjectAlternativeName(_)
+            | ParsedExtension::NameConstraints(_)
+            | ParsedExtension::CertificatePolicies(_)
+            | ParsedExtension::PolicyConstraints(_)
+            | ParsedExtension::PolicyMappings(_)
+            | ParsedExtension::InhibitAnyPolicy(_)
+            | ParsedExtension::CRLDistributionPoints(_)
+    )
+}
+
+fn is_signed_by(child: &X509Certificate<'_>, issuer: &X509Certificate<'_>) -> bool {
+    let public_key = SubjectPublicKeyInfoDer::from(issuer.public_key().raw);
+    let (signed, signature) = (child.tbs_certificate.as_ref(), &child.signature_value.data);
+    child.issuer().as_raw() == issuer.subject().as_raw()
+        && webpki::RawPublicKeyEntity::try_from(&public_key).is_ok_and(|key| {
+            let mut algorithms = PROVIDER.signature_verification_algorithms.all.iter();
+            algorithms.any(|algorithm| key.verify_signature(*algorithm, signed, signature).is_ok())
+        })
+}
+
+fn parse(der: &[u8]) -> Result<X509Certificate<'_>, ChainError> {
+    match x509_parser::parse_x509_certificate(der) {
+        Ok(([], certificate)) => Ok(certificate),
+        _ => Err(ChainError::Malformed),
+    }
+}
+
+/// Bounds the signatures that one handshake can make the gateway check.
+const MAX_INTERMEDIATES: usize = 8;

@@ -1,0 +1,170 @@
+//! Finds out whether the apiserver at the end of one connection takes a header for part of an identity.
+//!
+//! An apiserver trusts whichever headers its `--requestheader-*` flags name, and the list that it publishes can
+//! be late, stale or missing. So a header that clients do not usually send is first tried on the gateway's own
+//! user, with a SelfSubjectReview. The result holds for that connection alone, because the next connection
+//! may reach another process with other flags.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::time::Duration;
+
+use http::{HeaderName, HeaderValue, Method, Request, header};
+use tokio::time::{Instant, timeout};
+
+use super::assertion::Asserted;
+use super::user::User;
+use crate::cluster::Backend;
+use crate::io::Upload;
+use crate::kube::review;
+use crate::limits::Allowance;
+use crate::upstream::Link;
+
+/// What the probes on one connection have shown.
+#[derive(Debug, Default)]
+pub struct ProbedHeaders {
+    effects: RefCell<Effects>,
+    /// It is held during a probe, so that a burst of requests with the same header shares one.
+    probing: tokio::sync::Mutex<()>,
+}
+
+type Effects = HashMap<HeaderName, Effect>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Effect {
+    None,
+    ChangesIdentity,
+}
+
+/// Makes the probes of one worker to one backend, and bounds them.
+pub struct HeaderProber {
+    budget: RefCell<Allowance>,
+    /// After a failure, requests go on without their unusual headers until then, and do not each wait.
+    paused_until: Cell<Option<Instant>>,
+}
+
+impl HeaderProber {
+    pub fn new(now: Instant) -> Self {
+        Self { budget: RefCell::new(Allowance::new(BURST, PER_SECOND, now)), paused_until: Cell::new(None) }
+    }
+
+    /// Gives `request` those of its withheld headers that are harmless on `link`. If a probe fails, the link is
+    /// lost, and the request goes on without any of them.
+    pub async fn release(
+        &self,
+        backend: &Backend,
+        link: Link,
+        request: Asserted,
+    ) -> (Option<Link>, Request<()>) {
+        let (link, effects) = self.effects(backend, link, &request).await.unzip();
+        let is_harmless =
+            |name: &HeaderName| effects.as_ref().and_then(|all| all.get(name)) == Some(&Effect::None);
+        let dropped = request.withheld().filter(|name| !is_harmless(name)).count();
+        backend.metrics.dropped_headers.inc_by(dropped as u64);
+        (link, request.into_request_with(is_harmless))
+    }
+
+    async fn effects(&self, backend: &Backend, link: Link, request: &Asserted) -> Option<(Link, Effects)> {
+        let probed = link.probed_headers();
+        let names =
+            || request.withheld().filter(|name| name.as_str().len() <= MAX_NAME_LENGTH).take(MAX_NAMES);
+        let (mut effects, unknown) = probed.look_up(names());
+        if unknown.is_empty() {
+            return Some((link, effects));
+        }
+        let Ok(_alone) = timeout(PROBE_TIMEOUT, probed.probing.lock()).await else {
+            return Some((link, effects));
+        };
+        let (learned_meanwhile, unknown) = probed.look_up(unknown.iter());
+        effects.extend(learned_meanwhile);
+        if unknown.is_empty() || !self.may_probe(Instant::now()) {
+            return Some((link, effects));
+        }
+        let Ok(Some((link, found))) = timeout(PROBE_TIMEOUT, probe(backend, link, request, unknown)).await
+        else {
+            self.paused_until.set(Some(Instant::now() + PAUSE_AFTER_FAILURE));
+            return None;
+        };
+        probed.remember(&found);
+        effects.extend(found);
+        Some((link, effects))
+    }
+
+    fn may_probe(&self, now: Instant) -> bool {
+        self.paused_until.get().is_none_or(|until| now >= until) && self.budget.borrow_mut().take(now)
+    }
+}
+
+impl ProbedHeaders {
+    /// Returns the effects that are known, and the names that have yet to be probed.
+    fn look_up<'a>(&self, names: impl Iterator<Item = &'a HeaderName>) -> (Effects, Vec<HeaderName>) {
+        let (effects, mut known, mut unknown) = (self.effects.borrow(), Effects::new(), Vec::new());
+        for name in names {
+            match effects.get(name) {
+                Some(effect) => drop(known.insert(name.clone(), *effect)),
+                None => unknown.push(name.clone()),
+            }
+        }
+        (known, unknown)
+    }
+
+    /// A full table starts afresh, so names that a client has made up cannot keep the others out for good.
+    fn remember(&self, found: &Effects) {
+        let mut effects = self.effects.borrow_mut();
+        if found.len() > MAX_REMEMBERED / 4 {
+            return;
+        } else if effects.len() + found.len() > MAX_REMEMBERED {
+            effects.clear();
+        }
+        // A name that came from a client is a slice of that client's read buffer, and would keep it alive.
+        let copies = found.iter().filter_map(|(name, effect)| Some((name.as_str().parse().ok()?, *effect)));
+        effects.extend(copies);
+    }
+}
+
+/// The first user header hides the others, so only a review that shows no marker proves its headers harmless.
+async fn probe(
+    backend: &Backend,
+    mut link: Link,
+    request: &Asserted,
+    mut names: Vec<HeaderName>,
+) -> Option<(Link, Effects)> {
+    let marker = |index: usize| format!("evenkeel-marker-{index}-end");
+    let mut effects = Effects::new();
+    while !names.is_empty() {
+        let review = Request::builder()
+            .method(Method::POST)
+            .uri(format!("https://{}{}", backend.name, review::PATH))
+            .header(header::CONTENT_TYPE, "application/json")
+            .header(header::USER_AGENT, crate::USER_AGENT);
+        let markers = (0..names.len()).map(|index| HeaderValue::try_from(marker(index)).ok());
+        let marked = names.iter().cloned().zip(markers.collect::<Option<Vec<_>>>()?);
+        let review = request.header_probe(review.body(()).ok()?, marked)?;
+        let mut answer = link.exchange(review, &mut Upload::of(review::BODY)).await.ok()?;
+        let user = review::user_info(&answer.body.read_start().await?)?;
+        let (is_the_gateway, user) = (user["username"] == User::GATEWAY_NAME, user.to_string());
+        link = answer.body.into_link().await?;
+
+        let (trusted, rest): (Vec<_>, Vec<_>) =
+            names.into_iter().enumerate().partition(|(index, _)| user.contains(&marker(*index)));
+        names = rest.into_iter().map(|(_, name)| name).collect();
+        if trusted.is_empty() && !is_the_gateway {
+            // The backend has ignored all identity headers this time, which shows nothing about these.
+            return None;
+        } else if trusted.is_empty() {
+            effects.extend(names.drain(..).map(|name| (name, Effect::None)));
+        }
+        effects.extend(trusted.into_iter().map(|(_, name)| (name, Effect::ChangesIdentity)));
+    }
+    Some((link, effects))
+}
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
+/// Every new connection, and so every exec, needs a probe of its own if it carries an unusual header.
+const BURST: u32 = 200;
+const PER_SECOND: u32 = 50;
+/// A request's unusual headers beyond this many are dropped, and so are those with longer names.
+const MAX_NAMES: usize = 1024;
+const MAX_NAME_LENGTH: usize = 128;
+const MAX_REMEMBERED: usize = 128;

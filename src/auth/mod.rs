@@ -1,0 +1,38 @@
+//! The identity boundary. Whether a client can pass for another user is decided in this folder alone.
+//!
+//! - `proof_of_key` and `chain` verify a client's certificate, and only a verified chain makes a `User`.
+//! - `assertion` writes that user into a request. It first removes every identity header that the client has sent
+//!   (`strip`), and withholds headers that are not in `usual_headers` until `header_probe` has found them harmless.
+//! - `front_proxy_check` makes sure that a backend believes those headers before any client's request depends on it.
+//! - The gateway never vouches for a token. `token` and `token_cache` only choose a connection for it.
+
+mod asserted_user;
+mod assertion;
+mod caller;
+mod certificate;
+mod certificate_policies;
+mod chain;
+mod front_proxy_check;
+mod header_probe;
+mod proof_of_key;
+mod rejection;
+mod strip;
+mod subject;
+mod token;
+mod token_cache;
+mod user;
+mod usual_headers;
+
+pub use self::assertion::{Asserted, Dialect};
+pub use self::caller::Caller;
+pub use self::certificate::ClientCertificate;
+pub use self::chain::{Authorities, ChainError};
+pub use self::front_proxy_check::{Failed, NAMES_PATH, Pass, vet};
+pub use self::header_probe::{HeaderProber, ProbedHeaders};
+pub use self::proof_of_key::ProofOfKey;
+pub use self::rejection::Rejection;
+pub use self::strip::StripList;
+pub use self::subject::Subject;
+pub use self::token::{TokenHash, claimed_service_account};
+pub use self::token_cache::{Standing, Tokens};
+pub use self::user::User;

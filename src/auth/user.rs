@@ -1,0 +1,55 @@
+//! The user that a verified certificate names.
+
+use std::borrow::Cow;
+
+use aws_lc_rs::digest;
+use http::HeaderValue;
+
+use super::chain::VerifiedChain;
+use super::rejection::Rejection;
+use super::subject::Subject;
+
+/// A user for whom the gateway may vouch: a certificate's holder, or the gateway itself. The name is
+/// never empty. Every field is ready to be sent as a header.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct User {
+    pub(super) name: HeaderValue,
+    pub(super) groups: Vec<HeaderValue>,
+    pub(super) uid: Option<HeaderValue>,
+    pub(super) credential_id: Option<HeaderValue>,
+}
+
+impl User {
+    pub const GATEWAY_NAME: &str = "evenkeel:gateway";
+
+    pub(super) fn named_by(chain: &VerifiedChain<'_>) -> Result<Self, Rejection> {
+        let digest = digest::digest(&digest::SHA256, chain.leaf_der());
+        let hex: String = digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        let credential_id = HeaderValue::try_from(format!("X509SHA256={hex}")).ok();
+        let Subject { name, groups, uid } = Subject::parse(chain.subject())?;
+        Ok(Self { name, groups, uid, credential_id })
+    }
+
+    /// The identity of the gateway's own calls.
+    pub fn gateway() -> Self {
+        Self {
+            name: HeaderValue::from_static(Self::GATEWAY_NAME),
+            groups: Vec::new(),
+            uid: None,
+            credential_id: None,
+        }
+    }
+
+    /// For the gateway's checks that must not wait for a seat or an authorizer. `docs/security.md` lists them.
+    pub fn gateway_as_admin() -> Self {
+        Self { groups: vec![HeaderValue::from_static("system:masters")], ..Self::gateway() }
+    }
+
+    pub fn groups(&self) -> impl Iterator<Item = String> {
+        self.groups.iter().map(|group| String::from_utf8_lossy(group.as_bytes()).into_owned())
+    }
+
+    pub fn name(&self) -> Cow<'_, str> {
+        String::from_utf8_lossy(self.name.as_bytes())
+    }
+}

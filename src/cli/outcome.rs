@@ -1,0 +1,10 @@
+//! What the subcommands have in common.
+
+pub type Outcome = Result<(), Box<dyn std::error::Error>>;
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    #[value(alias = "table")]
+    Text,
+    Json,
+}

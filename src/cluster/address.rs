@@ -1,0 +1,41 @@
+//! The addresses of a backend that is named by DNS. A resolver that fails or hangs changes nothing.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::config::Endpoint;
+
+/// The resolver's last good answer. The address that took the last connection comes first.
+#[derive(Debug, Default)]
+pub struct Addresses(Mutex<Vec<SocketAddr>>);
+
+impl Addresses {
+    /// It waits for the resolver only if that has never answered.
+    pub async fn get(&self, endpoint: &Endpoint) -> io::Result<Vec<SocketAddr>> {
+        if self.known().is_empty() {
+            self.resolve(endpoint).await?;
+        }
+        Ok(self.known().clone())
+    }
+
+    pub fn prefer(&self, address: SocketAddr) {
+        self.known().sort_by_key(|other| *other != address);
+    }
+
+    pub(super) async fn resolve(&self, endpoint: &Endpoint) -> io::Result<()> {
+        let mut found: Vec<_> =
+            tokio::net::lookup_host((endpoint.host.as_str(), endpoint.port)).await?.collect();
+        if found.is_empty() {
+            return Err(io::Error::other("its name has no address"));
+        }
+        let mut known = self.known();
+        found.sort_by_key(|address| Some(address) != known.first());
+        *known = found;
+        Ok(())
+    }
+
+    pub(super) fn known(&self) -> MutexGuard<'_, Vec<SocketAddr>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,65 @@
+//! One apiserver, for as long as it is configured.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use tokio::sync::{Notify, watch};
+
+use super::address::Addresses;
+use super::heartbeat::Heartbeat;
+use crate::balance::{BackendId, pick};
+use crate::config::BackendConfig;
+use crate::telemetry::{BackendMetrics, Metrics};
+
+/// What all threads share about one apiserver for as long as it is configured.
+#[derive(Debug)]
+pub struct Backend {
+    pub id: BackendId,
+    /// `host:port`, as in logs and metrics.
+    pub name: Box<str>,
+    pub name_hash: u64,
+    pub config: BackendConfig,
+    pub metrics: BackendMetrics,
+    /// In `connection` mode, the load of the clients at home here, in thousandths of a request a second.
+    pub homed_load: AtomicU64,
+    /// The requests other than watches that have been sent here.
+    pub requests: AtomicU64,
+    pub addresses: Addresses,
+    pub heartbeat: Heartbeat,
+    pub probe_now: Notify,
+    pub vet_now: Notify,
+    /// Whether the last check of the front-proxy lane left it open.
+    pub vetted: watch::Sender<bool>,
+}
+
+impl Backend {
+    pub fn new(config: BackendConfig, metrics: &Metrics) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let name: Box<str> = config.endpoint.to_string().into();
+        Self {
+            id: BackendId(NEXT_ID.fetch_add(1, Relaxed)),
+            name_hash: pick::hash_name(&name),
+            metrics: metrics.backend(&name),
+            name,
+            config,
+            homed_load: AtomicU64::new(0),
+            requests: AtomicU64::new(0),
+            addresses: Addresses::default(),
+            heartbeat: Heartbeat::default(),
+            probe_now: Notify::new(),
+            vet_now: Notify::new(),
+            vetted: watch::Sender::new(false),
+        }
+    }
+
+    /// The watches that all workers have here.
+    pub fn watches(&self) -> usize {
+        self.metrics.watches.get().max(0) as usize
+    }
+
+    /// Has the front-proxy lane checked at once. The receiver gets the result.
+    pub fn vet_again(&self) -> watch::Receiver<bool> {
+        self.vet_now.notify_one();
+        self.vetted.subscribe()
+    }
+}

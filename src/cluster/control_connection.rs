@@ -1,0 +1,84 @@
+//! The connection on which the gateway makes its own calls. No client's bytes ever travel on it.
+//!
+//! It is HTTP/1.1, which the apiserver keeps open after an anonymous call and closes as soon as it is
+//! told to stop.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderValue, Method, Request, Response, Uri, header};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper_util::rt::TokioIo;
+use rustls::ClientConfig;
+use rustls::pki_types::CertificateDer;
+use tokio::task::JoinSet;
+
+use super::backend::Backend;
+use super::dial::{DialError, open_tls};
+use crate::telemetry::Gauged;
+
+pub struct Line {
+    sender: SendRequest<Full<Bytes>>,
+    driver: JoinSet<()>,
+    /// The backend's own.
+    pub certificate: Option<CertificateDer<'static>>,
+}
+
+impl Line {
+    /// `connect_timeout` is for TCP. The caller bounds the rest.
+    pub async fn open(
+        backend: &Backend,
+        tls: Arc<ClientConfig>,
+        connect_timeout: Duration,
+    ) -> Result<Self, DialError> {
+        let stream = open_tls(backend, tls, connect_timeout).await?;
+        let certificate = stream.get_ref().1.peer_certificates().and_then(|chain| chain.first().cloned());
+        let (sender, connection) = http1::handshake(TokioIo::new(stream)).await.map_err(broken)?;
+        let (mut driver, counted) = (JoinSet::new(), Gauged::new(&backend.metrics.connections));
+        driver.spawn_local(async move {
+            // The caller learns of an error from its own call.
+            let _ = connection.await;
+            drop(counted);
+        });
+        Ok(Self { sender, driver, certificate })
+    }
+
+    pub async fn call(
+        &mut self,
+        request: Request<()>,
+        body: impl Into<Bytes>,
+    ) -> Result<Response<Bytes>, DialError> {
+        self.sender.ready().await.map_err(broken)?;
+        let (head, body) = self
+            .sender
+            .send_request(request.map(|()| Full::new(body.into())))
+            .await
+            .map_err(broken)?
+            .into_parts();
+        let body = Limited::new(body, MOST_BODY).collect().await.map_err(broken)?;
+        Ok(Response::from_parts(head, body.to_bytes()))
+    }
+
+    pub async fn closed(&mut self) {
+        self.driver.join_next().await;
+    }
+
+    pub fn request(backend: &Backend, method: Method, target: Uri) -> Request<()> {
+        let mut request = Request::new(());
+        (*request.method_mut(), *request.uri_mut()) = (method, target);
+        let headers = request.headers_mut();
+        headers.extend(HeaderValue::from_str(&backend.name).map(|host| (header::HOST, host)));
+        headers.insert(header::USER_AGENT, HeaderValue::from_static(crate::USER_AGENT));
+        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        request
+    }
+}
+
+fn broken(error: impl std::fmt::Display) -> DialError {
+    DialError::Broken(error.to_string())
+}
+
+/// The largest answer is a ConfigMap, and those hold up to 1 MiB.
+const MOST_BODY: usize = 2 << 20;

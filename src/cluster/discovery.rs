@@ -1,0 +1,96 @@
+//! Finds backends in DNS or in EndpointSlices.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde_json::Value;
+use tokio::time::{Instant, timeout_at};
+
+use super::api_client::Api;
+use super::membership::Cluster;
+use crate::config::{BackendConfig, DiscoverySource, Endpoint};
+use crate::kube::items;
+use crate::replicas::in_slice;
+
+/// Ends only when it is dropped.
+pub async fn keep_discovering(cluster: &Cluster) {
+    let (mut roster, mut source) = (cluster.roster(), None);
+    let (mut api, mut found) = (Api::new(roster.clone()), BTreeSet::new());
+    let mut complaint = None;
+    loop {
+        let discovery = roster.borrow_and_update().config.discovery.clone();
+        // What one source has said is no answer for another.
+        if std::mem::replace(&mut source, discovery.as_ref().map(|discovery| discovery.source.clone()))
+            != source
+        {
+            found.clear();
+        }
+        let Some(discovery) = discovery else {
+            cluster.set_discovered(Vec::new());
+            let _ = roster.changed().await;
+            continue;
+        };
+        let answer = match &discovery.source {
+            DiscoverySource::Dns(name) => resolve(name).await,
+            DiscoverySource::Slices { namespace, service } => {
+                let listed = api.get(&slices_path(namespace, service)).await.map(|list| in_slices(&list));
+                api.note(listed.as_ref().err());
+                listed.map_err(|_| None)
+            }
+        };
+        match answer {
+            Ok(addresses) if !addresses.is_empty() => (found, complaint) = (addresses, None),
+            Err(None) => {}
+            other => {
+                let reason = other.err().flatten().unwrap_or("the answer is empty".into());
+                if complaint.replace(reason.clone()).as_ref() != Some(&reason) {
+                    tracing::warn!(
+                        reason = reason.as_str(),
+                        "discovery found no backend; the last good list stays in use"
+                    );
+                }
+            }
+        }
+        let backend = |address: &SocketAddr| BackendConfig {
+            endpoint: (*address).into(),
+            server_name: discovery.server_name.clone(),
+        };
+        let next = Instant::now()
+            + if found.is_empty() { discovery.interval.min(AT_FIRST) } else { discovery.interval };
+        // Whether the static list is needed depends on health, and must not wait for the next look.
+        loop {
+            cluster.set_discovered(found.iter().map(backend).collect());
+            if !matches!(timeout_at(next, roster.changed()).await, Ok(Ok(())))
+                || roster.borrow().config.discovery.as_ref() != Some(&discovery)
+            {
+                break;
+            }
+        }
+    }
+}
+
+pub async fn resolve(name: &Endpoint) -> Result<BTreeSet<SocketAddr>, Option<String>> {
+    match tokio::time::timeout(
+        Duration::from_secs(10),
+        tokio::net::lookup_host((name.host.as_str(), name.port)),
+    )
+    .await
+    {
+        Ok(Ok(addresses)) => Ok(addresses.collect()),
+        Ok(Err(error)) => Err(Some(format!("{}: {error}", name.host))),
+        Err(_) => Err(Some(format!("{}: the resolver does not answer", name.host))),
+    }
+}
+
+pub fn slices_path(namespace: &str, service: &str) -> String {
+    let selector = format!("labelSelector=kubernetes.io%2Fservice-name%3D{service}");
+    format!("/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices?{selector}")
+}
+
+/// The ready addresses in a list of EndpointSlices.
+pub fn in_slices(list: &Value) -> BTreeSet<SocketAddr> {
+    items(&list["items"]).flat_map(in_slice).collect()
+}
+
+const AT_FIRST: Duration = Duration::from_secs(1);

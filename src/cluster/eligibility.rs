@@ -1,0 +1,232 @@
+//! Decides which backends are in use. A backend is left out only while a better one exists.
+//!
+//! A fault that all backends share, such as a frozen etcd or an overload, shows on them a moment apart. So a
+//! backend counts as better than another only if it has done well since that other's trouble began.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::condition::Condition;
+use super::dial::DialError;
+
+/// What the probes and the pings have shown, beside the condition.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Evidence {
+    /// When the backend was last heard from, if that is longer ago than `health.timeout`.
+    pub silent_since: Option<Instant>,
+    /// The backend has answered `CONVINCING_PONGS` pings that were sent at this moment or later.
+    pub answering_since: Option<Instant>,
+    /// When the last readiness probe that this process passed was sent, however late the answer came.
+    pub passed_at: Option<Instant>,
+}
+
+/// One backend, as far as the decision depends on it.
+#[derive(Clone, Copy, Debug)]
+pub struct Facts<'a> {
+    pub condition: &'a Condition,
+    /// When it entered its condition.
+    pub since: Instant,
+    pub evidence: Evidence,
+    pub drained: bool,
+    pub accepts_front_proxy: bool,
+    /// The result of the previous decision.
+    pub was_usable: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Decision {
+    pub usable: bool,
+    pub abandon: Abandon,
+}
+
+/// Which of the requests that are waiting on a backend are given up there.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Abandon {
+    #[default]
+    Nothing,
+    /// Those that can be sent to another backend without their clients noticing.
+    Repeatable,
+    /// Writes and responses that have begun too, whose clients get an error.
+    Everything,
+}
+
+/// `recovering` says that no backend was ready a moment ago, so those that still fail may be about to pass.
+pub fn decide(backends: &[Facts<'_>], recovering: bool, now: Instant) -> Vec<Decision> {
+    let candidates: Vec<_> = backends.iter().filter(|backend| backend.is_candidate(now)).collect();
+    // A backend that cannot take users with certificates replaces none that can.
+    let any_accepts = candidates.iter().any(|backend| backend.accepts_front_proxy && !backend.is_silent());
+    let alternatives: Vec<_> = candidates
+        .iter()
+        .filter(|backend| !backend.is_silent() && (backend.accepts_front_proxy || !any_accepts))
+        .collect();
+    let ready = alternatives.iter().filter(|backend| *backend.condition == Condition::Ready).count();
+    let most_are_ready = 2 * ready > candidates.len();
+
+    let is_replaced_by = |backend: &Facts<'_>, other: &Facts<'_>| {
+        let is_later = |proof: Option<Instant>, trouble| !backend.was_usable || proof > Some(trouble);
+        let passes = matches!(other.condition, Condition::Ready | Condition::Slow) && other.has_passed();
+        match (backend.evidence.silent_since, backend.condition) {
+            (Some(silence), _) => is_later(other.evidence.answering_since, silence),
+            (None, Condition::Ready) => false,
+            (None, Condition::Stopping) => passes,
+            (None, _) if recovering && backend.was_usable => false,
+            // Slowness takes out a minority at most, or an overload would spread to the rest.
+            (None, Condition::Slow) if backend.has_passed() => {
+                most_are_ready
+                    && *other.condition == Condition::Ready
+                    && is_later(other.evidence.passed_at, backend.since)
+            }
+            (None, _) => passes && is_later(other.evidence.passed_at, backend.since),
+        }
+    };
+    let decide_one = |backend: &Facts<'_>| {
+        let usable =
+            backend.is_candidate(now) && !alternatives.iter().any(|other| is_replaced_by(backend, other));
+        let abandon =
+            if usable || alternatives.is_empty() { Abandon::Nothing } else { backend.to_abandon(now) };
+        Decision { usable, abandon }
+    };
+    backends.iter().map(decide_one).collect()
+}
+
+impl Facts<'_> {
+    /// Whether it would be used for want of a better one.
+    fn is_candidate(&self, now: Instant) -> bool {
+        let age = now.saturating_duration_since(self.since);
+        match self.condition {
+            _ if self.drained => false,
+            Condition::Unknown | Condition::Gateway | Condition::Down(_) => false,
+            Condition::Starting => age >= MAX_START,
+            Condition::UnexpectedStatus(_) => self.has_passed() || age >= MAX_EARLY_START,
+            Condition::Ready | Condition::Slow | Condition::Stopping | Condition::NotReady(_) => true,
+        }
+    }
+
+    fn to_abandon(self, now: Instant) -> Abandon {
+        match (self.condition, self.evidence.silent_since) {
+            // An apiserver that has closed its listener still finishes what it has begun.
+            (Condition::Down(error), _) if !matches!(error, DialError::TimedOut | DialError::Network(_)) => {
+                Abandon::Nothing
+            }
+            (_, Some(silence)) if now.saturating_duration_since(silence) >= MAX_PAUSE => Abandon::Everything,
+            (_, Some(_)) | (Condition::NotReady(_) | Condition::UnexpectedStatus(_), None) => {
+                Abandon::Repeatable
+            }
+            (_, None) => Abandon::Nothing,
+        }
+    }
+
+    fn is_silent(&self) -> bool {
+        self.evidence.silent_since.is_some()
+    }
+
+    fn has_passed(&self) -> bool {
+        self.evidence.passed_at.is_some()
+    }
+}
+
+/// A starting apiserver answers 403 to everyone until it has loaded RBAC, and clients do not retry that. One
+/// that takes longer than this is stuck, and an administrator may need it to mend the cause.
+const MAX_START: Duration = Duration::from_secs(60);
+/// In its first moments an apiserver forbids even `/readyz`.
+const MAX_EARLY_START: Duration = Duration::from_secs(10);
+/// A write outlasts a pause of this length. It is how long client-go waits for the answer to a ping.
+const MAX_PAUSE: Duration = Duration::from_secs(15);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A backend is its condition and then any of these words, in which a number is an age in seconds:
+    /// `since=`, `silent=`, `answering=`, `passed=` (0 unless it is given), `new` (it has never passed), `out`
+    /// (it was not in use), `drained` and `rejects`. In a result, `+` is in use, `-` is out, and `r` and `e`
+    /// are out with repeatable requests, or everything, given up.
+    fn outcome(backends: &str, recovering: bool) -> String {
+        let now = Instant::now() + Duration::from_secs(1000);
+        let condition = |backend: &str| match backend.split(' ').next().unwrap() {
+            "unknown" => Condition::Unknown,
+            "ready" => Condition::Ready,
+            "slow" => Condition::Slow,
+            "starting" => Condition::Starting,
+            "stopping" => Condition::Stopping,
+            "failing" => Condition::NotReady("etcd".into()),
+            "forbidden" => Condition::UnexpectedStatus(http::StatusCode::FORBIDDEN),
+            "refused" => Condition::Down(DialError::Refused),
+            "unreachable" => Condition::Down(DialError::TimedOut),
+            other => panic!("{other} is not a condition"),
+        };
+        let conditions: Vec<_> = backends.split(", ").map(condition).collect();
+        let facts = backends.split(", ").zip(&conditions).map(|(backend, condition)| {
+            let has = |word| backend.split(' ').any(|found| found == word);
+            let moment = |key| {
+                let age = backend.split(' ').find_map(|word| word.strip_prefix(key))?;
+                Some(now - Duration::from_secs(age.parse().unwrap()))
+            };
+            let passed_at = moment("passed=").or(Some(now)).filter(|_| !has("new"));
+            Facts {
+                condition,
+                since: moment("since=").unwrap_or(now - Duration::from_secs(2)),
+                evidence: Evidence {
+                    silent_since: moment("silent="),
+                    answering_since: moment("answering="),
+                    passed_at,
+                },
+                drained: has("drained"),
+                accepts_front_proxy: !has("rejects"),
+                was_usable: !has("out"),
+            }
+        });
+        let letter = |decision: Decision| match (decision.usable, decision.abandon) {
+            (true, _) => '+',
+            (false, Abandon::Nothing) => '-',
+            (false, Abandon::Repeatable) => 'r',
+            (false, Abandon::Everything) => 'e',
+        };
+        decide(&facts.collect::<Vec<_>>(), recovering, now).into_iter().map(letter).collect()
+    }
+
+    #[test]
+    fn a_backend_is_left_out_only_while_a_better_one_exists() {
+        for (backends, expected) in [
+            // One fails, and another has passed since, or has yet to.
+            ("ready, failing", "+r"),
+            ("slow, failing", "+r"),
+            ("ready passed=3, failing", "++"),
+            ("ready passed=3, failing out", "+r"),
+            ("failing, failing new out", "++"),
+            ("ready drained, failing", "-+"),
+            ("ready rejects, failing", "++"),
+            ("ready rejects, failing rejects", "+r"),
+            ("ready passed=3, stopping", "+-"),
+            ("failing, stopping", "++"),
+            // One is silent.
+            ("ready answering=2, ready silent=3", "+r"),
+            ("ready answering=2, slow silent=15", "+e"),
+            ("failing answering=2, slow silent=3", "+r"),
+            ("ready rejects answering=2, slow silent=3", "+r"),
+            ("ready answering=9, slow silent=4", "++"),
+            ("slow silent=60, slow silent=90 out", "++"),
+            ("refused, slow silent=60 out", "-+"),
+            // Slowness.
+            ("ready, ready, slow", "++-"),
+            ("ready, slow, slow", "+++"),
+            ("ready, slow", "++"),
+            ("ready, slow new out", "+-"),
+            ("slow new out, slow new out", "++"),
+            // A backend that accepts no connection, or may be starting, is no last resort.
+            ("refused, unreachable silent=60, unknown", "---"),
+            ("ready, refused silent=60, unreachable silent=60", "+-e"),
+            ("starting new since=59 out, forbidden new since=9 out", "--"),
+            ("starting new since=60 out, forbidden new since=10 out", "++"),
+            ("forbidden since=0", "+"),
+        ] {
+            assert_eq!(outcome(backends, false), expected, "{backends}");
+        }
+    }
+
+    #[test]
+    fn the_first_to_recover_from_a_common_fault_puts_nobody_out() {
+        assert_eq!(outcome("ready, failing, slow, failing out, stopping", true), "+++r-");
+    }
+}

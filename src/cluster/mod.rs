@@ -1,0 +1,33 @@
+//! The cluster as the control thread knows it: its backends, their health, and the gateway's own API client.
+//!
+//! The control thread probes the backends and publishes an immutable snapshot, which the workers read.
+
+mod address;
+mod api_client;
+mod backend;
+mod backend_state;
+mod condition;
+mod control_connection;
+mod dial;
+mod discovery;
+mod eligibility;
+mod heartbeat;
+mod membership;
+mod probes;
+mod publisher;
+mod snapshot;
+mod watch_caches;
+
+pub use self::api_client::{Api, ApiError, MANAGER};
+pub use self::backend::Backend;
+pub use self::backend_state::{Member, NoPass};
+pub use self::condition::{Condition, failed_checks};
+pub use self::control_connection::Line;
+pub use self::dial::{BackendStream, DialError, open_tls};
+pub use self::discovery::{in_slices, keep_discovering, resolve, slices_path};
+pub use self::eligibility::Abandon;
+pub use self::heartbeat::CONVINCING_PONGS;
+pub use self::membership::{Cluster, DrainError};
+pub use self::probes::PROBE_HEADER;
+pub use self::snapshot::Roster;
+pub use self::watch_caches::Listing;

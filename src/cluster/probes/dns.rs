@@ -1,0 +1,40 @@
+//! Looks a backend's name up again at intervals.
+
+use std::net::IpAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::cluster::backend::Backend;
+use crate::cluster::publisher::Board;
+
+/// It makes one lookup at a time and sets no deadline, because a lookup holds a thread until it ends.
+pub async fn keep_resolving(board: Rc<Board>, backend: Arc<Backend>) {
+    let endpoint = &backend.config.endpoint;
+    if endpoint.host.parse::<IpAddr>().is_ok() {
+        return;
+    }
+    let mut has_warned = false;
+    loop {
+        let is_ready = board.amend(&backend, |member| member.is_ready()) == Some(true);
+        tokio::time::sleep(if is_ready { INTERVAL } else { INTERVAL_WHILE_OUT }).await;
+        match backend.addresses.resolve(endpoint).await {
+            Ok(()) => has_warned = false,
+            // With no address at all, the readiness probe reports the failure.
+            Err(_) if has_warned || backend.addresses.known().is_empty() => {}
+            Err(error) => {
+                has_warned = true;
+                tracing::warn!(
+                    backend = &*backend.name,
+                    reason = error.to_string().as_str(),
+                    "the backend's name cannot be resolved; its last address stays in use"
+                );
+            }
+        }
+    }
+}
+
+const INTERVAL: Duration = Duration::from_secs(5);
+
+/// The backend may have come back at another address.
+const INTERVAL_WHILE_OUT: Duration = Duration::from_secs(1);

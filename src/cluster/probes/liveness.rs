@@ -1,0 +1,97 @@
+//! Whether a backend is alive, which is a different question from whether it is ready.
+//!
+//! Go answers an HTTP/2 PING before any handler, so no readiness check, priority level or etcd can delay it.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use h2::Ping;
+use tokio::time::{Instant, sleep};
+
+use crate::clock::within;
+use crate::cluster::backend::Backend;
+use crate::cluster::condition::Condition;
+use crate::cluster::dial::open_tls;
+use crate::cluster::heartbeat::CONVINCING_PONGS;
+use crate::cluster::publisher::Board;
+use crate::config::Config;
+use crate::telemetry::Gauged;
+
+pub async fn keep_checking_liveness(board: Rc<Board>, backend: Arc<Backend>) {
+    tokio::join!(keep_pinging(&board, &backend), keep_listening(&board, &backend));
+}
+
+/// It counts steps and not time, so that a stall of the gateway's own is not held against the backend.
+async fn keep_listening(board: &Board, backend: &Backend) {
+    let (mut last_heard, mut quiet_steps) = (Instant::now(), 0u32);
+    loop {
+        sleep(ping_interval(&board.settings().0)).await;
+        if backend.heartbeat.take_received() {
+            (last_heard, quiet_steps) = (Instant::now(), 0);
+        } else {
+            quiet_steps = quiet_steps.saturating_add(1);
+        }
+        let config = board.settings().0;
+        // The first quiet step only shows that a ping is on its way.
+        let is_silent = ping_interval(&config) * quiet_steps.saturating_sub(1) >= config.health.timeout;
+        board.amend(backend, |member| member.evidence.silent_since = is_silent.then_some(last_heard));
+        board.publish();
+    }
+}
+
+async fn keep_pinging(board: &Board, backend: &Backend) {
+    // When each of the last few answered pings was sent, oldest first.
+    let mut answered = VecDeque::new();
+    loop {
+        // The readiness probe finds out when such a backend is back.
+        let is_down = board.amend(backend, |member| matches!(member.condition, Condition::Down(_)));
+        if is_down == Some(false) {
+            ping_until_failure(board, backend, &mut answered).await;
+        }
+        sleep(ping_interval(&board.settings().0)).await;
+    }
+}
+
+async fn ping_until_failure(
+    board: &Board,
+    backend: &Backend,
+    answered: &mut VecDeque<Instant>,
+) -> Option<()> {
+    let (config, pki) = board.settings();
+    let stream =
+        within(MAX_WAIT, open_tls(backend, pki.plain.http2.clone(), config.timeouts.dial)).await?.ok()?;
+    let _counted = Gauged::new(&backend.metrics.connections);
+    let (_sender, mut connection) = h2::client::handshake(stream).await.ok()?;
+    let mut pings = connection.ping_pong()?;
+    let ping = async {
+        // A connection that has worked and stops may have been dropped by a firewall, and is soon replaced.
+        // Its successor waits longer, in case the backend is only slow.
+        let mut limit = MAX_WAIT;
+        loop {
+            let sent = Instant::now();
+            within(limit, pings.ping(Ping::opaque())).await?.ok()?;
+            backend.heartbeat.note_pong();
+            answered.push_back(sent);
+            if answered.len() as u64 >= CONVINCING_PONGS {
+                let oldest = answered.pop_front();
+                board.amend(backend, |member| member.evidence.answering_since = oldest);
+            }
+            let config = board.settings().0;
+            limit = config.health.timeout;
+            sleep(ping_interval(&config)).await;
+        }
+    };
+    tokio::select! {
+        _ = connection => None,
+        failed = ping => failed,
+    }
+}
+
+/// It is short enough for `CONVINCING_PONGS` round trips to fit into the timeout.
+fn ping_interval(config: &Config) -> Duration {
+    (config.health.timeout / 5).min(config.health.interval)
+}
+
+const MAX_WAIT: Duration = Duration::from_secs(15);

@@ -1,0 +1,200 @@
+//! Asks a backend's `/readyz`, for as long as the backend is configured.
+
+use std::pin::pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderName, Method, Response, StatusCode, Uri};
+use tokio::time::{Instant, sleep};
+
+use crate::auth::{Dialect, StripList, User};
+use crate::clock::within;
+use crate::cluster::backend::Backend;
+use crate::cluster::condition::Condition;
+use crate::cluster::control_connection::Line;
+use crate::cluster::dial::DialError;
+use crate::cluster::publisher::Board;
+use crate::config::Config;
+use crate::kube::responses;
+use crate::tls::Pki;
+
+pub async fn keep_probing(board: Rc<Board>, backend: Arc<Backend>) {
+    let mut prober = Prober { backend: &backend, line: None, anonymous: false };
+    let mut findings =
+        Findings { board: &board, backend: &backend, condition: Condition::Unknown, passes: 0 };
+    loop {
+        let (config, pki) = board.settings();
+        probe(&mut prober, &mut findings, &config, &pki).await;
+
+        let interval = config.health.interval;
+        let interval =
+            if findings.condition == Condition::Ready { interval } else { interval.min(WHILE_OUT) };
+        let into_interval =
+            Duration::from_nanos((board.epoch.elapsed().as_nanos() % interval.as_nanos()) as u64);
+        tokio::select! {
+            () = sleep(interval - into_interval) => {}
+            () = async { sleep(SHORTEST_GAP).await; prober.alarm().await } => {}
+        }
+    }
+}
+
+/// `/readyz` runs its checks one after another, so a failing one can take many seconds. A late answer is still
+/// awaited, because only that tells a failing backend from a busy one.
+async fn probe(prober: &mut Prober<'_>, findings: &mut Findings<'_>, config: &Config, pki: &Arc<Pki>) {
+    let (mut limit, mut sent) = (config.health.timeout, Instant::now());
+    if findings.condition == Condition::Ready {
+        if let Some(answer) = within(limit, prober.ask(config, pki)).await {
+            return findings.record(answer, sent, Timing::InTime).await;
+        }
+        // The probe's own connection may be all that has failed, so a new one gets a short chance.
+        (limit, sent) = (limit / 5, Instant::now());
+    }
+    let mut asking = pin!(prober.ask(config, pki));
+    if let Some(answer) = within(limit, &mut asking).await {
+        return findings.record(answer, sent, Timing::InTime).await;
+    }
+    if matches!(findings.condition, Condition::Ready | Condition::Unknown) {
+        findings.enter(Condition::Slow).await;
+    }
+    match within(MAX_WAIT, asking).await {
+        Some(answer) => findings.record(answer, sent, Timing::Late).await,
+        None => findings.enter(Condition::NotReady("it gives no answer".into())).await,
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Timing {
+    InTime,
+    Late,
+}
+
+/// Turns the answers to one backend's probes into its condition on the board.
+struct Findings<'a> {
+    board: &'a Board,
+    backend: &'a Backend,
+    condition: Condition,
+    /// The probes in a row that have passed in time.
+    passes: u32,
+}
+
+impl Findings<'_> {
+    async fn record(&mut self, answer: Result<Response<Bytes>, DialError>, sent: Instant, timing: Timing) {
+        let answer = match answer {
+            Ok(answer) => answer,
+            Err(DialError::Local(_)) => return,
+            Err(error) => {
+                let answering_since =
+                    self.board.amend(self.backend, |member| member.evidence.answering_since);
+                return self
+                    .enter(Condition::from_dial_error(error, answering_since.flatten() > Some(sent)))
+                    .await;
+            }
+        };
+        let found = Condition::from_readyz(answer.status(), answer.body());
+        let marks_flow_control = responses::passed_flow_control(answer.headers());
+        self.backend.heartbeat.note_received();
+        self.board.amend(self.backend, |member| {
+            member.evidence.silent_since = None;
+            if found == Condition::Ready {
+                member.evidence.passed_at = Some(sent);
+            }
+            if found == Condition::Ready || marks_flow_control {
+                member.marks_flow_control = marks_flow_control;
+            }
+        });
+        self.enter(if found == Condition::Ready && timing == Timing::Late { Condition::Slow } else { found })
+            .await;
+    }
+
+    async fn enter(&mut self, found: Condition) {
+        self.passes = if found == Condition::Ready { self.passes.saturating_add(1) } else { 0 };
+        if found != self.condition && (self.passes == 0 || self.passes >= self.condition.passes_needed()) {
+            let backend = &*self.backend.name;
+            match &found {
+                Condition::Ready => tracing::info!(backend, "backend is ready"),
+                _ => tracing::warn!(backend, reason = found.to_string().as_str(), "backend is not ready"),
+            }
+            let found_at = Instant::now();
+            if self.condition == Condition::Ready
+                && !found.may_hide_a_restart()
+                && found != Condition::Stopping
+            {
+                // It is left out only once another backend has passed a later probe. A healthy one does so
+                // within this wait, and the workers then see one change and not two.
+                self.board.probe_others(self.backend);
+                sleep(3 * SHORTEST_GAP).await;
+            }
+            self.board.amend(self.backend, |member| member.enter(found.clone(), found_at));
+            self.backend.vet_now.notify_one();
+            self.condition = found;
+        }
+        self.board.publish();
+    }
+}
+
+struct Prober<'a> {
+    backend: &'a Backend,
+    /// With the keys that it was opened with.
+    line: Option<(Line, Arc<Pki>)>,
+    /// A probe names the gateway's user, which works where anonymous calls are off. If the backend
+    /// rejects the front-proxy certificate, token users can still be served, so it tries without.
+    anonymous: bool,
+}
+
+impl Prober<'_> {
+    async fn ask(&mut self, config: &Config, pki: &Arc<Pki>) -> Result<Response<Bytes>, DialError> {
+        let answer = self.ask_once(config, pki).await?;
+        if !matches!(answer.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
+            return Ok(answer);
+        }
+        (self.line, self.anonymous) = (None, !self.anonymous);
+        self.ask_once(config, pki).await
+    }
+
+    /// The line is put back only after a whole answer, so a timeout drops it.
+    async fn ask_once(&mut self, config: &Config, pki: &Arc<Pki>) -> Result<Response<Bytes>, DialError> {
+        let request = || {
+            // Without the etcd check, a lost etcd fails `etcd-readiness` in 2 s; with it, in 4.
+            let mut request =
+                Line::request(self.backend, Method::GET, Uri::from_static("/readyz?exclude=etcd"));
+            request.headers_mut().insert(PROBE_HEADER, 1.into());
+            let dialect = Dialect::new(&config.identity, None, StripList::default());
+            if self.anonymous { request } else { dialect.assert(&User::gateway(), request).into_request() }
+        };
+        if let Some((mut line, keys)) = self.line.take()
+            && keys.backend_fingerprint == pki.backend_fingerprint
+            && let Ok(answer) = line.call(request(), "").await
+        {
+            self.line = Some((line, keys));
+            return Ok(answer);
+        }
+        let tls = if self.anonymous { &pki.plain } else { &pki.front_proxy };
+        let mut line = Line::open(self.backend, tls.http1.clone(), config.timeouts.dial).await?;
+        let answer = line.call(request(), "").await?;
+        self.line = Some((line, pki.clone()));
+        // Another process may be at the end of a new connection.
+        self.backend.vet_now.notify_one();
+        Ok(answer)
+    }
+
+    /// With default flags a stopping apiserver never fails a probe: it just closes its connections.
+    async fn alarm(&mut self) {
+        let Some((line, _)) = &mut self.line else { return self.backend.probe_now.notified().await };
+        tokio::select! {
+            () = line.closed() => self.line = None,
+            () = self.backend.probe_now.notified() => {}
+        }
+    }
+}
+
+/// A gateway has the same certificate as an apiserver, and would pass a probe on. With this it says 508.
+pub const PROBE_HEADER: HeaderName = HeaderName::from_static("evenkeel-probe");
+
+/// Probes come faster while a backend is out, so that it is back soon after it is ready.
+const WHILE_OUT: Duration = Duration::from_millis(250);
+/// Bounds the probes that a stream of GOAWAYs or errors can cause.
+const SHORTEST_GAP: Duration = Duration::from_millis(50);
+/// A KMS plugin takes 3 s to fail its check, and each etcd 2 s.
+const MAX_WAIT: Duration = Duration::from_secs(15);

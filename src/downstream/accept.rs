@@ -1,0 +1,100 @@
+//! A client connection, from accept to the end of the TLS handshake.
+
+use std::io::{self, ErrorKind};
+use std::rc::Rc;
+
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
+use tokio::task::spawn_local;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+
+use super::client::Client;
+use super::handshakes::Turns;
+use super::socket::ClientSocket;
+use super::{http1, http2, proxy_protocol};
+use crate::io::ReadAhead;
+use crate::process::Arrival;
+use crate::proxy::Proxy;
+use crate::tls;
+
+pub type ClientStream = TlsStream<ReadAhead<ClientSocket>>;
+
+/// The connection goes on in a new task, which has room for only the protocol that it speaks.
+pub async fn serve_connection(
+    proxy: Rc<Proxy>,
+    turns: Turns,
+    Arrival { socket, mut address, presence, seat }: Arrival,
+) {
+    let Ok((mut socket, local)) = ClientSocket::new(socket, seat) else { return };
+    let roster = proxy.roster();
+    let handshake = async {
+        // From anyone else, a header is not TLS, and the handshake fails.
+        if roster.config.proxy_protocol_from.iter().any(|range| range.contains(&address.ip().to_canonical()))
+        {
+            address = proxy_protocol::read_header(&mut socket).await?.unwrap_or(address);
+        }
+        socket.readable().await?;
+        turns.wait().await;
+        let mut socket = ReadAhead::new(socket);
+        if socket.peek().await?.first().is_some_and(u8::is_ascii_uppercase) {
+            return Err(turn_away_plain_text(&mut socket).await);
+        }
+        TlsAcceptor::from(roster.pki.serving.for_address(local.ip())).accept(socket).await
+    };
+    let stream = match timeout(roster.config.timeouts.handshake, handshake)
+        .await
+        .unwrap_or_else(|elapsed| Err(elapsed.into()))
+    {
+        Ok(stream) => stream,
+        Err(error) => {
+            proxy.shared.metrics.tls_failures.with_label_values(&["client", cause(&error)]).inc();
+            let reason = tls_error(&error).map_or_else(|| error.to_string(), tls::explain);
+            return tracing::debug!(client = %address, reason = reason.as_str(), "TLS handshake failed");
+        }
+    };
+    let mut stream = Box::new(stream);
+    let is_http2 = match stream.get_ref().1.alpn_protocol() {
+        Some(protocol) => protocol == b"h2",
+        // A client that names no protocol nearly always speaks HTTP/1.1, but may open with HTTP/2's preface.
+        None => match timeout(roster.config.timeouts.idle, stream.fill_buf()).await {
+            Ok(Ok(first)) => first.starts_with(b"PRI "),
+            _ => return,
+        },
+    };
+    let client =
+        Client::new(&proxy.shared, presence, [address, local], stream.get_ref().1.peer_certificates());
+    match is_http2 {
+        true => spawn_local(http2::serve(proxy, client, stream)),
+        false => spawn_local(http1::serve(proxy, client, stream)),
+    };
+}
+
+/// A TLS handshake begins with the byte 22, and an HTTP request with a capital letter. The words are Go's,
+/// because people search for them.
+async fn turn_away_plain_text(socket: &mut ReadAhead<ClientSocket>) -> io::Error {
+    const ANSWER: &[u8] =
+        b"HTTP/1.0 400 Bad Request\r\n\r\nClient sent an HTTP request to an HTTPS server.\n";
+    // A client that has gone needs no answer.
+    let _ = socket.write_all(ANSWER).await;
+    io::Error::other(rustls::Error::from(rustls::InvalidMessage::InvalidContentType))
+}
+
+fn tls_error(error: &io::Error) -> Option<&rustls::Error> {
+    error.get_ref()?.downcast_ref()
+}
+
+/// The metric label.
+fn cause(error: &io::Error) -> &'static str {
+    match (error.kind(), tls_error(error)) {
+        (ErrorKind::TimedOut, _) => "timeout",
+        (_, Some(rustls::Error::AlertReceived(_))) => "alert",
+        (_, Some(rustls::Error::InvalidCertificate(_))) => "proof_of_key",
+        (_, Some(rustls::Error::PeerIncompatible(_) | rustls::Error::NoApplicationProtocol)) => {
+            "incompatible"
+        }
+        (_, Some(_)) => "malformed",
+        (ErrorKind::InvalidData, None) => "proxy_header",
+        (_, None) => "closed",
+    }
+}

@@ -1,0 +1,144 @@
+//! Counts the HTTP/2 frames that cost the gateway work and ask it for nothing.
+//!
+//! h2 bounds the memory that such frames can take, but would go on answering them for ever, in time that
+//! belongs to the worker's other clients.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use crate::io::{FrameHeader, Frames};
+use crate::limits::Allowance;
+
+/// Once the allowance is spent it rings the alarm, and reads no more.
+pub struct FloodGuard<T> {
+    io: T,
+    scanner: Scanner,
+    allowance: Allowance,
+    alarm: Option<Rc<Notify>>,
+}
+
+struct Scanner {
+    frames: Frames,
+    /// Bytes sent to the client that no window update has answered yet.
+    unanswered: usize,
+}
+
+impl<T> FloodGuard<T> {
+    pub fn new(io: T, alarm: Rc<Notify>) -> Self {
+        let allowance = Allowance::new(BURST, PER_SECOND, Instant::now());
+        Self { io, scanner: Scanner::new(), allowance, alarm: Some(alarm) }
+    }
+}
+
+impl Scanner {
+    fn new() -> Self {
+        Self { frames: Frames::of_a_client(), unanswered: 0 }
+    }
+
+    fn sent(&mut self, length: usize) -> usize {
+        self.unanswered = (self.unanswered + length).min(MOST_UNANSWERED);
+        length
+    }
+
+    fn count_idle(&mut self, mut bytes: &[u8]) -> usize {
+        let mut idle = 0;
+        while !bytes.is_empty() {
+            let (taken, header) = self.frames.take(bytes);
+            bytes = &bytes[taken..];
+            idle += usize::from(header.is_some_and(|header| self.is_idle(header)));
+        }
+        idle
+    }
+
+    fn is_idle(&mut self, header: FrameHeader) -> bool {
+        match header.kind {
+            FrameHeader::DATA => header.length == 0 && header.flags & END_STREAM == 0,
+            FrameHeader::HEADERS | FrameHeader::CONTINUATION => false,
+            FrameHeader::WINDOW_UPDATE => {
+                self.unanswered.checked_sub(BYTES_PER_UPDATE).map(|left| self.unanswered = left).is_none()
+            }
+            _ => true,
+        }
+    }
+}
+
+impl<T: AsyncRead + Unpin> AsyncRead for FloodGuard<T> {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let (Self { io, scanner, allowance, alarm }, before) = (self.get_mut(), into.filled().len());
+        if alarm.is_none() {
+            return Poll::Pending;
+        }
+        ready!(Pin::new(io).poll_read(cx, into))?;
+        let idle_frames = scanner.count_idle(&into.filled()[before..]);
+        if idle_frames > 0 {
+            let now = Instant::now();
+            if !(0..idle_frames).all(|_| allowance.take(now)) {
+                alarm.take().inspect(|alarm| alarm.notify_one());
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<T: AsyncWrite + Unpin> AsyncWrite for FloodGuard<T> {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write(cx, bytes).map_ok(|length| self.scanner.sent(length))
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write_vectored(cx, slices).map_ok(|length| self.scanner.sent(length))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.io.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_shutdown(cx)
+    }
+}
+
+const END_STREAM: u8 = 1;
+
+/// Even a client that answers each small frame with two updates stays within this.
+const BYTES_PER_UPDATE: usize = 32;
+const MOST_UNANSWERED: usize = 4 << 20;
+/// Go sends a ping with a reset, so this lets a client cancel 10,000 requests at once.
+const BURST: u32 = 20_000;
+const PER_SECOND: u32 = 2_000;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::io::frame;
+
+    #[test]
+    fn frames_are_counted_alike_however_they_are_split() {
+        let (data, ping) = (FrameHeader::DATA, frame(6, 0, 0, &[0; 8]));
+        let useful = [
+            frame(FrameHeader::HEADERS, 4, 1, b"abc"),
+            frame(data, 0, 1, &ping),
+            frame(data, END_STREAM, 1, b""),
+        ];
+        let idle = [frame(4, 0, 0, b""), ping, frame(data, 0, 1, b""), frame(3, 0, 1, &[0; 4])];
+        let bytes = [vec![0; 24], useful.concat(), idle.concat()].concat();
+        for step in 1..=bytes.len() {
+            let mut scanner = Scanner::new();
+            assert_eq!(bytes.chunks(step).map(|piece| scanner.count_idle(piece)).sum::<usize>(), 4, "{step}");
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! Tells Go's HTTP/2 client from the others, by the settings with which it opens a connection.
+//!
+//! Go takes a GOAWAY without an error. Some other clients fail the requests and watches that they have open, as
+//! the JDK's does. A user agent cannot tell them apart, because every controller sets its own.
+
+/// Gathers the first bytes of a connection: the preface, and the SETTINGS frame that has to follow it.
+#[derive(Default)]
+pub struct Opening(Vec<u8>);
+
+impl Opening {
+    /// Takes the next bytes from the client. Returns whether it is Go's, once that is known.
+    pub fn read(&mut self, bytes: &[u8]) -> Option<bool> {
+        self.0.extend_from_slice(&bytes[..bytes.len().min(MAX_OPENING - self.0.len())]);
+        let (&[a, b, c, ..], rest) = self.0.get(PREFACE..)?.split_first_chunk::<FRAME_HEADER>()?;
+        match rest.get(..u32::from_be_bytes([0, a, b, c]) as usize) {
+            Some(settings) => Some(settings.as_chunks().0.contains(&GO_STREAM_WINDOW)),
+            None => (self.0.len() == MAX_OPENING).then_some(false),
+        }
+    }
+}
+
+const PREFACE: usize = 24;
+const FRAME_HEADER: usize = 9;
+/// Go sends five settings at most, of six bytes each.
+const MAX_OPENING: usize = PREFACE + FRAME_HEADER + 16 * 6;
+/// `SETTINGS_INITIAL_WINDOW_SIZE` of 4 MiB, which client-go does not let its users change.
+const GO_STREAM_WINDOW: [u8; 6] = [0, 4, 0, 0x40, 0, 0];
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::io::frame;
+
+    #[test]
+    fn only_the_stream_window_of_go_counts_however_the_bytes_are_split() {
+        let setting = |id: u16, value: u32| [&id.to_be_bytes()[..], &value.to_be_bytes()].concat();
+        for (settings, expected) in [
+            ([setting(2, 0), setting(4, 4 << 20), setting(6, 10 << 20)].concat(), true),
+            ([setting(2, 0), setting(4, 16 << 20)].concat(), false),
+            (setting(6, 4 << 20), false),
+            (Vec::new(), false),
+            (setting(4, 4 << 20).repeat(100), false),
+        ] {
+            let bytes = [vec![0; PREFACE], frame(4, 0, 0, &settings), frame(8, 0, 0, &[0; 4])].concat();
+            for step in 1..=bytes.len() {
+                let mut opening = Opening::default();
+                assert_eq!(
+                    bytes.chunks(step).find_map(|piece| opening.read(piece)),
+                    Some(expected),
+                    "{step}"
+                );
+            }
+        }
+    }
+}

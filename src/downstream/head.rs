@@ -1,0 +1,209 @@
+//! A request's method, target and headers, made fit to send on.
+
+use std::rc::{Rc, Weak};
+
+use http::uri::{Authority, PathAndQuery, Scheme};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, Version, header, request};
+
+use super::client::Client;
+use super::refusal::Refusal;
+use crate::kube::query::has_valid_escapes;
+use crate::kube::request_info::{ApiCall, Kind};
+use crate::kube::responses::AUDIT_ID;
+use crate::limits::Reservation;
+
+/// The path and query are the client's, byte for byte. Identity headers are dealt with for each backend.
+#[derive(Debug)]
+pub struct Head {
+    method: Method,
+    pub uri: Uri,
+    pub headers: Rc<HeaderMap>,
+    _reservation: Reservation,
+}
+
+impl Head {
+    pub fn new(request: request::Parts, api: &ApiCall, client: &Client) -> Result<Self, Refusal> {
+        let request::Parts { method, uri, mut headers, version, .. } = request;
+        if method == Method::CONNECT {
+            return Err(Refusal::Connect);
+        }
+        // Counted as HTTP/2 counts, with 32 bytes for each line.
+        let fields = headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 32);
+        let size = fields.sum::<usize>() + uri.path_and_query().map_or(0, |target| target.as_str().len());
+        if size > MOST_HEADER_BYTES {
+            return Err(Refusal::HeadersTooLarge);
+        }
+        let mut reservation = Reservation::new(&client.header_quota);
+        if !reservation.grow(size + headers.len() * LINE_COST, usize::MAX) {
+            return Err(Refusal::TooMany("limits.headerBuffer"));
+        }
+        if !has_valid_escapes(uri.path()) {
+            return Err(Refusal::BadRequest("the path has a % that begins no escape"));
+        }
+        // Looking at each name once is cheaper than looking for each of those, which clients seldom send.
+        let is_odd = api.kind == Kind::Upgrade || headers.keys().any(needs_rewriting);
+        let uri = absolute(uri, is_odd.then(|| headers.remove(header::HOST)).flatten(), client)?;
+        if is_odd {
+            clean(&mut headers, api.kind);
+            if version == Version::HTTP_2 {
+                join_cookies(&mut headers);
+            }
+        }
+        if api.kind == Kind::Watch {
+            // Events cannot be told apart in a compressed stream, and a watch has no use for a body.
+            headers.remove(header::ACCEPT_ENCODING);
+            headers.remove(header::CONTENT_LENGTH);
+        }
+        if let Some(address) = &client.forwarded_for {
+            headers.insert(FORWARDED_FOR, address.clone());
+        }
+        Ok(Self { method, uri, headers: Rc::new(headers), _reservation: reservation })
+    }
+
+    /// For a head that is kept for long. As it came, it is made of slices of its connection's buffers, and
+    /// would keep kilobytes of those alive. A client's watches mostly have the same headers, and share them.
+    pub fn detach(&mut self, client: &Client) {
+        let mut parts = self.uri.clone().into_parts();
+        parts.authority = parts.authority.and_then(|authority| authority.as_str().parse().ok());
+        parts.path_and_query = parts.path_and_query.and_then(|target| target.as_str().parse().ok());
+        if let Ok(copy) = Uri::from_parts(parts) {
+            self.uri = copy;
+        }
+        let mut shared = client.watch_headers.borrow_mut();
+        shared.retain(|headers| headers.strong_count() > 0);
+        if let Some(same) = shared.iter().filter_map(Weak::upgrade).find(|headers| *headers == self.headers) {
+            self.headers = same;
+            return;
+        }
+        let copy =
+            |value: &HeaderValue| HeaderValue::from_bytes(value.as_bytes()).unwrap_or_else(|_| value.clone());
+        self.headers =
+            Rc::new(self.headers.iter().map(|(name, value)| (name.clone(), copy(value))).collect());
+        shared.truncate(MOST_SHARED - 1);
+        shared.insert(0, Rc::downgrade(&self.headers));
+    }
+
+    /// The copy shares the headers, and is not charged for them again.
+    pub fn duplicate(&self, client: &Client) -> Self {
+        Self {
+            method: self.method.clone(),
+            uri: self.uri.clone(),
+            headers: self.headers.clone(),
+            _reservation: Reservation::new(&client.header_quota),
+        }
+    }
+
+    pub fn request(&self) -> Request<()> {
+        let mut request = Request::new(());
+        *request.method_mut() = self.method.clone();
+        *request.uri_mut() = self.uri.clone();
+        *request.headers_mut() = HeaderMap::clone(&self.headers);
+        request
+    }
+
+    /// The same caller's GET of another path and query. `None` if that has grown too long for a URI.
+    pub fn get(&self, target: &str) -> Option<Request<()>> {
+        let mut uri = self.uri.clone().into_parts();
+        uri.path_and_query = Some(target.parse().ok()?);
+        let mut request = self.request();
+        (*request.method_mut(), *request.uri_mut()) = (Method::GET, Uri::from_parts(uri).ok()?);
+        request.headers_mut().remove(header::CONTENT_LENGTH);
+        Some(request)
+    }
+
+    /// As `get`, for a call whose answer is for the gateway.
+    pub fn errand(&self, target: &str, accept: &'static str) -> Option<Request<()>> {
+        let mut request = self.get(target)?;
+        let headers = request.headers_mut();
+        for name in [header::ACCEPT_ENCODING, header::IF_NONE_MATCH, AUDIT_ID] {
+            headers.remove(name);
+        }
+        headers.insert(header::ACCEPT, HeaderValue::from_static(accept));
+        Some(request)
+    }
+}
+
+fn needs_rewriting(name: &HeaderName) -> bool {
+    HOP_BY_HOP.contains(name) || DROPPED.contains(name) || name == header::HOST || name == header::COOKIE
+}
+
+/// HTTP/2 lets a client split its cookies over several fields. The backend's connection may be HTTP/1.1, where
+/// they have to be one line (RFC 9113, 8.2.3).
+fn join_cookies(headers: &mut HeaderMap) {
+    let crumbs: Vec<_> = headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if crumbs.len() > 1
+        && let Ok(line) = HeaderValue::from_bytes(&crumbs.join(&b"; "[..]))
+    {
+        headers.insert(header::COOKIE, line);
+    }
+}
+
+fn clean(headers: &mut HeaderMap, kind: Kind) {
+    let upgrades: Vec<_> = headers.get_all(header::UPGRADE).iter().cloned().collect();
+    let wants_trailers =
+        headers.get(header::TE).is_some_and(|te| te.as_bytes().eq_ignore_ascii_case(b"trailers"));
+    remove_hop_by_hop(headers);
+    DROPPED.iter().for_each(|name| drop(headers.remove(name)));
+    if wants_trailers {
+        headers.insert(header::TE, HeaderValue::from_static("trailers"));
+    }
+    if kind == Kind::Upgrade {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
+        headers.extend(upgrades.into_iter().map(|protocol| (header::UPGRADE, protocol)));
+    }
+}
+
+/// Removes what concerns only one HTTP/1.1 connection, and whatever `Connection` names.
+pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    let lines = headers.get_all(header::CONNECTION).iter();
+    let named = lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b','));
+    let named: Vec<_> = named.filter_map(|name| HeaderName::from_bytes(name.trim_ascii()).ok()).collect();
+    // An apiserver pays no heed to such a list, so it must not be able to change who is calling.
+    let is_identity = |name: &HeaderName| {
+        name == header::AUTHORIZATION
+            || name == header::SEC_WEBSOCKET_PROTOCOL
+            || name.as_str().starts_with("impersonate-")
+    };
+    if headers.contains_key(header::TRANSFER_ENCODING) {
+        headers.remove(header::CONTENT_LENGTH);
+    }
+    for name in named.iter().filter(|name| !is_identity(name)).chain(&HOP_BY_HOP) {
+        headers.remove(name);
+    }
+}
+
+/// The client's authority is kept, because the apiserver writes it into redirects and proxied pages.
+fn absolute(uri: Uri, host: Option<HeaderValue>, client: &Client) -> Result<Uri, Refusal> {
+    let mut parts = uri.into_parts();
+    parts.scheme = Some(Scheme::HTTPS);
+    parts.path_and_query.get_or_insert(PathAndQuery::from_static("/"));
+    parts.authority = match (parts.authority, host.filter(|host| !host.is_empty())) {
+        (Some(authority), _) => Some(authority),
+        (None, Some(host)) => Authority::try_from(host.as_bytes()).ok(),
+        (None, None) => client.default_authority(),
+    };
+    Uri::from_parts(parts).map_err(|_| Refusal::BadRequest("the Host header is not a host and port"))
+}
+
+const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+
+/// The client's side of the gateway has answered the first already. The audit log believes the other two
+/// from anyone.
+static DROPPED: [HeaderName; 3] = [header::EXPECT, FORWARDED_FOR, HeaderName::from_static("x-real-ip")];
+
+static HOP_BY_HOP: [HeaderName; 6] = [
+    header::CONNECTION,
+    HeaderName::from_static("keep-alive"),
+    HeaderName::from_static("proxy-connection"),
+    header::TE,
+    header::TRANSFER_ENCODING,
+    header::UPGRADE,
+];
+
+/// h2's Huffman coding can make a byte 28 bits long. At 3.5 times this, a request is still within the
+/// 1 MiB beyond which an apiserver closes a connection that other clients share.
+pub const MOST_HEADER_BYTES: usize = 256 * 1024;
+/// What a line takes in the two copies of a head, although HPACK can send it in one byte.
+const LINE_COST: usize = 192;
+/// Sets of headers that a client's watches are compared with.
+const MOST_SHARED: usize = 4;

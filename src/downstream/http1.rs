@@ -1,0 +1,73 @@
+//! Serves a client that speaks HTTP/1.1.
+
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::Duration;
+
+use http::{HeaderValue, Request, Response, StatusCode, header};
+use hyper::body::Incoming;
+use hyper::server::conn::http1::Builder;
+use hyper::service::service_fn;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::sync::oneshot;
+
+use super::accept::ClientStream;
+use super::client::Client;
+use super::head::MOST_HEADER_BYTES;
+use super::reply::Reply;
+use crate::io::{Broken, PipeBody, Source};
+use crate::proxy::Proxy;
+
+pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStream>) {
+    let mut builder = Builder::new();
+    builder
+        .timer(TokioTimer::new())
+        // hyper starts this timer as soon as it waits for a request, so it is the idle timeout too.
+        .header_read_timeout(proxy.roster().config.timeouts.idle)
+        .max_buf_size(MOST_HEADER_BYTES)
+        .max_header_size(MOST_HEADER_BYTES)
+        .max_headers(MOST_HEADERS)
+        .title_case_headers(true);
+    let service = service_fn(|request| answer(&proxy, &client, request));
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
+    // Closing an idle connection races the client's next request, so a busy client is given time to be
+    // told in a response.
+    let drained = async {
+        proxy.until_draining().await;
+        tokio::time::sleep(TIME_TO_BE_TOLD).await;
+    };
+    let outcome = tokio::select! {
+        outcome = connection.as_mut() => outcome,
+        () = drained => {
+            connection.as_mut().graceful_shutdown();
+            connection.await
+        }
+    };
+    if let Err(error) = outcome {
+        tracing::debug!(client = %client.address, reason = error.to_string().as_str(), "connection failed");
+    }
+}
+
+async fn answer(
+    proxy: &Rc<Proxy>,
+    client: &Rc<Client>,
+    mut request: Request<Incoming>,
+) -> Result<Response<PipeBody>, Broken> {
+    let (sender, response) = oneshot::channel();
+    let upgrade = request.extensions_mut().remove::<OnUpgrade>();
+    proxy.serve(client, request.map(Source::Http1), Reply::Http1(sender, upgrade));
+    let mut response = response.await.map_err(|_| Broken)?;
+    // This is HTTP/1.1's GOAWAY.
+    if let Some(reason) =
+        client.presence.retirement().filter(|_| response.status() != StatusCode::SWITCHING_PROTOCOLS)
+    {
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        proxy.shared.metrics.goaways.with_label_values(&[reason.as_str()]).inc();
+    }
+    Ok(response)
+}
+
+/// kubectl sends one line for each `--as-group`.
+const MOST_HEADERS: usize = 4096;
+const TIME_TO_BE_TOLD: Duration = Duration::from_secs(2);

@@ -1,0 +1,135 @@
+//! Serves a client that speaks HTTP/2.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use h2::server::{Builder, SendResponse};
+use h2::{Reason, RecvStream};
+use http::{Request, Response, StatusCode, header};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::io::InspectReader;
+
+use super::accept::ClientStream;
+use super::client::Client;
+use super::flood::FloodGuard;
+use super::go_client::Opening;
+use super::head::MOST_HEADER_BYTES;
+use super::registry::Retirement;
+use super::reply::Reply;
+use crate::config::Config;
+use crate::io::{Buffer, Cork, Frames, Helping, Helpings, Portion, Source};
+use crate::proxy::Proxy;
+
+pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStream>) {
+    let config = proxy.roster().config.clone();
+    let flooded = Rc::new(Notify::new());
+    let (cork, stream) = Cork::new(stream, Helpings::new(Frames::of_a_client(), HELPING));
+    let stream = FloodGuard::new(InspectReader::new(stream, recognise_go(&client)), flooded.clone());
+    let preface = Box::pin(timeout(config.timeouts.handshake, settings(&config).handshake(stream)));
+    let Ok(Ok(mut connection)) = cork.drive(preface).await else { return };
+    let period = config.timeouts.idle / IDLE_CHECKS;
+    drop(config);
+
+    let (mut check, mut idle_checks) = (pin!(sleep(period)), 0);
+    let (mut retired, mut going_away) = (pin!(client.presence.retired()), false);
+    let mut flood = pin!(flooded.notified());
+    loop {
+        tokio::select! {
+            biased;
+            // Before anything else is written, so that a client hears of it ahead of the end of a watch.
+            reason = &mut retired, if !going_away => {
+                // h2 sends the two phases. Requests that are under way when the first arrives are served,
+                // and the connection closes only after its last stream.
+                connection.graceful_shutdown();
+                going_away = true;
+                proxy.shared.metrics.goaways.with_label_values(&[reason.as_str()]).inc();
+            }
+            () = &mut flood => {
+                proxy.shared.metrics.limit_hits.with_label_values(&["frames"]).inc();
+                connection.abrupt_shutdown(Reason::ENHANCE_YOUR_CALM);
+                let told = timeout(Duration::from_secs(1), poll_fn(|cx| connection.poll_closed(cx)));
+                return drop(cork.drive(Box::pin(told)).await);
+            }
+            accepted = poll_fn(|cx| cork.poll(cx, |cx| connection.poll_accept(cx))) => match accepted {
+                Some(Ok((request, reply))) => {
+                    idle_checks = 0;
+                    start(&proxy, &client, request, reply);
+                }
+                Some(Err(error)) => {
+                    return tracing::debug!(client = %client.address, reason = error.to_string().as_str(), "connection failed");
+                }
+                None => return,
+            },
+            () = &mut check => {
+                check.as_mut().reset(Instant::now() + period);
+                idle_checks = if connection.has_streams() { 0 } else { idle_checks + 1 };
+                if idle_checks > 2 * IDLE_CHECKS {
+                    // It has not even acknowledged the GOAWAY.
+                    return;
+                } else if idle_checks > IDLE_CHECKS {
+                    client.presence.retire(Retirement::Idle);
+                }
+            }
+        }
+    }
+}
+
+/// Looks at what the client sends until its settings are in, which is before its first request.
+fn recognise_go(client: &Client) -> impl FnMut(&[u8]) {
+    let mut opening = Some(Opening::default());
+    move |bytes| {
+        if let Some(is_go) = opening.as_mut().and_then(|opening| opening.read(bytes)) {
+            opening = None;
+            if !is_go {
+                client.presence.set_may_fail_on_goaway();
+            }
+        }
+    }
+}
+
+fn start(
+    proxy: &Rc<Proxy>,
+    client: &Rc<Client>,
+    request: Request<RecvStream>,
+    mut reply: SendResponse<Bytes>,
+) {
+    if request
+        .headers()
+        .get(header::EXPECT)
+        .is_some_and(|expect| expect.as_bytes().eq_ignore_ascii_case(b"100-continue"))
+    {
+        let mut go_on = Response::new(());
+        *go_on.status_mut() = StatusCode::CONTINUE;
+        // If the stream is gone, the request's own task finds that out.
+        let _ = reply.send_informational(go_on);
+    }
+    proxy.serve(client, request.map(Source::Http2), Reply::Http2(reply));
+}
+
+fn settings(config: &Config) -> Builder {
+    let streams = config.limits.streams_per_connection;
+    let mut builder = Builder::new();
+    builder
+        .max_concurrent_streams(streams)
+        // A controller that stops cancels all its requests in one burst.
+        .max_pending_accept_reset_streams(2 * streams as usize)
+        .initial_window_size(UPLOAD_WINDOW)
+        .initial_connection_window_size(CONNECTION_UPLOAD_WINDOW)
+        .max_header_list_size(MOST_HEADER_BYTES as u32)
+        .max_send_buffer_size(SEND_BUFFER);
+    builder
+}
+
+/// There are thousands of clients, and each would keep room for as many requests as it ever sent at once.
+const HELPING: Helping = Helping { bytes: Buffer::SIZE, portion: Portion::Request };
+/// As in the apiserver.
+const UPLOAD_WINDOW: u32 = 256 * 1024;
+/// It takes 32 stalled uploads to hold up a client's others.
+const CONNECTION_UPLOAD_WINDOW: u32 = 32 * UPLOAD_WINDOW;
+/// For each stream, beyond what the socket has taken.
+const SEND_BUFFER: usize = 64 * 1024;
+const IDLE_CHECKS: u32 = 4;

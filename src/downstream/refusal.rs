@@ -1,0 +1,107 @@
+//! Every answer that the gateway gives in a backend's place.
+
+use bytes::Bytes;
+use http::{HeaderValue, Response, StatusCode, header};
+
+use crate::kube::request_info::{ApiCall, Kind};
+use crate::kube::status::Status;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// The client's certificate is bad and it has no token. Never used for a fault of the gateway's,
+    /// because a 401 makes a client drop its credentials.
+    Unauthorized,
+    BadRequest(&'static str),
+    Connect,
+    HeadersTooLarge,
+    /// No backend ran the request, for this reason.
+    Unavailable(String),
+    /// The backend failed with the request in its hands.
+    Lost,
+    Draining,
+    /// By the rule of this name.
+    Denied(String),
+    /// By the rule of this name, for about this long.
+    Limited(String, std::time::Duration),
+    /// Another gateway, or this one, has probed it as a backend.
+    NotAnApiserver,
+    /// With the setting whose limit has been reached.
+    TooMany(&'static str),
+}
+
+impl Refusal {
+    /// client-go retries any verb that gets a `Retry-After`, so a write gets one only if it never ran.
+    pub fn response(&self, call: &ApiCall) -> Response<Bytes> {
+        // A reflector relists after a 5xx, and only watches again after a 429.
+        let busy = if call.kind == Kind::Watch {
+            StatusCode::TOO_MANY_REQUESTS
+        } else {
+            StatusCode::SERVICE_UNAVAILABLE
+        };
+        let (code, message, retry) = match self {
+            Self::Unauthorized => (StatusCode::UNAUTHORIZED, "Unauthorized".into(), false),
+            Self::BadRequest(why) => (StatusCode::BAD_REQUEST, format!("evenkeel: {why}"), false),
+            Self::Connect => {
+                (StatusCode::METHOD_NOT_ALLOWED, "evenkeel: CONNECT is not served".into(), false)
+            }
+            Self::HeadersTooLarge => (
+                StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+                "evenkeel: the headers are over 256 KiB".into(),
+                false,
+            ),
+            Self::Denied(rule) => {
+                (StatusCode::FORBIDDEN, format!("evenkeel: denied by the rule {rule}"), false)
+            }
+            Self::Limited(rule, _) => {
+                (StatusCode::TOO_MANY_REQUESTS, format!("evenkeel: limited by the rule {rule}"), true)
+            }
+            Self::NotAnApiserver => {
+                (StatusCode::LOOP_DETECTED, "evenkeel: a gateway cannot be a backend".into(), false)
+            }
+            Self::Unavailable(why) => {
+                (busy, format!("evenkeel: no apiserver can take the request: {why}"), true)
+            }
+            Self::Draining => (busy, "evenkeel: this gateway is shutting down".into(), true),
+            Self::TooMany(limit) => (
+                StatusCode::TOO_MANY_REQUESTS,
+                format!("evenkeel: too many requests are open ({limit})"),
+                true,
+            ),
+            Self::Lost if call.is_read() => {
+                (busy, "evenkeel: the apiserver failed before it answered".into(), true)
+            }
+            Self::Lost => (
+                busy,
+                "evenkeel: the apiserver failed before it answered; the request may have been carried out"
+                    .into(),
+                false,
+            ),
+        };
+        let wait = if let Self::Limited(_, wait) = self { wait.as_secs_f64().ceil() as u32 } else { 1 };
+        let retry_after = retry.then_some(wait.max(1));
+        let body = Status::new(code, message).to_json(retry_after) + "\n";
+        let mut response = Response::new(Bytes::from(body));
+        *response.status_mut() = code;
+        let length = response.body().len();
+        let headers = response.headers_mut();
+        headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache, private"));
+        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        headers.insert(header::CONTENT_LENGTH, length.into());
+        headers.extend(retry_after.map(|seconds| (header::RETRY_AFTER, seconds.into())));
+        response
+    }
+
+    /// The metric label.
+    pub fn as_str(&self) -> &'static str {
+        match self {
+            Self::Unauthorized => "unauthorized",
+            Self::BadRequest(_) | Self::Connect | Self::HeadersTooLarge => "bad_request",
+            Self::Unavailable(_) => "unavailable",
+            Self::Lost => "lost",
+            Self::Draining => "draining",
+            Self::Denied(_) | Self::Limited(..) => "rule",
+            Self::NotAnApiserver => "loop",
+            Self::TooMany(_) => "too_many",
+        }
+    }
+}

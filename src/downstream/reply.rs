@@ -1,0 +1,129 @@
+//! The client's side of a request, up to the head of the response.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http::{Response, StatusCode, Version, response};
+use hyper::upgrade::OnUpgrade;
+use tokio::sync::oneshot;
+
+use super::refusal::Refusal;
+use crate::io::{Piece, PipeBody, Sink};
+use crate::kube::request_info::ApiCall;
+use crate::kube::responses::AUDIT_ID;
+use crate::proxy::{Call, Proxy};
+use crate::telemetry::{Record, SeriesCache};
+use crate::upstream::Target;
+
+/// Where a response goes.
+pub enum Reply {
+    Http2(h2::server::SendResponse<Bytes>),
+    Http1(oneshot::Sender<Response<PipeBody>>, Option<OnUpgrade>),
+}
+
+/// A reply, with the record that has to be kept of it.
+pub struct Responder {
+    reply: Reply,
+    record: Record,
+    /// The response to a HEAD has no body, whatever its headers say.
+    head_only: bool,
+}
+
+/// Why a request goes no further.
+pub enum Stop {
+    Abandoned,
+    Refused(Refusal),
+}
+
+impl Responder {
+    pub fn new(reply: Reply, record: Record, head_only: bool) -> Self {
+        Self { reply, record, head_only }
+    }
+
+    /// Gives `work` up if the client leaves first. It comes pinned, or the task would hold room for two.
+    pub fn unless_gone<T>(
+        &mut self,
+        mut work: Pin<&mut impl Future<Output = Result<T, Refusal>>>,
+    ) -> impl Future<Output = Result<T, Stop>> {
+        poll_fn(move |cx| match self.poll_gone(cx) {
+            Poll::Ready(()) => Poll::Ready(Err(Stop::Abandoned)),
+            Poll::Pending => work.as_mut().poll(cx).map_err(Stop::Refused),
+        })
+    }
+
+    pub fn stop(mut self, proxy: &Proxy, call: &Call, stop: Stop) {
+        proxy.attribute(call, None);
+        match stop {
+            Stop::Refused(refusal) => self.refuse(proxy, &call.api, &refusal),
+            Stop::Abandoned => {
+                // The code that nginx made usual for this.
+                let code = StatusCode::from_u16(499).unwrap_or(StatusCode::BAD_REQUEST);
+                self.record.answered(&proxy.series, &call.api, code);
+            }
+        }
+    }
+
+    pub fn refuse(self, proxy: &Proxy, call: &ApiCall, refusal: &Refusal) {
+        proxy.shared.metrics.refusals.with_label_values(&[refusal.as_str()]).inc();
+        let (head, body) = refusal.response(call).into_parts();
+        if let (Some(mut sink), mut record) = self.send_head(&proxy.series, call, head, false) {
+            record.sent(body.len() as u64);
+            // A client that has gone needs no answer.
+            let _ = sink.send(Piece::Last(body));
+        }
+    }
+
+    pub fn take_upgrade(&mut self) -> Option<OnUpgrade> {
+        match &mut self.reply {
+            Reply::Http1(_, upgrade) => upgrade.take(),
+            Reply::Http2(_) => None,
+        }
+    }
+
+    /// Sends the head of a backend's answer. There is no sink if it has no body or the client has gone.
+    pub fn begin(
+        self,
+        proxy: &Proxy,
+        call: &Call,
+        from: &Target,
+        head: response::Parts,
+        without_body: bool,
+    ) -> (Option<Sink>, Record) {
+        proxy.attribute(call, Some(&head));
+        self.send_head(&from.series, &call.api, head, without_body)
+    }
+
+    fn send_head(
+        mut self,
+        series: &SeriesCache,
+        call: &ApiCall,
+        mut head: response::Parts,
+        without_body: bool,
+    ) -> (Option<Sink>, Record) {
+        self.record.answered(series, call, head.status);
+        let without_body = without_body || self.head_only;
+        head.version = Version::HTTP_11;
+        let sink = match self.reply {
+            Reply::Http2(mut stream) => {
+                // No two are alike. In HPACK's table they would only be searched through and crowd others out.
+                head.headers.get_mut(AUDIT_ID).into_iter().for_each(|id| id.set_sensitive(true));
+                let stream = stream.send_response(Response::from_parts(head, ()), without_body);
+                stream.ok().filter(|_| !without_body).map(Sink::http2)
+            }
+            Reply::Http1(sender, _) => {
+                let (sink, body) = (!without_body).then(Sink::http1).unzip();
+                sender.send(Response::from_parts(head, body.unwrap_or_default())).ok().and(sink)
+            }
+        };
+        (sink, self.record)
+    }
+
+    fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        match &mut self.reply {
+            Reply::Http2(stream) => stream.poll_reset(cx).map(drop),
+            Reply::Http1(sender, _) => sender.poll_closed(cx),
+        }
+    }
+}

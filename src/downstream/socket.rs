@@ -1,0 +1,95 @@
+//! A client's TCP connection, which is closed gently.
+//!
+//! Closing a socket that has unread input sends a reset, and that can destroy the end of a response
+//! which the client has not read yet.
+
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::net::TcpStream;
+
+use crate::process::Seat;
+
+pub struct ClientSocket {
+    /// It is empty only while it is being dropped.
+    open: Option<(TcpStream, Seat)>,
+    has_written: bool,
+}
+
+impl ClientSocket {
+    /// With the address that the client dialled.
+    pub fn new(socket: std::net::TcpStream, seat: Seat) -> io::Result<(Self, SocketAddr)> {
+        let socket = TcpStream::from_std(socket)?;
+        socket.set_nodelay(true)?;
+        // Without it, the quiet watches of a node that has lost power would stay for up to an hour.
+        let keepalive =
+            TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
+        SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
+        let local = socket.local_addr()?;
+        Ok((Self { open: Some((socket, seat)), has_written: false }, local))
+    }
+
+    pub async fn readable(&mut self) -> io::Result<()> {
+        self.socket()?.readable().await
+    }
+
+    fn socket(&mut self) -> io::Result<Pin<&mut TcpStream>> {
+        self.open.as_mut().map(|(socket, _)| Pin::new(socket)).ok_or(io::ErrorKind::NotConnected.into())
+    }
+}
+
+impl Drop for ClientSocket {
+    fn drop(&mut self) {
+        let Some((mut socket, seat)) = self.open.take().filter(|_| self.has_written) else { return };
+        tokio::task::spawn_local(tokio::time::timeout(LINGER, async move {
+            let _ = socket.shutdown().await;
+            let _ = tokio::io::copy(&mut socket, &mut tokio::io::sink()).await;
+            drop(seat);
+        }));
+    }
+}
+
+impl AsyncRead for ClientSocket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.socket()?.poll_read(cx, buffer)
+    }
+}
+
+impl AsyncWrite for ClientSocket {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.has_written = true;
+        self.socket()?.poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.has_written = true;
+        self.socket()?.poll_write_vectored(cx, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.socket()?.poll_shutdown(cx)
+    }
+}
+
+const LINGER: Duration = Duration::from_secs(1);

@@ -1,0 +1,245 @@
+//! h2 flushes after every frame of 256 bytes or more, which costs a TLS record and a system call each. This
+//! gathers all that one poll of a connection writes, over all its streams, and sends it when that poll ends.
+
+use std::cell::RefCell;
+use std::io::{self, ErrorKind, IoSlice, Write};
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::Instant;
+
+use super::buffer::Buffer;
+use super::read_limiter::Helpings;
+
+/// What h2 is given. Its flushes do nothing, and it reads in helpings.
+pub struct Corked<T>(Rc<RefCell<Bottle<T>>>);
+
+/// The connection has to be polled through this, or what it writes is not sent.
+pub struct Cork<T>(Rc<RefCell<Bottle<T>>>);
+
+struct Bottle<T> {
+    io: T,
+    unsent: Buffer,
+    unflushed: bool,
+    /// Whether bytes have been read since `take_received` was last called.
+    received: bool,
+    helpings: Helpings,
+    /// Why writing has failed. h2 is told only when there is nothing more to read, because the peer's last
+    /// answers and its GOAWAY say which requests have run.
+    failure: Option<ErrorKind>,
+}
+
+impl<T: AsyncWrite + Unpin> Cork<T> {
+    pub fn new(io: T, helpings: Helpings) -> (Self, Corked<T>) {
+        let bottle = Rc::new(RefCell::new(Bottle {
+            io,
+            unsent: Buffer::default(),
+            unflushed: false,
+            received: false,
+            helpings,
+            failure: None,
+        }));
+        (Self(bottle.clone()), Corked(bottle))
+    }
+
+    /// Whoever gets `Ready` has to come back, as one who accepts requests does, or be done with the connection.
+    pub fn poll<R>(
+        &self,
+        cx: &mut Context<'_>,
+        connection: impl FnOnce(&mut Context<'_>) -> Poll<R>,
+    ) -> Poll<R> {
+        let outcome = connection(cx);
+        if outcome.is_pending() {
+            // If the socket is full, it wakes this task when it has room.
+            let _ = self.0.borrow_mut().poll_send(cx);
+        }
+        outcome
+    }
+
+    /// Whether the last poll left something unread.
+    pub fn is_behind(&self) -> bool {
+        self.0.borrow().helpings.is_paused()
+    }
+
+    /// Whether bytes have been read since the last call.
+    pub fn take_received(&self) -> bool {
+        std::mem::take(&mut self.0.borrow_mut().received)
+    }
+
+    pub async fn drive<F: Future + Unpin>(&self, mut connection: F) -> F::Output {
+        std::future::poll_fn(|cx| self.poll(cx, |cx| Pin::new(&mut connection).poll(cx))).await
+    }
+}
+
+impl<T: AsyncWrite + Unpin> Bottle<T> {
+    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if self.failure.is_none()
+            && let Err(error) = ready!(self.poll_write_all(cx))
+        {
+            self.failure = Some(error.kind());
+            cx.waker().wake_by_ref();
+        }
+        self.unsent.clear();
+        Poll::Ready(())
+    }
+
+    fn poll_write_all(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        while !self.unsent.is_empty() {
+            match ready!(Pin::new(&mut self.io).poll_write(cx, self.unsent.bytes()))? {
+                0 => return Poll::Ready(Err(ErrorKind::WriteZero.into())),
+                length => self.unsent.consume(length),
+            }
+            self.unflushed = true;
+        }
+        if self.unflushed {
+            ready!(Pin::new(&mut self.io).poll_flush(cx))?;
+            self.unflushed = false;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn check(&self) -> io::Result<()> {
+        self.failure.map_or(Ok(()), |kind| Err(kind.into()))
+    }
+}
+
+impl<T: AsyncBufRead + AsyncWrite + Unpin> AsyncRead for Corked<T> {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let bottle = &mut *self.0.borrow_mut();
+        let Poll::Ready(available) = Pin::new(&mut bottle.io).poll_fill_buf(cx)? else {
+            bottle.helpings.catch_up();
+            bottle.check()?;
+            return Poll::Pending;
+        };
+        if bottle.helpings.is_over() {
+            bottle.helpings.pause(Instant::now());
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        } else if bottle.helpings.is_paused() {
+            bottle.helpings.resume(Instant::now());
+        }
+        let taken = bottle.helpings.take(&available[..available.len().min(into.remaining())]);
+        into.put_slice(&available[..taken]);
+        bottle.received |= taken > 0;
+        Pin::new(&mut bottle.io).consume(taken);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<T: AsyncWrite + Unpin> AsyncWrite for Corked<T> {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let mut bottle = self.0.borrow_mut();
+        // While the socket is full, h2 keeps its frames, and can still drop those of a stream that is reset.
+        if bottle.unsent.is_full() || bottle.unflushed {
+            ready!(bottle.poll_send(cx));
+        }
+        Poll::Ready(Ok(bottle.unsent.fill(|mut room| room.write_vectored(slices).unwrap_or(0))))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let mut bottle = self.0.borrow_mut();
+        ready!(bottle.poll_send(cx));
+        bottle.check()?;
+        Pin::new(&mut bottle.io).poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, duplex};
+
+    use super::*;
+    use crate::io::batching::frames::{FrameHeader, Frames, frame};
+    use crate::io::batching::read_limiter::{Helping, Portion};
+
+    fn cork<T: AsyncRead + AsyncWrite + Unpin>(io: T) -> (Cork<BufReader<T>>, Corked<BufReader<T>>) {
+        let size = Helping { bytes: Buffer::SIZE, portion: Portion::Request };
+        Cork::new(BufReader::new(io), Helpings::new(Frames::of_a_server(), size))
+    }
+
+    #[tokio::test]
+    async fn what_a_poll_writes_leaves_together_when_it_ends() {
+        let (near, mut far) = duplex(1024);
+        let ((cork, mut corked), mut received) = (cork(near), [0; 16]);
+        let connection = async {
+            for frame in [b"one", b"two"] {
+                corked.write_all(frame).await.unwrap();
+                corked.flush().await.unwrap();
+            }
+            assert!(far.read(&mut received).now_or_never().is_none());
+            std::future::pending::<()>().await;
+        };
+        assert!(cork.drive(Box::pin(connection)).now_or_never().is_none());
+        assert_eq!(far.read(&mut received).now_or_never().unwrap().unwrap(), 6);
+    }
+
+    #[tokio::test]
+    async fn a_pause_between_helpings_ends_by_itself_and_shows_that_there_is_more() {
+        let (near, mut far) = duplex(1024);
+        far.write_all(&[1, 3].map(|id| frame(FrameHeader::HEADERS, 0, id, b"x")).concat()).await.unwrap();
+        let ((cork, mut corked), mut received) = (cork(near), [0; 20]);
+        let mut both = Box::pin(corked.read_exact(&mut received));
+        let mut polls = Vec::new();
+        let watched = std::future::poll_fn(|cx| {
+            let outcome = both.as_mut().poll(cx);
+            polls.push(cork.is_behind());
+            outcome
+        });
+        watched.await.unwrap();
+        assert_eq!(polls, [true, false]);
+    }
+
+    #[tokio::test]
+    async fn a_slow_reader_holds_the_writer_back_and_gets_everything_before_the_end() {
+        let (near, mut far) = duplex(1000);
+        let ((cork, mut corked), mut received) = (cork(near), Vec::new());
+        let sent: Vec<_> = (0..300_000u32).map(|n| (n % 251) as u8).collect();
+        let mut connection = Box::pin(async { corked.write_all(&sent).await.and(corked.shutdown().await) });
+        assert!(cork.drive(&mut connection).now_or_never().is_none());
+        tokio::try_join!(cork.drive(connection), far.read_to_end(&mut received)).unwrap();
+        assert!(received == sent);
+    }
+
+    #[tokio::test]
+    async fn all_that_a_peer_sent_before_it_left_is_read_although_writes_fail() {
+        let (near, mut far) = duplex(1 << 20);
+        far.write_all(&vec![7; 5 * Buffer::SIZE]).await.unwrap();
+        drop(far);
+        let ((cork, mut corked), mut received) = (cork(near), 0);
+        let connection = async {
+            while let length @ 1.. = corked.read(&mut [0; 16_384]).await.unwrap() {
+                received += length;
+                corked.write_all(b"window update").await.unwrap();
+            }
+        };
+        cork.drive(Box::pin(connection)).await;
+        assert_eq!(received, 5 * Buffer::SIZE);
+    }
+
+    #[tokio::test]
+    async fn a_write_that_fails_after_its_poll_ends_a_connection_that_only_reads() {
+        let ((silent, _peer), (broken, _)) = (duplex(16), duplex(16));
+        let (cork, mut corked) = cork(tokio::io::join(silent, broken));
+        let connection = async { corked.write_all(b"frame").await.map(drop).and(corked.read_u8().await) };
+        assert_eq!(cork.drive(Box::pin(connection)).await.unwrap_err().kind(), ErrorKind::BrokenPipe);
+    }
+}

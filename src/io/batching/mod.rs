@@ -1,0 +1,19 @@
+//! Fewer system calls and TLS records for the same bytes, with no timer and no buffer on an idle connection.
+//!
+//! ```text
+//! h2 ─ Corked ─ rustls ─ ReadAhead ─ the socket
+//! ```
+
+mod buffer;
+mod cork;
+mod frames;
+mod read_ahead;
+mod read_limiter;
+
+pub use self::buffer::Buffer;
+pub use self::cork::{Cork, Corked};
+#[cfg(test)]
+pub use self::frames::frame;
+pub use self::frames::{FrameHeader, Frames};
+pub use self::read_ahead::ReadAhead;
+pub use self::read_limiter::{BUSY_ROUND, Helping, Helpings, Portion};

@@ -1,0 +1,141 @@
+//! h2 would queue all that has arrived, and its queues never shrink. So it is fed in helpings, and hands
+//! each over before the next. What is passed on is then still in the processor's cache, too.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::frames::{FrameHeader, Frames};
+
+/// A worker that takes longer than this to come round again is busy. Many small helpings would then hold
+/// their connection up, which is worse than long queues.
+pub const BUSY_ROUND: Duration = Duration::from_millis(2);
+
+/// A helping ends at whichever of these comes first.
+#[derive(Clone, Copy, Debug)]
+pub struct Helping {
+    pub bytes: usize,
+    pub portion: Portion,
+}
+
+/// It does not apply while the worker is busy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Portion {
+    Unlimited,
+    /// Up to the end of a request's headers.
+    Request,
+    /// Runs of headers and data that each belong to one stream. The last ends with its first frame.
+    Runs(u8),
+}
+
+#[derive(Debug)]
+pub struct Helpings {
+    frames: Frames,
+    size: Helping,
+    left: Helping,
+    /// Of the current run. Zero at the start of a helping.
+    stream: u32,
+    paused_at: Option<Instant>,
+}
+
+impl Helpings {
+    pub fn new(frames: Frames, size: Helping) -> Self {
+        Self { frames, size, left: size, stream: 0, paused_at: None }
+    }
+
+    /// All that has arrived is read.
+    pub fn catch_up(&mut self) {
+        (self.left, self.stream, self.paused_at) = (self.size, 0, None);
+    }
+
+    /// There is more, which has to wait for the next helping.
+    pub fn pause(&mut self, now: Instant) {
+        (self.left, self.stream, self.paused_at) = (self.size, 0, Some(now));
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.paused_at.is_some()
+    }
+
+    pub fn resume(&mut self, now: Instant) {
+        if self.paused_at.take().is_some_and(|at| now - at > BUSY_ROUND) {
+            self.left.portion = Portion::Unlimited;
+        }
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.left.bytes == 0 || (self.left.portion == Portion::Runs(0) && self.frames.is_between_frames())
+    }
+
+    /// How many of these bytes belong to the current helping.
+    pub fn take(&mut self, bytes: &[u8]) -> usize {
+        let mut rest = bytes;
+        while !rest.is_empty() && !self.is_over() {
+            let (taken, header) = self.frames.take(rest);
+            (rest, self.left.bytes) = (&rest[taken..], self.left.bytes.saturating_sub(taken));
+            header.into_iter().for_each(|header| self.count(header));
+        }
+        bytes.len() - rest.len()
+    }
+
+    fn count(&mut self, FrameHeader { kind, stream, .. }: FrameHeader) {
+        match (self.left.portion, kind) {
+            (Portion::Request, FrameHeader::HEADERS) => self.left.portion = Portion::Runs(0),
+            (Portion::Runs(runs), FrameHeader::HEADERS | FrameHeader::DATA) if stream != self.stream => {
+                (self.left.portion, self.stream) = (Portion::Runs(runs.saturating_sub(1)), stream);
+            }
+            _ => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::io::batching::frames::frame;
+
+    /// Frames of ten bytes, in helpings of 60 at most. A capital is a stream's headers, its small letter its
+    /// data, and a dot a ping.
+    fn divide(portion: Portion, frames: &str, round: Duration) -> String {
+        let encode = |letter: u8| match letter {
+            b'.' => frame(6, 0, 0, b"x"),
+            _ => frame(letter.is_ascii_uppercase().into(), 0, letter.to_ascii_lowercase(), b"x"),
+        };
+        let (bytes, now): (Vec<_>, _) = (frames.bytes().flat_map(encode).collect(), Instant::now());
+        let in_steps = |step| {
+            let mut helpings = Helpings::new(Frames::of_a_server(), Helping { bytes: 60, portion });
+            let (mut divided, mut read) = (frames.to_owned(), 0);
+            for mut piece in bytes.chunks(step) {
+                while !piece.is_empty() {
+                    if helpings.is_over() {
+                        assert_eq!(read % 10, 0);
+                        divided.insert(divided.len() - frames.len() + read / 10, ' ');
+                        helpings.pause(now);
+                        helpings.resume(now + round);
+                    }
+                    let taken = helpings.take(piece);
+                    (piece, read) = (&piece[taken..], read + taken);
+                }
+            }
+            divided
+        };
+        assert!((2..=bytes.len()).all(|step| in_steps(step) == in_steps(1)));
+        in_steps(1)
+    }
+
+    #[test]
+    fn a_burst_over_many_streams_is_divided_and_a_flood_on_one_only_by_its_bytes() {
+        assert_eq!(divide(Portion::Runs(2), "AbC..deea", BUSY_ROUND), "Ab C..d eea");
+        assert_eq!(divide(Portion::Runs(2), "aaaaaaaa", BUSY_ROUND), "aaaaaa aa");
+    }
+
+    #[test]
+    fn a_client_is_stopped_after_each_request_but_not_within_its_uploads() {
+        assert_eq!(divide(Portion::Request, "ABabab.Cc", BUSY_ROUND), "A B abab.C c");
+    }
+
+    #[test]
+    fn a_busy_worker_takes_all_that_the_bytes_allow() {
+        assert_eq!(divide(Portion::Runs(2), "abcdefghij", 2 * BUSY_ROUND), "ab cdefgh ij");
+    }
+}

@@ -1,0 +1,45 @@
+//! The unit in which a body is read and written.
+
+use bytes::Bytes;
+use http::HeaderMap;
+
+/// A part of a body.
+#[derive(Clone, Debug)]
+pub enum Piece {
+    Data(Bytes),
+    /// The end, with whatever data came with it.
+    Last(Bytes),
+    /// The end, with trailers.
+    Trailers(Box<HeaderMap>),
+}
+
+/// The other side stopped before the body's end. It carries no HTTP/2 reason on purpose: passed on,
+/// `REFUSED_STREAM` would invite a retry and `NO_ERROR` would hide the loss.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the stream broke off")]
+pub struct Broken;
+
+impl Piece {
+    pub const END: Self = Self::Last(Bytes::new());
+
+    pub fn data(&self) -> &[u8] {
+        match self {
+            Self::Data(data) | Self::Last(data) => data,
+            Self::Trailers(_) => &[],
+        }
+    }
+
+    pub fn is_end(&self) -> bool {
+        !matches!(self, Self::Data(_))
+    }
+
+    /// The piece in a form that is cheap to keep, and what keeping it costs. A short slice of a read
+    /// buffer would keep all of that buffer alive.
+    pub fn for_keeping(self) -> (Self, usize) {
+        let cost = self.data().len() + size_of::<Self>();
+        match self {
+            Self::Data(data) if data.len() < 2048 => (Self::Data(Bytes::copy_from_slice(&data)), cost),
+            piece => (piece, cost),
+        }
+    }
+}

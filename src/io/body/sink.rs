@@ -1,0 +1,123 @@
+//! A body that is being sent.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use tokio::sync::oneshot;
+
+use super::chunk::{Broken, Piece};
+use super::pipe::{self, PipeBody, PipeWriter};
+
+/// Dropping a sink before its last piece cuts the body off in a way that the peer can see.
+#[derive(Debug)]
+pub struct Sink(Inner);
+
+#[derive(Debug)]
+enum Inner {
+    Http2 {
+        stream: h2::SendStream<Bytes>,
+        /// What has been queued since the peer was last seen to keep up.
+        unchecked: usize,
+        /// Whether there has been enough for `poll_flushed` to care.
+        is_large: bool,
+        flushed: Option<oneshot::Receiver<()>>,
+    },
+    Http1(PipeWriter),
+}
+
+impl Sink {
+    pub fn http2(stream: h2::SendStream<Bytes>) -> Self {
+        Self(Inner::Http2 { stream, unchecked: 0, is_large: false, flushed: None })
+    }
+
+    /// With the body to hand to hyper.
+    pub fn http1() -> (Self, PipeBody) {
+        let (writer, body) = pipe::pipe();
+        (Self(Inner::Http1(writer)), body)
+    }
+
+    /// Queues a piece however far behind the peer is. `poll_ready` is what bounds the queue.
+    pub fn send(&mut self, piece: Piece) -> Result<(), Broken> {
+        match &mut self.0 {
+            Inner::Http1(writer) => writer.send(piece),
+            Inner::Http2 { stream, unchecked, is_large, flushed } => {
+                *unchecked += piece.data().len() + FRAME_COST;
+                *is_large |= *unchecked > SMALL;
+                match piece {
+                    Piece::Last(data) if *is_large => {
+                        let (_dropped, receiver) = oneshot::channel();
+                        *flushed = Some(receiver);
+                        stream.send_data(Bytes::from_owner(Tracked { data, _dropped }), true)
+                    }
+                    Piece::Data(data) => stream.send_data(data, false),
+                    Piece::Last(data) => stream.send_data(data, true),
+                    Piece::Trailers(trailers) => stream.send_trailers(*trailers),
+                }
+                .map_err(|_| Broken)
+            }
+        }
+    }
+
+    /// Ready when the peer has room for more.
+    pub fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
+        match &mut self.0 {
+            Inner::Http1(writer) => return writer.poll_ready(cx),
+            Inner::Http2 { unchecked: ..CHECK_EVERY, .. } => {}
+            Inner::Http2 { stream, unchecked, .. } => {
+                // A byte of credit beyond what is queued shows that the peer is reading. It goes back at
+                // once: credit held by an idle watch could be the last that the connection has.
+                stream.reserve_capacity(1);
+                while stream.capacity() == 0 {
+                    ready!(stream.poll_capacity(cx)).ok_or(Broken)?.map_err(|_| Broken)?;
+                }
+                stream.reserve_capacity(0);
+                *unchecked = 0;
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// After the last piece: ready when it has left, so that a client cannot park responses unseen.
+    pub fn poll_flushed(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
+        if let Inner::Http2 { flushed: flushed @ Some(_), .. } = &mut self.0 {
+            ready!(
+                flushed.as_mut().map_or(Poll::Ready(()), |receiver| Pin::new(receiver).poll(cx).map(drop))
+            );
+            *flushed = None;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Ready when the peer has stopped listening.
+    pub fn poll_closed(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        match &mut self.0 {
+            Inner::Http2 { stream, .. } => stream.poll_reset(cx).map(drop),
+            Inner::Http1(writer) => writer.poll_closed(cx),
+        }
+    }
+
+    /// Cuts the body off as a server that has failed does.
+    pub fn abort(self) {
+        if let Inner::Http2 { mut stream, .. } = self.0 {
+            stream.send_reset(h2::Reason::INTERNAL_ERROR);
+        }
+    }
+}
+
+/// h2 drops this when it has written the bytes, or thrown them away.
+struct Tracked {
+    data: Bytes,
+    _dropped: oneshot::Sender<()>,
+}
+
+impl AsRef<[u8]> for Tracked {
+    fn as_ref(&self) -> &[u8] {
+        &self.data
+    }
+}
+
+const SMALL: usize = 8 * 1024;
+const CHECK_EVERY: usize = 16 * 1024;
+/// Roughly what h2 keeps for a queued frame, so that tiny frames count for something.
+const FRAME_COST: usize = 256;

@@ -1,0 +1,52 @@
+//! A body that is being received.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use hyper::body::{Body, Incoming};
+
+use super::chunk::{Broken, Piece};
+
+#[derive(Debug)]
+pub enum Source {
+    Empty,
+    Http2(h2::RecvStream),
+    Http1(Incoming),
+}
+
+impl Source {
+    /// Whether nothing more is to come.
+    pub fn is_finished(&self) -> bool {
+        match self {
+            Self::Empty => true,
+            Self::Http2(stream) => stream.is_end_stream(),
+            Self::Http1(body) => body.is_end_stream(),
+        }
+    }
+
+    /// Reading a piece lets the peer send as much again, so not reading is the back-pressure.
+    pub fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece, Broken>> {
+        let with_trailers =
+            |trailers: Option<_>| trailers.map_or(Piece::END, |trailers| Piece::Trailers(Box::new(trailers)));
+        let data = match self {
+            Self::Empty => return Poll::Ready(Ok(Piece::END)),
+            Self::Http2(stream) => match ready!(stream.poll_data(cx)).transpose().map_err(|_| Broken)? {
+                Some(data) => {
+                    stream.flow_control().release_capacity(data.len()).map_err(|_| Broken)?;
+                    data
+                }
+                None => return stream.poll_trailers(cx).map_ok(with_trailers).map_err(|_| Broken),
+            },
+            Self::Http1(body) => {
+                match ready!(Pin::new(body).poll_frame(cx)).transpose().map_err(|_| Broken)? {
+                    Some(frame) => match frame.into_data() {
+                        Ok(data) => data,
+                        Err(frame) => return Poll::Ready(Ok(with_trailers(frame.into_trailers().ok()))),
+                    },
+                    None => return Poll::Ready(Ok(Piece::END)),
+                }
+            }
+        };
+        Poll::Ready(Ok(if self.is_finished() { Piece::Last(data) } else { Piece::Data(data) }))
+    }
+}

@@ -1,0 +1,9 @@
+//! Watches on the wire: the request, where events begin and end, and what one says.
+
+mod event;
+mod framing;
+mod request;
+
+pub use self::event::{Encoding, Event, EventKind, ObjectType};
+pub use self::framing::{Boundary, Framer};
+pub use self::request::{Start, WatchRequest, list_version};

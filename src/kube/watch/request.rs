@@ -1,0 +1,246 @@
+//! What a watch request asks for, and the requests that the gateway derives from it.
+
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use http::{HeaderMap, Uri, header};
+
+use crate::kube::query::Query;
+use crate::kube::request_info::Resource;
+use crate::kube::version::Version;
+
+#[derive(Clone, Copy, Debug)]
+pub struct WatchRequest {
+    pub start: Start,
+    /// Whether the client wants bookmarks.
+    pub bookmarks: bool,
+    timeout_seconds: Option<NonZeroU32>,
+    /// Whether the answer may be a Table, whose columns come with the first event, even a bookmark.
+    pub table: bool,
+    /// Whether every media type that the client accepts is one whose bookmarks can be taken out.
+    filterable: bool,
+}
+
+/// Where in history a watch begins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    /// With the events after this version.
+    After(Version),
+    /// With an `ADDED` for each object, in no order of version and with no mark at the end.
+    Snapshot,
+    /// With such a snapshot, closed by a bookmark.
+    WatchList,
+    /// With the next event, from a point that the client is not told.
+    Live,
+    /// From a version that the gateway cannot compare.
+    Opaque,
+}
+
+impl WatchRequest {
+    pub fn parse(uri: &Uri, headers: &HeaderMap) -> Self {
+        let query = Query::of(uri);
+        let bookmarks = query.flag("allowWatchBookmarks") == Some(true);
+        let text = query.first("resourceVersion").unwrap_or_default();
+        let start = match (query.flag("sendInitialEvents"), Version::parse(&text)) {
+            (Some(true), _) if bookmarks => Start::WatchList,
+            (Some(true), _) => Start::Snapshot,
+            (_, Some(version)) => Start::After(version),
+            _ if !matches!(&*text, b"" | b"0") => Start::Opaque,
+            (Some(false), None) => Start::Live,
+            (None, None) => Start::Snapshot,
+        };
+        let seconds =
+            query.first("timeoutSeconds").and_then(|text| str::from_utf8(&text).ok()?.parse::<u64>().ok());
+        let timeout_seconds = seconds.and_then(|s| NonZeroU32::new(s.min(LONGEST_TIMEOUT_SECONDS) as u32));
+
+        let accepted = || {
+            headers.get_all(header::ACCEPT).iter().flat_map(|line| line.to_str().unwrap_or("?").split(','))
+        };
+        let table = accepted().any(|media| media.contains("Table"));
+        let parsed = |media: &str| {
+            let essence = media.split(';').next().unwrap_or("").trim();
+            matches!(
+                essence,
+                "" | "*/*" | "application/*" | "application/json" | "application/vnd.kubernetes.protobuf"
+            )
+        };
+        Self { start, bookmarks, timeout_seconds, table, filterable: !table && accepted().all(parsed) }
+    }
+
+    pub fn timeout(&self) -> Option<Duration> {
+        self.timeout_seconds.map(|seconds| Duration::from_secs(seconds.get().into()))
+    }
+
+    /// The target of the first attempt, where it is not the client's own. Bookmarks keep a quiet
+    /// watch's cursor fresh, but asking for them changes the answer unless a version is given.
+    pub fn first_target(&self, uri: &Uri) -> Option<String> {
+        (matches!(self.start, Start::After(_)) && self.adds_bookmarks())
+            .then(|| rewrite(uri.path(), uri, &["allowWatchBookmarks"], "allowWatchBookmarks=true"))
+    }
+
+    /// Whether a watch from a version asks for bookmarks that the client must not see.
+    pub fn adds_bookmarks(&self) -> bool {
+        self.filterable && !self.bookmarks
+    }
+
+    /// The same watch from where it began, for a client that has been sent nothing.
+    pub fn repeat_target(&self, uri: &Uri, time_left: Duration) -> String {
+        rewrite(
+            uri.path(),
+            uri,
+            &["timeoutSeconds"],
+            &format!("timeoutSeconds={}", self.seconds_left(time_left)),
+        )
+    }
+
+    /// The same watch from `cursor` on.
+    pub fn resume_target(&self, uri: &Uri, cursor: Version, time_left: Duration) -> String {
+        from_cursor(uri, cursor, self.bookmarks || self.filterable, self.seconds_left(time_left))
+    }
+
+    /// If the client has set no timeout, 0 leaves it to the apiserver's `--min-request-timeout` again.
+    fn seconds_left(&self, time_left: Duration) -> u64 {
+        if self.timeout_seconds.is_some() { time_left.as_secs() + 1 } else { 0 }
+    }
+
+    /// A short watch that yields a current bookmark. The apiserver sends one 2 s before a watch's
+    /// timeout, so 3 s is the shortest that gets one.
+    pub fn refresh_target(uri: &Uri, cursor: Version) -> String {
+        from_cursor(uri, cursor, true, 3)
+    }
+
+    /// A consistent one-item list of what the watch covers. It keeps the selectors, because a user's
+    /// rights may depend on them.
+    pub fn list_target(uri: &Uri, resource: &Resource<'_>) -> String {
+        let (path, by_name) = collection(resource);
+        rewrite(&path, uri, POSITION, &format!("{by_name}limit=1"))
+    }
+
+    /// What tells the current version to a user who may watch but not list: a watch-list of nothing.
+    pub fn empty_watch_list_target(uri: &Uri, resource: &Resource<'_>) -> String {
+        const NOTHING: &str = "watch=true&sendInitialEvents=true&resourceVersionMatch=NotOlderThan\
+            &allowWatchBookmarks=true&timeoutSeconds=5&labelSelector=evenkeel%2C%21evenkeel";
+        let (path, by_name) = collection(resource);
+        rewrite(&path, uri, &[POSITION, &["labelSelector"]].concat(), &format!("{by_name}{NOTHING}"))
+    }
+}
+
+/// The version of a list in JSON.
+pub fn list_version(body: &[u8]) -> Option<Version> {
+    Version::parse(crate::kube::json::string_at(body, &["metadata", "resourceVersion"])?)
+}
+
+/// A year. Longer makes no difference to anyone, and would overflow a deadline.
+const LONGEST_TIMEOUT_SECONDS: u64 = 365 * 24 * 3600;
+
+/// The parameters that say where a list or watch starts and ends, `watch` itself last.
+const POSITION: &[&str] = &[
+    "resourceVersion",
+    "resourceVersionMatch",
+    "sendInitialEvents",
+    "allowWatchBookmarks",
+    "timeoutSeconds",
+    "limit",
+    "continue",
+    "watch",
+];
+
+fn from_cursor(uri: &Uri, cursor: Version, bookmarks: bool, seconds: u64) -> String {
+    let bookmarks = if bookmarks { "&allowWatchBookmarks=true" } else { "" };
+    let added = format!("resourceVersion={cursor}&timeoutSeconds={seconds}{bookmarks}");
+    rewrite(uri.path(), uri, &POSITION[..POSITION.len() - 1], &added)
+}
+
+/// The collection's path, and the selector that stands for a name in a `/watch/` path.
+fn collection(resource: &Resource<'_>) -> (String, String) {
+    use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-');
+    let escape = |text| utf8_percent_encode(text, ESCAPED);
+
+    let mut path = match resource.group {
+        "" => format!("/api/{}", escape(resource.version)),
+        group => format!("/apis/{}/{}", escape(group), escape(resource.version)),
+    };
+    if !resource.namespace.is_empty() && resource.plural != "namespaces" {
+        path += &format!("/namespaces/{}", escape(resource.namespace));
+    }
+    path += &format!("/{}", escape(resource.plural));
+    let by_name = match resource.name {
+        "" => String::new(),
+        name => format!("fieldSelector=metadata.name%3D{}&", escape(name)),
+    };
+    (path, by_name)
+}
+
+fn rewrite(path: &str, uri: &Uri, removed: &[&str], added: &str) -> String {
+    let mut target = format!("{path}?");
+    for pair in Query::of(uri).without(removed) {
+        target.extend([pair, "&"]);
+    }
+    target + added
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kube::request_info::ApiCall;
+
+    fn parse(query: &str, accept: &str) -> (Uri, WatchRequest) {
+        let uri: Uri = format!("/api/v1/pods?watch=1&{query}").parse().unwrap();
+        let request =
+            WatchRequest::parse(&uri, &HeaderMap::from_iter([(header::ACCEPT, accept.parse().unwrap())]));
+        (uri, request)
+    }
+
+    #[test]
+    fn the_start_follows_version_and_initial_events() {
+        for (query, start) in [
+            ("", Start::Snapshot),
+            ("resourceVersion=0", Start::Snapshot),
+            ("resourceVersion=7&resourceVersion=9", Start::After(Version(7))),
+            ("resourceVersion=7&sendInitialEvents=false", Start::After(Version(7))),
+            ("resourceVersion=7&sendInitialEvents=true&allowWatchBookmarks=true", Start::WatchList),
+            ("resourceVersion=7&sendInitialEvents=true", Start::Snapshot),
+            ("sendInitialEvents=false", Start::Live),
+            ("resourceVersion=abc", Start::Opaque),
+        ] {
+            assert_eq!(parse(query, "*/*").1.start, start, "{query}");
+        }
+    }
+
+    #[test]
+    fn bookmarks_are_added_only_where_they_change_nothing_and_can_be_hidden() {
+        for (query, accept, added) in [
+            ("resourceVersion=7", "application/vnd.kubernetes.protobuf, */*", true),
+            ("resourceVersion=7", "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1", true),
+            ("resourceVersion=7", "application/json;as=Table;v=v1;g=meta.k8s.io,application/json", false),
+            ("resourceVersion=7", "application/cbor,application/json", false),
+            ("resourceVersion=0", "application/json", false),
+        ] {
+            let (uri, request) = parse(query, accept);
+            assert_eq!(request.first_target(&uri).is_some(), added, "{query} {accept}");
+        }
+    }
+
+    #[test]
+    fn a_resume_replaces_the_position_and_keeps_the_rest_as_written() {
+        let (uri, request) = parse(
+            "labelSelector=a%3db&%72esourceVersion=7&sendInitialEvents=true&resourceVersionMatch=NotOlderThan&x&timeoutSeconds=300",
+            "application/json",
+        );
+        assert_eq!(
+            request.resume_target(&uri, Version(9), Duration::from_millis(200)),
+            "/api/v1/pods?watch=1&labelSelector=a%3db&x&resourceVersion=9&timeoutSeconds=1&allowWatchBookmarks=true"
+        );
+    }
+
+    #[test]
+    fn a_watch_path_with_a_name_becomes_a_list_of_that_name() {
+        let uri: Uri = "/apis/apps/v1/watch/namespaces/a/deployments/b?resourceVersion=7".parse().unwrap();
+        let call = ApiCall::classify(&http::Method::GET, &uri, &HeaderMap::new());
+        assert_eq!(
+            WatchRequest::list_target(&uri, &call.resource().unwrap()),
+            "/apis/apps/v1/namespaces/a/deployments?fieldSelector=metadata.name%3Db&limit=1"
+        );
+    }
+}

@@ -1,0 +1,108 @@
+//! Bounds the memory that holds large heads, bodies for a replay, or events until they are whole.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// The whole gateway's allowance for one purpose, in bytes.
+#[derive(Debug, Default)]
+pub struct Budget {
+    limit: AtomicUsize,
+    used: AtomicUsize,
+}
+
+/// One client connection's part of a budget: at most a quarter, so that it cannot take it all.
+#[derive(Debug)]
+pub struct Quota {
+    budget: Arc<Budget>,
+    used: Cell<usize>,
+}
+
+/// What one buffer holds. It is given back on drop.
+#[derive(Debug)]
+pub struct Reservation {
+    quota: Rc<Quota>,
+    size: usize,
+}
+
+impl Budget {
+    pub fn set_limit(&self, limit: usize) {
+        self.limit.store(limit, Relaxed);
+    }
+
+    pub fn used(&self) -> usize {
+        self.used.load(Relaxed)
+    }
+}
+
+impl Quota {
+    pub fn new(budget: Arc<Budget>) -> Rc<Self> {
+        Rc::new(Self { budget, used: Cell::new(0) })
+    }
+
+    fn take(&self, amount: usize) -> bool {
+        let limit = self.budget.limit.load(Relaxed);
+        let within_limit = |used: usize| Some(used + amount).filter(|total| *total <= limit);
+        let granted = self.used.get() + amount <= limit / 4
+            && self.budget.used.fetch_update(Relaxed, Relaxed, within_limit).is_ok();
+        if granted {
+            self.used.update(|used| used + amount);
+        }
+        granted
+    }
+}
+
+impl Reservation {
+    pub fn new(quota: &Rc<Quota>) -> Self {
+        Self { quota: quota.clone(), size: 0 }
+    }
+
+    /// Grows by `amount`, unless that would pass `most` or overdraw the budget.
+    pub fn grow(&mut self, amount: usize, most: usize) -> bool {
+        let size = self.size + amount;
+        let due = size.saturating_sub(FREE) - self.size.saturating_sub(FREE);
+        let granted = size <= most && (due == 0 || self.quota.take(due));
+        if granted {
+            self.size = size;
+        }
+        granted
+    }
+
+    pub fn release(&mut self) {
+        let charged = std::mem::take(&mut self.size).saturating_sub(FREE);
+        if charged > 0 {
+            self.quota.used.update(|used| used - charged);
+            self.quota.budget.used.fetch_sub(charged, Relaxed);
+        }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+/// Each buffer has this much outside the budget. It covers a Lease or a bookmark, which therefore never
+/// depend on what other clients hold, and it keeps the shared counter off the usual path.
+const FREE: usize = 16 * 1024;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_client_gets_a_quarter_and_everything_comes_back() {
+        let budget = Arc::<Budget>::default();
+        budget.set_limit(4000);
+        let mut buffers: Vec<_> = (0..5).map(|_| Reservation::new(&Quota::new(budget.clone()))).collect();
+        assert!(!buffers[0].grow(FREE + 1001, usize::MAX));
+        let granted: Vec<_> = buffers.iter_mut().map(|buffer| buffer.grow(FREE + 1000, usize::MAX)).collect();
+        assert_eq!(granted, [true, true, true, true, false]);
+        assert!(buffers[4].grow(FREE, usize::MAX), "small buffers do not depend on the budget");
+        drop(buffers);
+        assert_eq!(budget.used(), 0);
+    }
+}

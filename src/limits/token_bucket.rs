@@ -1,0 +1,85 @@
+//! A token bucket.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+#[derive(Debug)]
+pub struct Allowance {
+    burst: f64,
+    per_second: f64,
+    left: f64,
+    as_of: Instant,
+}
+
+impl Allowance {
+    pub fn new(burst: u32, per_second: impl Into<f64>, now: Instant) -> Self {
+        Self { burst: burst.into(), per_second: per_second.into(), left: burst.into(), as_of: now }
+    }
+
+    /// One in ten seconds, for a fault that every request or connection would report.
+    pub fn for_warnings(now: Instant) -> Self {
+        Self::new(1, 0.1, now)
+    }
+
+    pub fn has_some(&mut self, now: Instant) -> bool {
+        self.refill(now);
+        self.left >= 1.0
+    }
+
+    pub fn take(&mut self, now: Instant) -> bool {
+        let granted = self.has_some(now);
+        self.left -= f64::from(u8::from(granted));
+        granted
+    }
+
+    /// Takes one in advance, and says how long to wait before using it.
+    pub fn book(&mut self, now: Instant) -> Duration {
+        self.refill(now);
+        self.left -= 1.0;
+        Duration::from_secs_f64((-self.left / self.per_second).max(0.0))
+    }
+
+    /// As `book`, unless the wait would be longer than `patience`. Then the error is that wait.
+    pub fn book_within(&mut self, now: Instant, patience: Duration) -> Result<Duration, Duration> {
+        let wait = self.book(now);
+        self.left += f64::from(u8::from(wait > patience));
+        if wait > patience { Err(wait) } else { Ok(wait) }
+    }
+
+    pub fn is_full(&mut self, now: Instant) -> bool {
+        self.refill(now);
+        self.left >= self.burst
+    }
+
+    pub fn set_rate(&mut self, per_second: u32) {
+        self.per_second = per_second.into();
+    }
+
+    fn refill(&mut self, now: Instant) {
+        let earned = now.saturating_duration_since(self.as_of).as_secs_f64() * self.per_second;
+        self.left = self.burst.min(self.left + earned);
+        self.as_of = self.as_of.max(now);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_burst_is_followed_by_the_rate() {
+        let start = Instant::now();
+        let mut allowance = Allowance::new(3, 2, start);
+        let mut granted =
+            |seconds| (0..10).filter(|_| allowance.take(start + Duration::from_secs(seconds))).count();
+        assert_eq!([granted(0), granted(1), granted(100)], [3, 2, 3]);
+    }
+
+    #[test]
+    fn bookings_are_spaced_at_the_rate() {
+        let now = Instant::now();
+        let mut allowance = Allowance::new(1, 4, now);
+        assert_eq!([(); 3].map(|()| allowance.book(now).as_millis()), [0, 250, 500]);
+    }
+}

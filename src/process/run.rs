@@ -1,0 +1,143 @@
+//! The life of the gateway, from its start to the end of its drain.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::listeners::{self, Listeners};
+use super::reload::{self, Reloader};
+use super::runtime::local_runtime;
+use super::shedding;
+use super::signals::Signals;
+use super::start_error::StartError;
+use super::takeover::{self, FIRST_PROBES, Predecessor};
+use super::workers::Workers;
+use crate::admin::{Admin, Serving};
+use crate::cluster::{Cluster, keep_discovering};
+use crate::config::{Config, Sources};
+use crate::downstream::Retirement;
+use crate::proxy::Shared;
+use crate::replicas::Replica;
+use crate::telemetry::Metrics;
+use crate::telemetry::log::Logger;
+
+/// Returns when the gateway has drained.
+pub fn run(sources: Sources, config: Config, takeover: bool) -> Result<(), StartError> {
+    let logger = Logger::start(&config.log);
+    let runtime = local_runtime()?;
+    let outcome = runtime.block_on(serve(sources, Arc::new(config), takeover, &logger));
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn serve(
+    sources: Sources,
+    config: Arc<Config>,
+    takeover: bool,
+    logger: &Logger,
+) -> Result<(), StartError> {
+    let mut signals = Signals::listen()?;
+    listeners::raise_file_limit();
+    let shared = Shared::new(Arc::new(Metrics::new()?));
+    shared.configure(&config);
+    let admin = Admin::new(shared.clone());
+    let mut admin_task = JoinSet::new();
+
+    // Liveness is served while the gateway waits for its keys, unless another process still has the port.
+    let predecessor = if takeover { Predecessor::find(config.listen)? } else { None };
+    let early_admin =
+        predecessor.is_none().then(|| listeners::bind_admin(config.admin_listen)).transpose()?;
+    if let Some(listener) = &early_admin {
+        admin_task.spawn_local(admin.clone().serve(listener.clone()));
+    }
+    let Some(keys) = signals.unless_stopped(reload::first_keys(&config)).await.transpose()? else {
+        return Ok(());
+    };
+
+    let cluster = Rc::new(Cluster::start(config.clone(), keys.pki.clone(), shared.metrics.clone()));
+    let (mut discovery, discovering) = (JoinSet::new(), cluster.clone());
+    discovery.spawn_local(async move { keep_discovering(&discovering).await });
+    let mut roster = cluster.roster();
+    let workers = Workers::start(config.workers, &shared, &roster)?;
+    let listeners = match (predecessor, early_admin) {
+        (Some(predecessor), _) => {
+            let Some(taken) = signals.unless_stopped(predecessor.take_over(&config, &mut roster)).await
+            else {
+                return Ok(());
+            };
+            let listeners = taken?;
+            admin_task.spawn_local(admin.clone().serve(listeners.admin.clone()));
+            listeners
+        }
+        (None, early_admin) => {
+            let listeners = Listeners::bind(&config, early_admin)?;
+            // Clients wait in the listener's queue, and are not turned away before the first probes are in.
+            let _ = timeout(FIRST_PROBES, roster.wait_for(|roster| roster.is_settled())).await;
+            listeners
+        }
+    };
+    let _ = admin.serving.set(Serving {
+        cluster: cluster.clone(),
+        roster: roster.clone(),
+        workers: workers.handles(),
+    });
+    tracing::info!(listen = %listeners.clients.local_addr()?, workers = config.workers, version = env!("CARGO_PKG_VERSION"), "serving");
+
+    let mut reloader = Reloader { sources, config, keys, cluster: &cluster, shared: &shared, logger };
+    let Signals { stop, reload } = &mut signals;
+    let replica = Replica::new(roster.clone(), shared.metrics.clone());
+    let stopped = async {
+        tokio::select! {
+            () = stop.next() => {}
+            () = replica.keep_in_touch() => {}
+        }
+        admin.draining.set(true);
+        let delay = roster.borrow().config.timeouts.drain_delay;
+        tracing::info!("told to stop");
+        // Whatever balances over the gateways needs time to see that this one is going.
+        let withdraw =
+            async { sleep(if replica.leave().await { delay.max(KUBE_PROXY) } else { delay }).await };
+        stop.unless_repeated(withdraw).await;
+    };
+    tokio::select! {
+        () = stopped => {}
+        () = takeover::offer(&listeners) => admin_task.shutdown().await,
+        () = workers.keep_accepting(&listeners.clients, &shared, &roster) => {}
+        () = admin.keep_history(roster.clone()) => {}
+        () = reloader.keep_reloading(reload) => {}
+        () = shedding::keep_shedding(&shared.homes, &replica, &roster) => {}
+    }
+    drop(listeners);
+    // After a signal the Lease is gone already, and there is nothing to hand over.
+    let finish = async {
+        tokio::join!(replica.hand_over(), drain(&workers, &shared, reloader.config.timeouts.drain)).1
+    };
+    signals.stop.unless_repeated(finish).await;
+    Ok(())
+}
+
+/// GOAWAY goes out first, so that a client whose watch ends does not ask this process for the next.
+async fn drain(workers: &Workers, shared: &Shared, period: Duration) {
+    tracing::info!(connections = workers.connections(), "draining");
+    shared.homes.retire_all(Retirement::Drain);
+    workers.end_watches(period.mul_f32(0.8));
+    let empty = async {
+        while workers.connections() > 0 {
+            sleep(Duration::from_millis(20)).await;
+        }
+    };
+    match timeout(period, empty).await {
+        Ok(()) => tracing::info!("drained"),
+        Err(_) => tracing::warn!(
+            connections = workers.connections(),
+            "the drain period is over; closing what is left"
+        ),
+    }
+}
+
+/// Time for kube-proxy to act on a change of the endpoints.
+const KUBE_PROXY: Duration = Duration::from_secs(2);

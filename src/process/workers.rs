@@ -1,0 +1,184 @@
+//! The worker threads, and how connections reach them.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::TcpListener;
+use tokio::runtime::Handle;
+use tokio::sync::{mpsc, watch};
+use tokio::time::Instant;
+
+use super::listeners;
+use super::runtime::local_runtime;
+use crate::cluster::Roster;
+use crate::downstream::{Handshakes, Presence, Turns, serve_connection};
+use crate::limits::Allowance;
+use crate::proxy::{Proxy, Shared};
+
+pub struct Workers {
+    workers: Vec<Worker>,
+    /// The period over which watches are to end, once the gateway drains.
+    ending: watch::Sender<Duration>,
+    /// Rung while the gateway is close to its limit on connections.
+    crowded: watch::Sender<()>,
+}
+
+struct Worker {
+    arrivals: mpsc::Sender<Arrival>,
+    seat: Seat,
+    handle: Handle,
+}
+
+/// A connection on its way to a worker.
+pub struct Arrival {
+    pub socket: std::net::TcpStream,
+    pub address: SocketAddr,
+    pub presence: Presence,
+    pub seat: Seat,
+}
+
+/// Each of a worker's client sockets holds a clone until it is closed.
+#[derive(Clone, Default)]
+pub struct Seat(Arc<()>);
+
+impl Workers {
+    /// The threads run until the process exits.
+    pub fn start(
+        count: usize,
+        shared: &Arc<Shared>,
+        roster: &watch::Receiver<Arc<Roster>>,
+    ) -> std::io::Result<Self> {
+        let (ending, crowded) = (watch::Sender::new(Duration::ZERO), watch::Sender::new(()));
+        let start = |index| {
+            let (arrivals, queue) = mpsc::channel(QUEUE);
+            let (report, started) = std::sync::mpsc::channel();
+            let (shared, roster, ending, crowded) =
+                (shared.clone(), roster.clone(), ending.subscribe(), crowded.subscribe());
+            std::thread::Builder::new().name(format!("worker-{index}")).spawn(
+                move || match local_runtime() {
+                    Err(error) => drop(report.send(Err(error))),
+                    Ok(runtime) => {
+                        drop(report.send(Ok(runtime.handle().clone())));
+                        runtime.block_on(work(shared, roster, ending, crowded, queue));
+                    }
+                },
+            )?;
+            Ok(Worker {
+                arrivals,
+                seat: Seat::default(),
+                handle: started.recv().map_err(std::io::Error::other)??,
+            })
+        };
+        Ok(Self { workers: (0..count).map(start).collect::<std::io::Result<_>>()?, ending, crowded })
+    }
+
+    /// Gives each connection to the worker that has the fewest.
+    pub async fn keep_accepting(
+        &self,
+        listener: &TcpListener,
+        shared: &Shared,
+        roster: &watch::Receiver<Arc<Roster>>,
+    ) {
+        let most_by_files = listeners::most_clients();
+        let mut warnings = Allowance::for_warnings(Instant::now());
+        let mut warn_seldom = |reason: &str| {
+            if warnings.take(Instant::now()) {
+                tracing::warn!(reason, "cannot take a connection");
+            }
+        };
+        while let Some(worker) = self.workers.iter().min_by_key(|worker| worker.connections()) {
+            // Room is taken first, so that nothing is accepted and then dropped if this is cancelled.
+            let Ok(room) = worker.arrivals.reserve().await else { return };
+            match listener.accept().await.and_then(|(socket, address)| Ok((socket.into_std()?, address))) {
+                Ok((socket, address)) => {
+                    let (open, most) =
+                        (self.connections(), roster.borrow().config.limits.connections.min(most_by_files));
+                    if open >= most {
+                        shared.metrics.limit_hits.with_label_values(&["connections"]).inc();
+                        warn_seldom(&format!(
+                            "{most} are open; see limits.connections and the limit on open files"
+                        ));
+                        self.crowded.send_replace(());
+                        continue;
+                    }
+                    room.send(Arrival {
+                        socket,
+                        address,
+                        presence: shared.homes.enter(),
+                        seat: worker.seat.clone(),
+                    });
+                    if open >= most - most / 10 {
+                        self.crowded.send_replace(());
+                    }
+                }
+                Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    warn_seldom(&error.to_string());
+                    tokio::time::sleep(Duration::from_millis(50)).await;
+                }
+            }
+        }
+    }
+
+    pub fn connections(&self) -> usize {
+        self.workers.iter().map(Worker::connections).sum()
+    }
+
+    pub fn end_watches(&self, period: Duration) {
+        self.ending.send_replace(period);
+    }
+
+    pub fn handles(&self) -> Vec<Handle> {
+        self.workers.iter().map(|worker| worker.handle.clone()).collect()
+    }
+}
+
+impl Worker {
+    fn connections(&self) -> usize {
+        Arc::strong_count(&self.seat.0) - 1
+    }
+}
+
+async fn work(
+    shared: Arc<Shared>,
+    mut roster: watch::Receiver<Arc<Roster>>,
+    mut ending: watch::Receiver<Duration>,
+    mut crowded: watch::Receiver<()>,
+    mut arrivals: mpsc::Receiver<Arrival>,
+) {
+    let proxy = Proxy::new(shared, roster.clone());
+    let (mut handshakes, turns) = (Handshakes::default(), Turns::default());
+    let serve = async {
+        loop {
+            tokio::select! {
+                biased;
+                Ok(()) = roster.changed() => proxy.update(),
+                Ok(()) = ending.changed() => proxy.end_watches(*ending.borrow_and_update()),
+                Ok(()) = crowded.changed() => {
+                    let closed = (0..ROOM_MADE).take_while(|_| handshakes.make_room(Instant::now())).count();
+                    proxy.shared.metrics.limit_hits.with_label_values(&["handshakes"]).inc_by(closed as u64);
+                }
+                Some(arrival) = arrivals.recv() => {
+                    let task = tokio::task::spawn_local(serve_connection(proxy.clone(), turns.clone(), arrival));
+                    handshakes.add(task.abort_handle(), Instant::now());
+                }
+                // The process is on its way out. Unwinding would reset streams that a plain close ends cleanly.
+                else => std::future::pending::<()>().await,
+            }
+        }
+    };
+    tokio::join!(serve, proxy.keep_house(), keep_returning_memory());
+}
+
+/// Of itself, the allocator gives a thread's free pages back only while that thread goes on allocating.
+async fn keep_returning_memory() {
+    loop {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        mimalloc::collect(true);
+    }
+}
+
+const QUEUE: usize = 1024;
+/// The stalled handshakes that a worker closes each time that the gateway is found crowded.
+const ROOM_MADE: usize = 16;

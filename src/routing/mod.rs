@@ -1,0 +1,6 @@
+//! Chooses a backend and a lane for one attempt at a call.
+
+mod router;
+mod sender;
+
+pub use self::router::Wish;

@@ -1,0 +1,158 @@
+//! Sends one request to one backend, in the lane that its caller belongs in.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, StatusCode};
+use tokio::time::{Instant, timeout};
+
+use crate::auth::{Caller, Standing, TokenHash};
+use crate::cluster::{Abandon, DialError};
+use crate::downstream::remove_hop_by_hop;
+use crate::io::Upload;
+use crate::kube::request_info::Kind;
+use crate::kube::responses::shows_authentication;
+use crate::proxy::{Call, Proxy};
+use crate::upstream::{Answer, Failure, Outbound, Target, Traffic, holding_briefly};
+
+impl Proxy {
+    /// `request` is the call's own, or one derived from it.
+    pub async fn attempt(
+        &self,
+        target: &Target,
+        call: &Call,
+        mut request: Request<()>,
+        upload: &mut Upload,
+    ) -> Result<Answer, Failure> {
+        let mut answer = match &call.caller {
+            Caller::Certificate(user) => {
+                let pass = target.member().pass.clone().map_err(|_| DialError::Refused)?;
+                let outbound = Outbound::FrontProxy(pass.dialect.assert(user, request));
+                target.send(outbound, traffic(call), upload, call.given_up_at()).await?
+            }
+            Caller::Token(_) | Caller::Anonymous => {
+                self.view().strip.apply(request.headers_mut());
+                Box::pin(self.send_unvouched(target, call, request, upload)).await?
+            }
+        };
+        if answer.head.version != http::Version::HTTP_2
+            && answer.head.status != StatusCode::SWITCHING_PROTOCOLS
+        {
+            remove_hop_by_hop(&mut answer.head.headers);
+        }
+        Ok(answer)
+    }
+
+    /// A short call on the caller's behalf, whose answer is for the gateway. The caller sets the deadline.
+    pub async fn errand(
+        &self,
+        target: &Target,
+        call: &Call,
+        request: Request<()>,
+    ) -> Option<(StatusCode, Bytes)> {
+        let fetch = async {
+            let mut answer = self.attempt(target, call, request, &mut Upload::none()).await.ok()?;
+            Some((answer.head.status, answer.body.read_start().await?))
+        };
+        Box::pin(fetch).await
+    }
+
+    /// Asks the backend whether it knows the call's token, with a call that does nothing else.
+    pub async fn try_token(&self, target: &Target, call: &Call, token: TokenHash) -> Standing {
+        // Priority and Fairness never queues this path, and without that check it needs no etcd.
+        let Some(mut request) = call.head.errand("/livez?exclude=etcd", "*/*") else {
+            return Standing::Unknown;
+        };
+        self.view().strip.apply(request.headers_mut());
+        let ask = async {
+            let (outbound, upload) = (Outbound::Unproven(request), &mut Upload::none());
+            let mut answer = target.send(outbound, traffic(call), upload, Abandon::Repeatable).await.ok()?;
+            // Reading it to the end keeps the connection usable.
+            answer.body.read_start().await;
+            Some(answer.head)
+        };
+        let standing = match timeout(TOKEN_TRIAL_TIMEOUT, Box::pin(ask)).await {
+            Ok(Some(head)) if head.status == StatusCode::UNAUTHORIZED => Standing::Rejected,
+            Ok(Some(head)) if shows_authentication(head.status, &head.headers) => Standing::Accepted,
+            _ => return Standing::Unknown,
+        };
+        self.tokens.borrow_mut().note(token, target.backend.id, standing, Instant::now());
+        standing
+    }
+
+    async fn send_unvouched(
+        &self,
+        target: &Target,
+        call: &Call,
+        request: Request<()>,
+        upload: &mut Upload,
+    ) -> Result<Answer, Failure> {
+        let token = if let Caller::Token(token) = call.caller { Some(token) } else { None };
+        let known =
+            || token.map(|token| self.tokens.borrow().standing(token, target.backend.id, Instant::now()));
+        let (mut standing, mut turn) = (known(), None);
+        if standing != Some(Standing::Accepted) {
+            // The wait is for this client's own earlier calls, one of which may prove the token.
+            let waited = timeout(SLOW_UPLOAD, call.client.unproven_turns.acquire()).await;
+            turn = waited.map_err(|_| DialError::Crowded)?.ok();
+            standing = known();
+        }
+        if standing != Some(Standing::Accepted) && !upload.is_whole() {
+            timeout(GATHER, upload.gather()).await.unwrap_or(Ok(())).map_err(|_| Failure::Abandoned)?;
+        }
+        // A stream or a slow upload would hold an HTTP/1.1 connection for its whole life.
+        let lasts = call.api.kind != Kind::Plain || !upload.is_whole();
+        if let (Some(token), Some(Standing::Unknown), true) = (token, standing, lasts) {
+            standing = Some(self.try_token(target, call, token).await);
+        }
+        let (traffic, given_up_at) = (traffic(call), call.given_up_at());
+        let answer = if standing == Some(Standing::Accepted) {
+            drop(turn);
+            target.send(Outbound::Proven(request), traffic, upload, given_up_at).await?
+        } else if upload.is_whole() {
+            let sent = target.send(Outbound::Unproven(request), traffic, upload, given_up_at);
+            Box::pin(holding_briefly(turn, sent)).await?
+        } else {
+            let sent = target.send(Outbound::UnprovenAndSlow(request), traffic, upload, given_up_at);
+            timeout(SLOW_UPLOAD, sent).await.map_err(|_| Failure::Abandoned)??
+        };
+        let seen = match answer.head.status {
+            status if shows_authentication(status, &answer.head.headers) => Some(Standing::Accepted),
+            // Whose 401 it is gets decided later. Until then the token stays off shared connections.
+            StatusCode::UNAUTHORIZED if standing == Some(Standing::Accepted) => Some(Standing::Unknown),
+            _ => None,
+        };
+        if let (Some(token), Some(seen)) = (token, seen) {
+            self.tokens.borrow_mut().note(token, target.backend.id, seen, Instant::now());
+        }
+        Ok(answer)
+    }
+}
+
+fn traffic(call: &Call) -> Traffic {
+    match call.api.kind {
+        Kind::Upgrade => Traffic::Upgrade,
+        Kind::Watch | Kind::LongRunning => Traffic::Lasting,
+        Kind::Plain if call.api.is_bulky() => Traffic::Bulk,
+        Kind::Plain => Traffic::Prompt,
+    }
+}
+
+impl Call {
+    /// Whether running it twice does no harm.
+    pub fn is_repeatable(&self) -> bool {
+        self.api.is_read() || self.api.is_log()
+    }
+
+    /// A call that cannot be sent elsewhere loses nothing by waiting for its backend.
+    pub fn given_up_at(&self) -> Abandon {
+        if self.is_repeatable() { Abandon::Repeatable } else { Abandon::Everything }
+    }
+}
+
+/// A body that was sent with its head is here by then.
+const GATHER: Duration = Duration::from_millis(100);
+/// The apiserver's own request timeout, which it does not apply to a request that it is about to reject.
+const SLOW_UPLOAD: Duration = Duration::from_secs(60);
+/// A trial is slow only where authentication is, as with a token webhook, and then the call itself would be too.
+const TOKEN_TRIAL_TIMEOUT: Duration = Duration::from_secs(20);

@@ -1,0 +1,113 @@
+//! Dials for the pools of one backend, with the keys that are current.
+
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustls::ClientConfig;
+use tokio::time::{Instant, sleep};
+
+use crate::auth::Pass;
+use crate::cluster::{Backend, BackendStream, CONVINCING_PONGS, DialError, Roster, open_tls};
+use crate::limits::Allowance;
+use crate::tls::{BackendTls, Pki};
+
+pub struct Dialer {
+    pub backend: Arc<Backend>,
+    plain: RefCell<Arc<Pki>>,
+    /// The keys that the backend has accepted, if any.
+    front_proxy: RefCell<Option<Arc<Pki>>>,
+    timeout: Cell<Duration>,
+    ping_timeout: Cell<Duration>,
+    warnings: RefCell<Allowance>,
+}
+
+/// The client certificate on a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Credential {
+    FrontProxy,
+    None,
+}
+
+pub struct Changed {
+    pub front_proxy: bool,
+    pub plain: bool,
+}
+
+impl Dialer {
+    pub fn new(backend: Arc<Backend>, roster: &Roster) -> Self {
+        Self {
+            backend,
+            plain: RefCell::new(roster.pki.clone()),
+            front_proxy: RefCell::default(),
+            timeout: Cell::new(roster.config.timeouts.dial),
+            ping_timeout: Cell::new(roster.config.health.timeout),
+            warnings: RefCell::new(Allowance::for_warnings(Instant::now())),
+        }
+    }
+
+    pub fn update(&self, roster: &Roster, pass: Option<&Pass>) -> Changed {
+        self.timeout.set(roster.config.timeouts.dial);
+        self.ping_timeout.set(roster.config.health.timeout);
+        let vetted = pass.map(|pass| pass.pki.clone());
+        let (old_plain, old_vetted) =
+            (self.plain.replace(roster.pki.clone()), self.front_proxy.replace(vetted.clone()));
+        Changed {
+            front_proxy: old_vetted.as_ref().map(|pki| &pki.backend_fingerprint)
+                != vetted.as_ref().map(|pki| &pki.backend_fingerprint),
+            plain: old_plain.backend_fingerprint != roster.pki.backend_fingerprint,
+        }
+    }
+
+    /// Dials, then runs `handshake`.
+    pub async fn connect<T>(
+        &self,
+        credential: Credential,
+        protocol: fn(&BackendTls) -> &Arc<ClientConfig>,
+        handshake: impl AsyncFnOnce(BackendStream) -> Result<T, DialError>,
+    ) -> Result<T, DialError> {
+        let tls = match credential {
+            Credential::None => protocol(&self.plain.borrow().plain).clone(),
+            Credential::FrontProxy => {
+                protocol(&self.front_proxy.borrow().as_ref().ok_or(DialError::Refused)?.front_proxy).clone()
+            }
+        };
+        let connected = tokio::select! {
+            biased;
+            connected = async { handshake(open_tls(&self.backend, tls, self.timeout.get()).await?).await } => connected,
+            () = self.until_stalled() => Err(DialError::HandshakeStalled),
+        };
+        connected.inspect_err(|error| self.report(error))
+    }
+
+    /// How long a connection may leave a ping unanswered while the backend answers on another.
+    pub fn ping_timeout(&self) -> Duration {
+        self.ping_timeout.get()
+    }
+
+    /// A handshake is given up after the dial timeout only if the backend has answered well on another
+    /// connection meanwhile. If the backend itself is slow, a new attempt would only start the wait again.
+    async fn until_stalled(&self) {
+        let (heartbeat, started) = (&self.backend.heartbeat, Instant::now());
+        let pongs_before = heartbeat.pongs();
+        sleep(self.timeout.get()).await;
+        while heartbeat.pongs() - pongs_before < CONVINCING_PONGS && started.elapsed() < MAX_HANDSHAKE {
+            sleep(Duration::from_millis(250)).await;
+        }
+    }
+
+    fn report(&self, error: &DialError) {
+        self.backend.probe_now.notify_one();
+        // The probe reports a refusal, which is the usual sign of a restart.
+        if *error != DialError::Refused && self.warnings.borrow_mut().take(Instant::now()) {
+            tracing::warn!(
+                backend = &*self.backend.name,
+                reason = error.to_string().as_str(),
+                "cannot connect to backend"
+            );
+        }
+    }
+}
+
+/// The apiserver's own request timeout.
+const MAX_HANDSHAKE: Duration = Duration::from_secs(60);

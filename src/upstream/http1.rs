@@ -1,0 +1,238 @@
+//! HTTP/1.1 connections: a small keep-alive pool for callers who may be rejected, and one connection
+//! for each upgrade.
+
+use std::cell::{Cell, RefCell};
+use std::pin::pin;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{HeaderValue, Request, Uri, Version, header};
+use hyper::client::conn::http1::{Builder, SendRequest};
+use hyper_util::rt::TokioIo;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::dialer::{Credential, Dialer};
+use super::failure::{Answered, Failure};
+use crate::cluster::DialError;
+use crate::io::{PipeBody, Sink, Source};
+use crate::telemetry::Gauged;
+
+/// Its connections never carry the front-proxy certificate.
+pub struct Http1Pool {
+    dialer: Rc<Dialer>,
+    /// The most recently used is last.
+    idle: RefCell<Vec<Rc<Connection>>>,
+    returned: Notify,
+    /// Bounds the requests that await an answer, first come first served.
+    turns: Arc<Semaphore>,
+    /// The same for requests whose clients are still sending. Go reads a body before it rejects its
+    /// request, so such a client decides how long its turn lasts.
+    slow_turns: Arc<Semaphore>,
+    last_dial: Cell<Option<Instant>>,
+}
+
+#[derive(Debug)]
+struct Connection {
+    sender: RefCell<SendRequest<PipeBody>>,
+    uses: Cell<u64>,
+    _counted: Gauged,
+}
+
+/// A connection in use. It goes back to its pool, if it has one, on drop.
+#[derive(Debug)]
+pub struct Lease {
+    connection: Rc<Connection>,
+    pool: Weak<Http1Pool>,
+    turn: Option<Turn>,
+}
+
+/// A place among the requests that await an answer.
+#[derive(Debug)]
+struct Turn {
+    permit: OwnedSemaphorePermit,
+    /// Whether the client is still sending, and so decides how long the wait lasts.
+    slow: bool,
+}
+
+/// Runs `request`, and lets `turn` go when that ends or after a second. The turns bound a flood of requests that
+/// an apiserver rejects at once. A request that waits longer, as for etcd, must not keep other callers out.
+pub async fn holding_briefly<T>(turn: impl Sized, request: impl Future<Output = T>) -> T {
+    let mut request = pin!(request);
+    let finished = timeout(MAX_TURN, &mut request).await;
+    drop(turn);
+    match finished {
+        Ok(outcome) => outcome,
+        Err(_) => request.await,
+    }
+}
+
+/// A connection that takes one request and no second, whatever the answer: bytes that a client sends
+/// after a refused upgrade must never reach a backend as a request.
+pub async fn single_use(dialer: &Dialer, credential: Credential) -> Result<Box<Lease>, DialError> {
+    Ok(Box::new(Lease { connection: connect(dialer, credential).await?, pool: Weak::new(), turn: None }))
+}
+
+impl Http1Pool {
+    pub fn new(dialer: Rc<Dialer>) -> Rc<Self> {
+        let [turns, slow_turns] =
+            [MOST_AWAITING, MOST_AWAITING / 4].map(|count| Arc::new(Semaphore::new(count)));
+        Rc::new(Self {
+            dialer,
+            idle: RefCell::default(),
+            returned: Notify::new(),
+            turns,
+            slow_turns,
+            last_dial: Cell::default(),
+        })
+    }
+
+    /// A burst shares the connections that there are: these calls are short, and a handshake is not.
+    pub async fn lease(self: &Rc<Self>, slow: bool) -> Result<Box<Lease>, DialError> {
+        let turn = self.turn(slow).await?;
+        let since = Instant::now();
+        let connection = loop {
+            let idle = self.idle.borrow_mut().pop();
+            match idle {
+                Some(connection) if connection.sender.borrow().is_ready() => break connection,
+                Some(_closed) => {}
+                None if self.should_dial(since) => {
+                    self.last_dial.set(Some(Instant::now()));
+                    break connect(&self.dialer, Credential::None).await?;
+                }
+                None => drop(timeout(DIAL_GAP, self.returned.notified()).await),
+            }
+        };
+        connection.uses.update(|uses| uses + 1);
+        Ok(Box::new(Lease { connection, pool: Rc::downgrade(self), turn }))
+    }
+
+    /// An upgrade waits its turn like any other request, or asking for one would be a way round the queue.
+    pub async fn single_use(&self, slow: bool) -> Result<Box<Lease>, DialError> {
+        let turn = self.turn(slow).await?;
+        let mut lease = single_use(&self.dialer, Credential::None).await?;
+        lease.turn = turn;
+        Ok(lease)
+    }
+
+    async fn turn(&self, slow: bool) -> Result<Option<Turn>, DialError> {
+        let turns = if slow { &self.slow_turns } else { &self.turns };
+        timeout(LONGEST_QUEUE, turns.clone().acquire_owned())
+            .await
+            .map(|permit| permit.ok().map(|permit| Turn { permit, slow }))
+            .map_err(|_| DialError::Crowded)
+    }
+
+    pub fn close_idle(&self) {
+        self.idle.take();
+    }
+
+    fn should_dial(&self, waiting_since: Instant) -> bool {
+        let is_alone = self.turns.available_permits() >= MOST_AWAITING - 1;
+        let is_due = self.last_dial.get().is_none_or(|at| at.elapsed() >= DIAL_GAP);
+        is_alone || (is_due && waiting_since.elapsed() >= DIAL_GAP)
+    }
+}
+
+async fn connect(dialer: &Dialer, credential: Credential) -> Result<Rc<Connection>, DialError> {
+    let handshake = async |stream| {
+        let mut builder = Builder::new();
+        let handshake =
+            builder.title_case_headers(true).max_headers(MOST_HEADERS).handshake(TokioIo::new(stream));
+        handshake.await.map_err(|error| DialError::Broken(error.to_string()))
+    };
+    let (sender, driver) = dialer.connect(credential, |tls| &tls.http1, handshake).await?;
+    // It ends when the sender and the last body are dropped, or at an upgrade.
+    tokio::task::spawn_local(driver.with_upgrades());
+    let _counted = Gauged::new(&dialer.backend.metrics.connections);
+    Ok(Rc::new(Connection { sender: RefCell::new(sender), uses: Cell::new(0), _counted }))
+}
+
+impl Lease {
+    /// Waits until the connection has finished its exchange. False if it has closed.
+    pub async fn until_reusable(&self) -> bool {
+        std::future::poll_fn(|cx| self.connection.sender.borrow_mut().poll_ready(cx)).await.is_ok()
+    }
+
+    pub fn send(
+        &mut self,
+        request: Request<()>,
+        without_body: bool,
+    ) -> (impl Future<Output = Answered> + use<>, Option<Sink>) {
+        let (sink, body) = (!without_body).then(Sink::http1).unzip();
+        let response = self
+            .connection
+            .sender
+            .borrow_mut()
+            .try_send_request(origin_form(request, body.unwrap_or_default()));
+        // A long answer does not keep the next caller waiting.
+        let turn = self.turn.take();
+        let response = async move {
+            let answer = match turn {
+                Some(Turn { permit, slow: false }) => holding_briefly(permit, response).await,
+                _held_until_the_answer => response.await,
+            };
+            answer.map(|response| response.map(Source::Http1)).map_err(|mut error| {
+                match error.take_message() {
+                    Some(_unsent) => Failure::Refused,
+                    None => Failure::Lost,
+                }
+            })
+        };
+        (response, sink)
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if self.pool.strong_count() > 0 {
+            tokio::task::spawn_local(rest(self.connection.clone(), self.pool.clone()));
+        }
+    }
+}
+
+/// Puts a connection back once it has finished its exchange, and closes it if nobody takes it.
+async fn rest(connection: Rc<Connection>, pool: Weak<Http1Pool>) {
+    let finished = std::future::poll_fn(|cx| connection.sender.borrow_mut().poll_ready(cx));
+    let (Ok(Ok(())), Some(owner)) = (timeout(Duration::from_secs(1), finished).await, pool.upgrade()) else {
+        return;
+    };
+    owner.idle.borrow_mut().push(connection.clone());
+    owner.returned.notify_one();
+    let (uses, resting) = (connection.uses.get(), Rc::downgrade(&connection));
+    drop((owner, connection));
+
+    for (pause, spare_the_last) in [(SPARE_IDLE, true), (LAST_IDLE, false)] {
+        sleep(pause).await;
+        let (Some(connection), Some(pool)) =
+            (resting.upgrade().filter(|c| c.uses.get() == uses), pool.upgrade())
+        else {
+            return;
+        };
+        let mut idle = pool.idle.borrow_mut();
+        if idle.len() > 1 || !spare_the_last {
+            idle.retain(|other| !Rc::ptr_eq(other, &connection));
+        }
+    }
+}
+
+fn origin_form(request: Request<()>, body: PipeBody) -> Request<PipeBody> {
+    let (mut head, ()) = request.into_parts();
+    let uri = std::mem::take(&mut head.uri).into_parts();
+    if let Some(host) = uri.authority.and_then(|authority| HeaderValue::from_str(authority.as_str()).ok()) {
+        head.headers.insert(header::HOST, host);
+    }
+    (head.uri, head.version) = (uri.path_and_query.map(Uri::from).unwrap_or_default(), Version::HTTP_11);
+    Request::from_parts(head, body)
+}
+
+const MOST_AWAITING: usize = 32;
+const MAX_TURN: Duration = Duration::from_secs(1);
+const LONGEST_QUEUE: Duration = Duration::from_secs(10);
+const MOST_HEADERS: usize = 1000;
+/// A caller waits this long for a busy connection, and the pool grows by one in this time at most.
+const DIAL_GAP: Duration = Duration::from_millis(100);
+const SPARE_IDLE: Duration = Duration::from_millis(500);
+/// Well short of the apiserver's 90 s, so that a request never races its close.
+const LAST_IDLE: Duration = Duration::from_secs(20);

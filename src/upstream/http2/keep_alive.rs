@@ -1,0 +1,56 @@
+//! Decides when a connection that has gone silent is dead, as after a firewall has forgotten it.
+//!
+//! Many clients share the connection, so it cannot be given the 45 s that client-go gives its own. Silence alone
+//! proves nothing, because the backend may be slow or paused. It counts against the connection only while the
+//! backend answers the control thread's pings on another.
+
+use std::time::Duration;
+
+use crate::cluster::CONVINCING_PONGS;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Silence {
+    /// Nothing speaks against the connection yet.
+    Excused,
+    /// The connection takes no new streams, which could be lost with it. Those that are open go on.
+    Suspect,
+    Dead,
+}
+
+/// `silent_for` counts from the ping, and `other_pongs` are the backend's answers elsewhere in that time.
+pub fn judge(silent_for: Duration, other_pongs: u64, ping_timeout: Duration) -> Silence {
+    if silent_for >= MAX_SILENCE.max(ping_timeout)
+        || (silent_for >= ping_timeout && other_pongs >= CONVINCING_PONGS)
+    {
+        Silence::Dead
+    } else if other_pongs >= 2 {
+        // The second of those was asked for after this connection's ping, and has overtaken it.
+        Silence::Suspect
+    } else {
+        Silence::Excused
+    }
+}
+
+/// client-go gives up on a silent connection after this long.
+const MAX_SILENCE: Duration = Duration::from_secs(45);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_connection_is_blamed_only_while_its_backend_answers_on_another() {
+        for (millis, other_pongs, expected) in [
+            (500, 1, Silence::Excused),
+            (1_000, 2, Silence::Suspect),
+            (2_400, 9, Silence::Suspect),
+            (2_500, 4, Silence::Dead),
+            (9_000, 3, Silence::Suspect),
+            (44_000, 1, Silence::Excused),
+            (45_000, 0, Silence::Dead),
+        ] {
+            let found = judge(Duration::from_millis(millis), other_pongs, Duration::from_millis(2_500));
+            assert_eq!(found, expected, "{millis} ms, {other_pongs} pongs");
+        }
+    }
+}

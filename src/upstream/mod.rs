@@ -1,0 +1,18 @@
+//! One worker's side of the backends: its pools of connections, and its copy of the cluster's snapshot.
+
+mod backend_handle;
+mod dialer;
+mod exchange;
+mod failure;
+mod http1;
+mod http2;
+mod in_flight;
+mod lanes;
+mod tuning;
+
+pub use self::backend_handle::Target;
+pub use self::exchange::{Answer, Download, Link};
+pub use self::failure::Failure;
+pub use self::http1::holding_briefly;
+pub use self::in_flight::Load;
+pub use self::lanes::{Outbound, Traffic};

@@ -1,0 +1,270 @@
+//! Knows, from the events that have gone by, where a watch could be picked up.
+
+use std::collections::HashSet;
+
+use crate::kube::version::Version;
+use crate::kube::watch::{Event, EventKind, Start};
+
+#[derive(Debug)]
+pub struct Cursor {
+    position: Position,
+    /// Why the watch can never be resumed.
+    lost: Option<Unresumable>,
+    /// The version that the current stream was asked to start after, if it is a resumed one.
+    resumed_after: Option<Version>,
+    /// Present on a watch of Events.
+    batch: Option<Box<Batch>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Position {
+    /// A snapshot is to come and none of it has.
+    BeforeSnapshot {
+        marked: bool,
+    },
+    /// Its events carry their objects' versions, in no order, so none of them is a cursor.
+    InSnapshot {
+        marked: bool,
+    },
+    /// Unknown until the next event.
+    Adrift,
+    At(Version),
+}
+
+/// Events expire together and are then deleted at one version, so a stream can break in the middle of
+/// a version.
+#[derive(Debug, Default)]
+struct Batch {
+    /// The UIDs deleted at the cursor so far.
+    deleted: HashSet<Box<[u8]>>,
+    /// Whether one of those deletions could not be told from the others.
+    blind: bool,
+}
+
+/// What to do with an event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    Forward,
+    /// The client has it already.
+    Drop,
+    /// The server has ignored the version that it was asked for, and the watch has to end.
+    Rewound,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resume {
+    /// Nothing has been forwarded, so the first request can be made again.
+    Afresh,
+    After(Version),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unresumable {
+    InSnapshot,
+    NoCursor,
+    Unparsed,
+    /// Its server may count versions in any way, or not at all.
+    Aggregated,
+    /// An `ERROR` has been forwarded, which is the end for the client.
+    Errored,
+}
+
+impl Cursor {
+    pub fn new(start: Start, of_events: bool) -> Self {
+        let position = match start {
+            Start::After(version) => Position::At(version),
+            Start::Snapshot => Position::BeforeSnapshot { marked: false },
+            Start::WatchList => Position::BeforeSnapshot { marked: true },
+            Start::Live | Start::Opaque => Position::Adrift,
+        };
+        let lost = (start == Start::Opaque).then_some(Unresumable::NoCursor);
+        Self { position, lost, resumed_after: None, batch: of_events.then(Box::default) }
+    }
+
+    /// Call it for each event in order, before the event is forwarded or hidden.
+    pub fn advance(&mut self, event: &Event<'_>) -> Step {
+        if event.kind == EventKind::Error {
+            self.lost = Some(Unresumable::Errored);
+            return Step::Forward;
+        }
+        let version = event.version();
+        if let Position::BeforeSnapshot { marked } | Position::InSnapshot { marked } = self.position {
+            let is_over = if marked { event.ends_snapshot() } else { event.kind != EventKind::Added };
+            self.position = if is_over { Position::Adrift } else { Position::InSnapshot { marked } };
+            if !is_over {
+                return Step::Forward;
+            }
+        }
+        match (version, event.kind) {
+            (None, EventKind::Bookmark) => Step::Forward,
+            (None, _) => {
+                self.give_up(Unresumable::NoCursor);
+                Step::Forward
+            }
+            (Some(version), EventKind::Bookmark) => {
+                self.adopt(version);
+                Step::Forward
+            }
+            (Some(version), _) => self.change(event, version),
+        }
+    }
+
+    /// For an event that went by without being read.
+    pub fn skip(&mut self) {
+        self.position = match self.position {
+            Position::BeforeSnapshot { marked } | Position::InSnapshot { marked } => {
+                Position::InSnapshot { marked }
+            }
+            Position::Adrift | Position::At(_) => Position::Adrift,
+        };
+    }
+
+    /// Moves up to a version before which every event has been forwarded. A cursor never goes down.
+    pub fn adopt(&mut self, version: Version) {
+        if self.version().is_none_or(|cursor| cursor < version) {
+            self.position = Position::At(version);
+            self.batch.iter_mut().for_each(|batch| **batch = Batch::default());
+        }
+    }
+
+    pub fn give_up(&mut self, why: Unresumable) {
+        self.lost.get_or_insert(why);
+    }
+
+    pub fn resume(&self) -> Result<Resume, Unresumable> {
+        self.lost.map_or(Ok(()), Err)?;
+        match (self.position, self.batch.as_deref()) {
+            (Position::BeforeSnapshot { .. }, _) => Ok(Resume::Afresh),
+            (Position::InSnapshot { .. }, _) => Err(Unresumable::InSnapshot),
+            (Position::Adrift, _) | (_, Some(Batch { blind: true, .. })) => Err(Unresumable::NoCursor),
+            (Position::At(Version(cursor)), Some(batch)) if !batch.deleted.is_empty() => match cursor {
+                // Version 0 would ask for a snapshot.
+                1 => Err(Unresumable::NoCursor),
+                _ => Ok(Resume::After(Version(cursor - 1))),
+            },
+            (Position::At(cursor), _) => Ok(Resume::After(cursor)),
+        }
+    }
+
+    pub fn resumed(&mut self, resume: Resume) {
+        self.resumed_after = if let Resume::After(version) = resume { Some(version) } else { None };
+    }
+
+    /// Whether a client that watched again from the last version it saw might miss something: the rest
+    /// of a snapshot whose end is not marked, or of a batch.
+    pub fn may_be_midway(&self) -> bool {
+        let in_batch = self.batch.as_ref().is_some_and(|batch| batch.blind || !batch.deleted.is_empty());
+        (self.position == Position::InSnapshot { marked: false } || in_batch)
+            && self.lost != Some(Unresumable::Errored)
+    }
+
+    /// The version that a bookmark of the gateway's own may carry.
+    pub fn bookmark(&self) -> Option<Version> {
+        self.version().filter(|_| self.lost.is_none())
+    }
+
+    fn version(&self) -> Option<Version> {
+        if let Position::At(version) = self.position { Some(version) } else { None }
+    }
+
+    fn change(&mut self, event: &Event<'_>, version: Version) -> Step {
+        if self.resumed_after.is_some_and(|after| version <= after) {
+            return Step::Rewound;
+        }
+        if self.version().is_some_and(|cursor| version < cursor) {
+            self.give_up(Unresumable::NoCursor);
+        }
+        self.adopt(version);
+        if let Some(batch) = self.batch.as_mut().filter(|_| event.kind == EventKind::Deleted) {
+            match event.uid() {
+                Some(uid) if batch.deleted.contains(uid) => return Step::Drop,
+                Some(uid) if batch.deleted.len() < LARGEST_BATCH => drop(batch.deleted.insert(uid.into())),
+                _ => batch.blind = true,
+            }
+        }
+        Step::Forward
+    }
+}
+
+impl Unresumable {
+    /// The metric label.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::InSnapshot => "in_snapshot",
+            Self::NoCursor => "no_cursor",
+            Self::Unparsed => "unparsed",
+            Self::Aggregated => "aggregated",
+            Self::Errored => "error",
+        }
+    }
+}
+
+/// An etcd lease holds 1,000 objects unless the apiserver is told otherwise.
+const LARGEST_BATCH: usize = 4096;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kube::watch::Encoding;
+
+    /// Each event is `TYPE version [uid]`. The type `END` is the bookmark that closes a watch-list.
+    fn feed(cursor: &mut Cursor, events: &[&str]) -> Vec<Step> {
+        let advance = |event: &&str| {
+            let words: Vec<_> = event.split(' ').chain([""]).collect();
+            let (kind, mark) =
+                if words[0] == "END" { ("BOOKMARK", "k8s.io/initial-events-end") } else { (words[0], "") };
+            let metadata = format!(
+                r#"{{"resourceVersion":"{}","uid":"{}","annotations":{{"{mark}":""}}}}"#,
+                words[1], words[2]
+            );
+            let frame = format!(r#"{{"type":"{kind}","object":{{"metadata":{metadata}}}}}"#);
+            cursor.advance(&Event::parse(Encoding::Json, frame.as_bytes()).unwrap())
+        };
+        events.iter().map(advance).collect()
+    }
+
+    #[test]
+    fn a_cursor_is_valid_exactly_when_history_can_be_picked_up_from_it() {
+        let after = |version| Ok(Resume::After(Version(version)));
+        let five = Start::After(Version(5));
+        for (start, events, expected) in [
+            (five, &[][..], after(5)),
+            (five, &["ADDED 7", "BOOKMARK 9", "BOOKMARK 8"], after(9)),
+            (five, &["ADDED 3"], Err(Unresumable::NoCursor)),
+            (five, &["ADDED x", "ADDED 7"], Err(Unresumable::NoCursor)),
+            (five, &["ADDED 7", "ERROR 0"], Err(Unresumable::Errored)),
+            (Start::Snapshot, &[], Ok(Resume::Afresh)),
+            (Start::Snapshot, &["ADDED 9", "ADDED 3"], Err(Unresumable::InSnapshot)),
+            (Start::Snapshot, &["ADDED 9", "ADDED 3", "MODIFIED 11", "ADDED 12"], after(12)),
+            (Start::Snapshot, &["ADDED 9", "BOOKMARK 10"], after(10)),
+            (Start::WatchList, &["ADDED 9", "BOOKMARK 10"], Err(Unresumable::InSnapshot)),
+            (Start::WatchList, &["ADDED 9", "END 10"], after(10)),
+            (Start::Live, &[], Err(Unresumable::NoCursor)),
+            (Start::Live, &["ADDED 9"], after(9)),
+            (Start::Opaque, &["ADDED 9"], Err(Unresumable::NoCursor)),
+        ] {
+            let mut cursor = Cursor::new(start, false);
+            feed(&mut cursor, events);
+            assert_eq!(cursor.resume(), expected, "{start:?} {events:?}");
+        }
+    }
+
+    #[test]
+    fn a_batch_of_expired_events_is_finished_without_repeats() {
+        let mut cursor = Cursor::new(Start::After(Version(5)), true);
+        feed(&mut cursor, &["DELETED 9 a", "DELETED 9 b"]);
+        let resume = cursor.resume().unwrap();
+        assert_eq!(resume, Resume::After(Version(8)));
+        cursor.resumed(resume);
+        let steps = feed(&mut cursor, &["DELETED 9 a", "DELETED 9 b", "DELETED 9 c", "ADDED 10 a"]);
+        assert_eq!(steps, [Step::Drop, Step::Drop, Step::Forward, Step::Forward]);
+        assert_eq!(cursor.resume(), Ok(Resume::After(Version(10))));
+    }
+
+    #[test]
+    fn a_resumed_stream_that_starts_too_early_is_not_forwarded() {
+        let mut cursor = Cursor::new(Start::After(Version(5)), false);
+        cursor.resumed(Resume::After(Version(5)));
+        assert_eq!(feed(&mut cursor, &["BOOKMARK 5", "ADDED 5"]), [Step::Forward, Step::Rewound]);
+    }
+}
