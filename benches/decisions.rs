@@ -4,7 +4,7 @@ use std::hint::black_box;
 
 use criterion::{Criterion, criterion_group, criterion_main};
 use evenkeel::balance::pick::{self, Candidate};
-use evenkeel::kube::request_info::ApiCall;
+use evenkeel::kube::request_info::RequestInfo;
 use http::{HeaderMap, Method, Uri};
 
 fn classify(criterion: &mut Criterion) {
@@ -19,7 +19,9 @@ fn classify(criterion: &mut Criterion) {
         ("discovery", "/apis"),
     ] {
         let (uri, headers) = (Uri::from_static(target), HeaderMap::new());
-        group.bench_function(name, |b| b.iter(|| ApiCall::classify(&Method::GET, black_box(&uri), &headers)));
+        group.bench_function(name, |b| {
+            b.iter(|| RequestInfo::classify(&Method::GET, black_box(&uri), &headers))
+        });
     }
 }
 

@@ -18,7 +18,7 @@ pub fn date(time: UnixSeconds) -> impl std::fmt::Display {
 /// not held against a backend.
 pub async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
     const STEPS: u32 = 25;
-    let patience = async {
+    let max_wait = async {
         for _ in 0..STEPS {
             tokio::time::sleep(limit / STEPS).await;
         }
@@ -26,6 +26,6 @@ pub async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Option
     tokio::select! {
         biased;
         done = work => Some(done),
-        () = patience => None,
+        () = max_wait => None,
     }
 }

@@ -1,8 +1,8 @@
 //! Makes text that someone else wrote fit for a log, a table or a terminal.
 
-/// At most `most` bytes, cut between characters.
-pub fn clip(text: &str, most: usize) -> &str {
-    &text[..text.floor_char_boundary(most)]
+/// At most `max` bytes, cut between characters.
+pub fn clip(text: &str, max: usize) -> &str {
+    &text[..text.floor_char_boundary(max)]
 }
 
 /// Spells out what would drive a terminal, or turn the rest of the line around.
@@ -19,7 +19,7 @@ pub fn quoted_list(items: impl IntoIterator<Item = impl AsRef<str>>) -> String {
 }
 
 /// For a path, a user or a user agent in a log line.
-pub const LONGEST_FIELD: usize = 1024;
+pub const MAX_FIELD_LENGTH: usize = 1024;
 
 #[cfg(test)]
 mod tests {

@@ -34,7 +34,7 @@ impl AdminClient {
     }
 
     async fn call(&self, method: Method, target: &str) -> Result<Bytes, String> {
-        let answer = tokio::time::timeout(PATIENCE, self.exchange(method, target)).await;
+        let answer = tokio::time::timeout(TIMEOUT, self.exchange(method, target)).await;
         let answer = answer.unwrap_or(Err("it does not answer".into())).map_err(|error| {
             format!(
                 "cannot ask the gateway at {}: {error}; if it is running, name its admin listener with \
@@ -74,4 +74,4 @@ fn query(backend: &Endpoint) -> String {
     format!("backend={}", utf8_percent_encode(&backend.to_string(), NON_ALPHANUMERIC))
 }
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::report::{BackendSample, Change, Health, Sample};
 use crate::balance::BackendId;
 use crate::clock::UnixSeconds;
-use crate::cluster::Roster;
+use crate::cluster::ClusterSnapshot;
 use crate::telemetry::{Metrics, total};
 
 #[derive(Default)]
@@ -29,27 +29,27 @@ pub struct Excerpt<'a> {
 }
 
 impl History {
-    pub fn note_changes(&mut self, roster: &Roster, time: UnixSeconds) {
+    pub fn note_changes(&mut self, snapshot: &ClusterSnapshot, time: UnixSeconds) {
         let before = std::mem::take(&mut self.health);
-        for member in &roster.members {
-            let (backend, health) = (&member.backend, Health::of(member));
+        for state in &snapshot.backends {
+            let (backend, health) = (&state.backend, Health::of(state));
             if before.get(&backend.id).is_some_and(|earlier| *earlier != health) {
                 let change = Change { time, backend: backend.name.to_string(), health: health.clone() };
-                keep_last(&mut self.changes, MOST_CHANGES, change);
+                keep_last(&mut self.changes, MAX_CHANGES, change);
             }
             self.health.insert(backend.id, health);
         }
     }
 
     /// To be called once a second.
-    pub fn sample(&mut self, roster: &Roster, metrics: &Metrics, time: UnixSeconds) {
+    pub fn sample(&mut self, snapshot: &ClusterSnapshot, metrics: &Metrics, time: UnixSeconds) {
         let before = std::mem::take(&mut self.requests);
-        let backends = roster.members.iter().map(|member| {
-            let (backend, requests) = (&member.backend, member.backend.requests.load(Relaxed));
+        let backends = snapshot.backends.iter().map(|state| {
+            let (backend, requests) = (&state.backend, state.backend.requests.load(Relaxed));
             self.requests.insert(backend.id, requests);
             BackendSample {
                 name: backend.name.to_string(),
-                state: Health::of(member).state,
+                state: Health::of(state).state,
                 requests: requests - before.get(&backend.id).unwrap_or(&0),
                 watches: backend.watches() as u64,
             }
@@ -58,7 +58,7 @@ impl History {
         let totals = [&metrics.goaways, &metrics.watch_moves, &metrics.replays].map(total);
         let [goaways, moves, replays] = std::array::from_fn(|index| totals[index] - self.totals[index]);
         self.totals = totals;
-        keep_last(&mut self.samples, MOST_SAMPLES, Sample { time, backends, goaways, moves, replays });
+        keep_last(&mut self.samples, MAX_SAMPLES, Sample { time, backends, goaways, moves, replays });
     }
 
     pub fn requests_per_second(&self, backend: &str) -> f64 {
@@ -76,13 +76,13 @@ impl History {
     }
 }
 
-fn keep_last<T>(list: &mut VecDeque<T>, most: usize, item: T) {
-    if list.len() == most {
+fn keep_last<T>(list: &mut VecDeque<T>, max: usize, item: T) {
+    if list.len() == max {
         list.pop_front();
     }
     list.push_back(item);
 }
 
-const MOST_SAMPLES: usize = 600;
-const MOST_CHANGES: usize = 100;
+const MAX_SAMPLES: usize = 600;
+const MAX_CHANGES: usize = 100;
 const RECENT: usize = 10;

@@ -25,7 +25,7 @@ impl Admin {
                 continue;
             };
             while connections.try_join_next().is_some() {}
-            if connections.len() >= MOST_CONNECTIONS {
+            if connections.len() >= MAX_CONNECTIONS {
                 // A probe or a scrape can try again; those that hoard connections must not shut it out.
                 connections.shutdown().await;
             }
@@ -50,5 +50,5 @@ impl Admin {
 /// The page shows what clients wrote. Even if that became markup, it could run and load nothing.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
-const MOST_CONNECTIONS: usize = 64;
+const MAX_CONNECTIONS: usize = 64;
 const TIMEOUT: Duration = Duration::from_secs(10);

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::clock::UnixSeconds;
-use crate::cluster::Member;
+use crate::cluster::BackendState;
 use crate::telemetry::callers::TopCaller;
 use crate::telemetry::client_certificates::ExpiringCertificate;
 
@@ -80,13 +80,13 @@ pub struct Change {
 }
 
 impl Health {
-    pub fn of(member: &Member) -> Self {
-        let condition = member.describe();
-        let (state, reason) = match (&member.pass, member.usable) {
-            _ if member.drained => (State::Drained, condition),
+    pub fn of(state: &BackendState) -> Self {
+        let condition = state.describe();
+        let (state, reason) = match (&state.trust, state.usable) {
+            _ if state.drained => (State::Drained, condition),
             (_, false) => (State::Out, condition),
             (Err(why), true) => (State::Degraded, why.to_string()),
-            (Ok(_), true) if member.is_ready() => (State::Ready, condition),
+            (Ok(_), true) if state.is_ready() => (State::Ready, condition),
             (Ok(_), true) => (State::Degraded, condition),
         };
         Self { state, reason }

@@ -19,13 +19,13 @@ use super::access;
 use super::history::History;
 use super::report::{BackendStatus, Health, Status};
 use crate::clock::unix_now;
-use crate::cluster::{Cluster, DrainError, Member, Roster};
+use crate::cluster::{BackendState, Cluster, ClusterSnapshot, DrainError};
 use crate::config::Endpoint;
 use crate::kube::query::Query;
-use crate::proxy::Shared;
+use crate::proxy::SharedState;
 
 pub struct Admin {
-    shared: Arc<Shared>,
+    shared: Arc<SharedState>,
     /// Unset while the gateway waits for its key files.
     pub serving: OnceCell<Serving>,
     pub draining: Cell<bool>,
@@ -34,14 +34,14 @@ pub struct Admin {
 
 pub struct Serving {
     pub cluster: Rc<Cluster>,
-    pub roster: watch::Receiver<Arc<Roster>>,
+    pub snapshot: watch::Receiver<Arc<ClusterSnapshot>>,
     pub workers: Vec<Handle>,
 }
 
 type Page = Response<Full<Bytes>>;
 
 impl Admin {
-    pub fn new(shared: Arc<Shared>) -> Rc<Self> {
+    pub fn new(shared: Arc<SharedState>) -> Rc<Self> {
         Rc::new(Self {
             shared,
             serving: OnceCell::new(),
@@ -51,15 +51,15 @@ impl Admin {
     }
 
     /// Ends only when it is dropped.
-    pub async fn keep_history(&self, mut roster: watch::Receiver<Arc<Roster>>) {
+    pub async fn keep_history(&self, mut snapshot: watch::Receiver<Arc<ClusterSnapshot>>) {
         let mut seconds = tokio::time::interval(Duration::from_secs(1));
         seconds.set_missed_tick_behavior(MissedTickBehavior::Skip);
         loop {
-            self.history.borrow_mut().note_changes(&roster.borrow_and_update(), unix_now());
+            self.history.borrow_mut().note_changes(&snapshot.borrow_and_update(), unix_now());
             tokio::select! {
-                Ok(()) = roster.changed() => {}
+                Ok(()) = snapshot.changed() => {}
                 _ = seconds.tick() => {
-                    self.history.borrow_mut().sample(&roster.borrow(), &self.shared.metrics, unix_now());
+                    self.history.borrow_mut().sample(&snapshot.borrow(), &self.shared.metrics, unix_now());
                     self.shared.callers.age(Instant::now());
                     self.shared.client_certificates.forget_unused(unix_now());
                 }
@@ -108,13 +108,13 @@ impl Admin {
         let Some(serving) = self.serving.get() else {
             return text(StatusCode::SERVICE_UNAVAILABLE, "waiting for the key files");
         };
-        let roster = serving.roster.borrow().clone();
-        if let Err(why) = access::check(request, peer, &roster.config.admin_trusted) {
+        let snapshot = serving.snapshot.borrow().clone();
+        if let Err(why) = access::check(request, peer, &snapshot.config.admin_trusted) {
             return text(StatusCode::FORBIDDEN, why);
         }
         let parameter = |key| String::from_utf8(Query::of(request.uri()).first(key)?.into()).ok();
         match request.uri().path() {
-            "/status" => json(&self.status(&roster)),
+            "/status" => json(&self.status(&snapshot)),
             "/history" => {
                 let after = parameter("after").and_then(|time| time.parse().ok());
                 json(&self.history.borrow().after(after.unwrap_or(0)))
@@ -138,22 +138,22 @@ impl Admin {
         }
     }
 
-    fn status(&self, roster: &Roster) -> Status {
-        let rate = |member: &Member| self.history.borrow().requests_per_second(&member.backend.name);
-        let all: f64 = roster.members.iter().map(rate).sum();
-        let backend = |member: &Member| BackendStatus {
-            name: member.backend.name.to_string(),
-            health: Health::of(member),
-            requests_per_second: rate(member),
-            share: if all > 0.0 { rate(member) / all } else { 0.0 },
-            watches: member.backend.watches() as u64,
-            open: member.backend.metrics.open_requests.get().max(0) as u64,
+    fn status(&self, snapshot: &ClusterSnapshot) -> Status {
+        let rate = |state: &BackendState| self.history.borrow().requests_per_second(&state.backend.name);
+        let all: f64 = snapshot.backends.iter().map(rate).sum();
+        let backend = |state: &BackendState| BackendStatus {
+            name: state.backend.name.to_string(),
+            health: Health::of(state),
+            requests_per_second: rate(state),
+            share: if all > 0.0 { rate(state) / all } else { 0.0 },
+            watches: state.backend.watches() as u64,
+            open: state.backend.metrics.open_requests.get().max(0) as u64,
         };
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
             trouble: self.unreadiness(),
             clients: self.shared.metrics.client_connections.get().max(0) as u64,
-            backends: roster.members.iter().map(backend).collect(),
+            backends: snapshot.backends.iter().map(backend).collect(),
             top_callers: self.shared.callers.top(TOP_CALLERS, Instant::now()),
             expiring_certificates: self.shared.client_certificates.soonest(EXPIRING_CERTIFICATES),
         }
@@ -161,8 +161,8 @@ impl Admin {
 
     fn unreadiness(&self) -> Option<String> {
         self.own_unreadiness().or_else(|| {
-            let roster = self.serving.get()?.roster.borrow();
-            (!roster.may_serve()).then(|| format!("no backend can serve: {}", roster.trouble()))
+            let snapshot = self.serving.get()?.snapshot.borrow();
+            (!snapshot.may_serve()).then(|| format!("no backend can serve: {}", snapshot.why_unavailable()))
         })
     }
 

@@ -11,10 +11,10 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use http::{HeaderValue, Method, Request, Response, StatusCode, Uri};
 
-use super::assertion::Dialect;
-use super::front_proxy_check::{Failed, NAMES_PATH};
+use super::assertion::IdentityHeaders;
+use super::front_proxy_check::{CheckError, NAMES_PATH};
 use super::user::User;
-use crate::cluster::{Backend, DialError, Line};
+use crate::cluster::{Backend, ControlConnection, DialError};
 use crate::kube::review;
 use crate::kube::status::Status;
 
@@ -33,16 +33,16 @@ enum Question {
 /// Succeeds if the backend takes the gateway for the user that it asserts, and gives the connection that showed it.
 pub async fn confirm(
     backend: &Backend,
-    dialect: &Dialect,
-    connect: impl AsyncFn() -> Result<Line, DialError>,
-) -> Result<Line, Failed> {
+    identity_headers: &IdentityHeaders,
+    connect: impl AsyncFn() -> Result<ControlConnection, DialError>,
+) -> Result<ControlConnection, CheckError> {
     let ask = async |question: Question| {
-        let mut line = connect().await?;
+        let mut connection = connect().await?;
         let (request, body) = question.request(backend);
         let user =
             if matches!(question, Question::Review) { User::gateway_as_admin() } else { User::gateway() };
-        judge(&line.call(dialect.assert(&user, request).into_request(), body).await?)?;
-        Ok(line)
+        judge(&connection.call(identity_headers.assert(&user, request).into_request(), body).await?)?;
+        Ok(connection)
     };
     let mut unasked =
         [Question::ForbiddenRead, Question::ForbiddenImpersonation, Question::Review].into_iter();
@@ -52,7 +52,7 @@ pub async fn confirm(
         tokio::select! {
             Some(outcome) = waiting.next() => {
                 let is_last = waiting.is_empty() && unasked.len() == 0;
-                if is_last || matches!(outcome, Ok(_) | Err(Failed::Rejected(_))) {
+                if is_last || matches!(outcome, Ok(_) | Err(CheckError::Rejected(_))) {
                     return outcome;
                 }
             }
@@ -63,23 +63,24 @@ pub async fn confirm(
 
 impl Question {
     fn request(self, backend: &Backend) -> (Request<()>, &'static str) {
-        let mut read = Line::request(backend, Method::GET, Uri::from_static(NAMES_PATH));
+        let mut read = ControlConnection::request(backend, Method::GET, Uri::from_static(NAMES_PATH));
         match self {
             Self::ForbiddenRead => (read, ""),
             Self::ForbiddenImpersonation => {
                 read.headers_mut().insert("impersonate-user", HeaderValue::from_static("evenkeel:nobody"));
                 (read, "")
             }
-            Self::Review => {
-                (Line::request(backend, Method::POST, Uri::from_static(review::PATH)), review::BODY)
-            }
+            Self::Review => (
+                ControlConnection::request(backend, Method::POST, Uri::from_static(review::PATH)),
+                review::BODY,
+            ),
         }
     }
 }
 
-fn judge(answer: &Response<Bytes>) -> Result<(), Failed> {
+fn judge(answer: &Response<Bytes>) -> Result<(), CheckError> {
     let user = match answer.status() {
-        StatusCode::UNAUTHORIZED => return Err(Failed::Rejected(REJECTED.into())),
+        StatusCode::UNAUTHORIZED => return Err(CheckError::Rejected(REJECTED.into())),
         StatusCode::FORBIDDEN => {
             Status::parse(answer.body()).and_then(|status| status.forbidden_user().map(str::to_owned))
         }
@@ -87,12 +88,12 @@ fn judge(answer: &Response<Bytes>) -> Result<(), Failed> {
     };
     match user.as_deref() {
         Some(User::GATEWAY_NAME) => Ok(()),
-        Some(user) => Err(Failed::Rejected(format!(
+        Some(user) => Err(CheckError::Rejected(format!(
             "it ignores the identity headers and takes the gateway for \"{user}\"; pki.frontProxyCert must come \
              from its --requestheader-client-ca-file, and identity.userHeader be among its \
              --requestheader-username-headers"
         ))),
-        None => Err(Failed::Inconclusive(format!(
+        None => Err(CheckError::Inconclusive(format!(
             "it does not say whom it takes the gateway for: its last answer had status {}",
             answer.status().as_u16()
         ))),
@@ -130,7 +131,7 @@ mod tests {
         ] {
             let found = match judge(&Response::builder().status(code).body(body.clone().into()).unwrap()) {
                 Ok(()) => "accepted",
-                Err(Failed::Rejected(_)) => "rejected",
+                Err(CheckError::Rejected(_)) => "rejected",
                 Err(_) => "inconclusive",
             };
             assert_eq!(found, expected, "{code} {body}");

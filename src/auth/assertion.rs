@@ -10,7 +10,7 @@ use crate::kube::version::Release;
 
 /// How one backend is told who is calling, and what else it would believe.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Dialect {
+pub struct IdentityHeaders {
     user: HeaderName,
     group: HeaderName,
     /// These two are left out for releases that would not report them on a direct call.
@@ -22,7 +22,7 @@ pub struct Dialect {
 /// A request that names a verified user and nobody else. A connection that carries the front-proxy
 /// certificate takes nothing but this.
 #[derive(Debug)]
-pub struct Asserted {
+pub struct AssertedRequest {
     request: Request<()>,
     withheld: Option<Box<Withheld>>,
 }
@@ -36,7 +36,7 @@ struct Withheld {
     user_header: HeaderName,
 }
 
-impl Dialect {
+impl IdentityHeaders {
     pub fn new(identity: &config::Identity, release: Option<Release>, strip: StripList) -> Self {
         let credential_id = format!("{}authentication.kubernetes.io%2fcredential-id", identity.extra_prefix);
         Self {
@@ -56,7 +56,7 @@ impl Dialect {
     }
 
     /// Hop-by-hop headers must be gone by now, or `Connection` could name what is added here.
-    pub fn assert(&self, user: &User, mut request: Request<()>) -> Asserted {
+    pub fn assert(&self, user: &User, mut request: Request<()>) -> AssertedRequest {
         let headers = request.headers_mut();
         self.strip.apply(headers);
         let withheld = headers.keys().any(|name| !is_usual(name)).then(|| self.withhold_unusual(headers));
@@ -71,7 +71,7 @@ impl Dialect {
                 headers.insert(name, value.clone());
             }
         }
-        Asserted { request, withheld }
+        AssertedRequest { request, withheld }
     }
 
     fn withhold_unusual(&self, headers: &mut http::HeaderMap) -> Box<Withheld> {
@@ -84,7 +84,7 @@ impl Dialect {
     }
 }
 
-impl Asserted {
+impl AssertedRequest {
     /// The request without the headers that were withheld.
     pub fn into_request(self) -> Request<()> {
         self.request

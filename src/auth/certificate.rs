@@ -15,11 +15,11 @@ use crate::clock::UnixSeconds;
 #[derive(Debug)]
 pub struct ClientCertificate {
     chain: Box<[CertificateDer<'static>]>,
-    verdict: Option<Verdict>,
+    verification: Option<Verification>,
 }
 
 #[derive(Debug)]
-struct Verdict {
+struct Verification {
     user: Result<Rc<User>, Rejection>,
     authorities: Arc<Authorities>,
     holds_until: UnixSeconds,
@@ -28,26 +28,28 @@ struct Verdict {
 impl ClientCertificate {
     /// `chain` comes from a finished handshake, which has proved that the client holds the leaf's key.
     pub fn new(chain: &[CertificateDer<'static>]) -> Self {
-        Self { chain: chain.into(), verdict: None }
+        Self { chain: chain.into(), verification: None }
     }
 
     pub fn user(&mut self, authorities: &Arc<Authorities>, now: UnixSeconds) -> Result<Rc<User>, Rejection> {
-        let holds =
-            |verdict: &&Verdict| now <= verdict.holds_until && Arc::ptr_eq(&verdict.authorities, authorities);
-        if let Some(verdict) = self.verdict.as_ref().filter(holds) {
-            return verdict.user.clone();
+        let holds = |verification: &&Verification| {
+            now <= verification.holds_until && Arc::ptr_eq(&verification.authorities, authorities)
+        };
+        if let Some(verification) = self.verification.as_ref().filter(holds) {
+            return verification.user.clone();
         }
         let (user, holds_until) = match authorities.verify(&self.chain, now) {
             Ok(chain) => (User::named_by(&chain).map(Rc::new), chain.not_after()),
             Err(error @ ChainError::NotYetValid) => (Err(error.into()), now),
             Err(error) => (Err(error.into()), UnixSeconds::MAX),
         };
-        self.verdict = Some(Verdict { user: user.clone(), authorities: authorities.clone(), holds_until });
+        self.verification =
+            Some(Verification { user: user.clone(), authorities: authorities.clone(), holds_until });
         user
     }
 
     /// After `user` has given one, this is when the first certificate of the chain expires.
     pub fn valid_until(&self) -> UnixSeconds {
-        self.verdict.as_ref().map_or(0, |verdict| verdict.holds_until)
+        self.verification.as_ref().map_or(0, |verification| verification.holds_until)
     }
 }

@@ -48,7 +48,7 @@ pub enum ChainError {
 
 /// What a chain is verified for, and when.
 #[derive(Clone, Copy)]
-struct Occasion {
+struct VerifyContext {
     role: Role,
     now: UnixSeconds,
 }
@@ -78,7 +78,8 @@ impl Authorities {
     ) -> Result<VerifiedChain<'a>, ChainError> {
         let (der, intermediates) = chain.split_first().ok_or(ChainError::Malformed)?;
         let leaf = parse(der)?;
-        let not_after = self.find_path(der, &leaf, intermediates, Occasion { role: Role::Client, now })?;
+        let not_after =
+            self.find_path(der, &leaf, intermediates, VerifyContext { role: Role::Client, now })?;
         Ok(VerifiedChain { leaf, der, not_after })
     }
 
@@ -89,7 +90,8 @@ impl Authorities {
         intermediates: &[CertificateDer<'_>],
         now: UnixSeconds,
     ) -> Result<(), ChainError> {
-        self.find_path(leaf, &parse(leaf)?, intermediates, Occasion { role: Role::Server, now }).map(drop)
+        self.find_path(leaf, &parse(leaf)?, intermediates, VerifyContext { role: Role::Server, now })
+            .map(drop)
     }
 
     /// Returns when the path expires. A leaf that is in the bundle, byte for byte, is a path by itself.
@@ -98,15 +100,15 @@ impl Authorities {
         der: &CertificateDer<'_>,
         leaf: &X509Certificate<'_>,
         intermediates: &[CertificateDer<'_>],
-        occasion: Occasion,
+        context: VerifyContext,
     ) -> Result<UnixSeconds, ChainError> {
         let intermediates = &intermediates[..intermediates.len().min(MAX_INTERMEDIATES)];
-        let not_after = check_path(&[leaf], occasion)?;
+        let not_after = check_path(&[leaf], context)?;
         if self.certificates.contains(der) {
             return Ok(not_after);
         }
-        self.with_webpki(der, leaf, intermediates, occasion)
-            .unwrap_or_else(|| self.without_webpki(leaf, intermediates, occasion))
+        self.with_webpki(der, leaf, intermediates, context)
+            .unwrap_or_else(|| self.without_webpki(leaf, intermediates, context))
     }
 
     /// `None` if webpki objects to something that Go allows.
@@ -115,7 +117,7 @@ impl Authorities {
         der: &CertificateDer<'_>,
         leaf: &X509Certificate<'_>,
         intermediates: &[CertificateDer<'_>],
-        occasion: Occasion,
+        context: VerifyContext,
     ) -> Option<Result<UnixSeconds, ChainError>> {
         let verdict = Cell::new(None);
         let by_gos_rules = |path: &webpki::VerifiedPath<'_>| {
@@ -125,15 +127,15 @@ impl Authorities {
                 path.intermediate_certificates().map(|issuer| issuer.der()).chain([root]).collect();
             let issuers: Result<Vec<_>, _> = issuers.iter().map(|der| parse(der)).collect();
             let checked = issuers.and_then(|issuers| {
-                check_path(&[leaf].into_iter().chain(&issuers).collect::<Vec<_>>(), occasion)
+                check_path(&[leaf].into_iter().chain(&issuers).collect::<Vec<_>>(), context)
             });
             verdict.set(Some(checked));
             checked.map(drop).map_err(|_| webpki::Error::UnknownIssuer)
         };
         let outcome = webpki::EndEntityCert::try_from(der).and_then(|end_entity| {
-            let time = UnixTime::since_unix_epoch(Duration::from_secs(occasion.now.max(0) as u64));
+            let time = UnixTime::since_unix_epoch(Duration::from_secs(context.now.max(0) as u64));
             let algorithms = PROVIDER.signature_verification_algorithms.all;
-            let usage = match occasion.role {
+            let usage = match context.role {
                 Role::Client => webpki::KeyUsage::client_auth(),
                 Role::Server => webpki::KeyUsage::server_auth(),
             };
@@ -168,7 +170,7 @@ impl Authorities {
         &self,
         leaf: &X509Certificate<'_>,
         intermediates: &[CertificateDer<'_>],
-        occasion: Occasion,
+        context: VerifyContext,
     ) -> Result<UnixSeconds, ChainError> {
         let roots: Vec<_> = self.certificates.iter().filter_map(|der| parse(der).ok()).collect();
         let presented: Vec<_> = intermediates.iter().filter_map(|der| parse(der).ok()).collect();
@@ -182,7 +184,7 @@ impl Authorities {
                 continue;
             }
             if is_signed_by(leaf, issuer) {
-                verdict = verdict.or(check_path(&[&[leaf], &path[..]].concat(), occasion));
+                verdict = verdict.or(check_path(&[&[leaf], &path[..]].concat(), context));
             }
             let children = unplaced.extract_if(.., |child| is_signed_by(child, issuer));
             paths.extend(children.map(|child| [&[child], &path[..]].concat()));
@@ -209,7 +211,7 @@ impl VerifiedChain<'_> {
 /// Go's rules for a path whose signatures hold, leaf first. Returns when the path expires.
 fn check_path(
     path: &[&X509Certificate<'_>],
-    Occasion { role, now }: Occasion,
+    VerifyContext { role, now }: VerifyContext,
 ) -> Result<UnixSeconds, ChainError> {
     let mut not_after = UnixSeconds::MAX;
     for (height, certificate) in path.iter().enumerate() {
@@ -236,7 +238,7 @@ fn check_path(
         // A v1 certificate says nothing about being a CA, so only a root can be one.
         let is_root = height == path.len() - 1;
         let issues_rightly = may_issue(certificate) && (is_root || certificate.version() == X509Version::V3);
-        if height > 0 && (!issues_rightly || most_below.is_some_and(|most| height - 1 > most as usize)) {
+        if height > 0 && (!issues_rightly || most_below.is_some_and(|max| height - 1 > max as usize)) {
             return Err(ChainError::Untrusted);
         }
     }

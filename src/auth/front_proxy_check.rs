@@ -10,19 +10,19 @@ use http::{Method, StatusCode};
 use serde_json::Value;
 
 use super::asserted_user;
-use super::assertion::Dialect;
+use super::assertion::IdentityHeaders;
 use super::strip::StripList;
 use super::user::User;
 use crate::clock::within;
-use crate::cluster::{Backend, DialError, Line};
+use crate::cluster::{Backend, ControlConnection, DialError};
 use crate::config::Config;
 use crate::kube::version::Release;
 use crate::tls::Pki;
 
 /// Proof that a backend has passed. The front-proxy lane uses the keys in here, so a rotated
 /// certificate carries no client's request before it has passed too.
-pub struct Pass {
-    pub dialect: Dialect,
+pub struct FrontProxyTrust {
+    pub identity_headers: IdentityHeaders,
     pub pki: Arc<Pki>,
     pub release: Option<Release>,
     /// Whether the backend has also told its release and the headers that it trusts. A new cluster has not
@@ -30,7 +30,7 @@ pub struct Pass {
     pub is_complete: bool,
 }
 
-pub enum Failed {
+pub enum CheckError {
     /// The backend has said no.
     Rejected(String),
     /// Its answers do not say. An earlier pass stands.
@@ -40,23 +40,24 @@ pub enum Failed {
 }
 
 /// `earlier` is the last pass of the same process. What that has learned is kept unless it is told anew.
-pub async fn vet(
+pub async fn check_front_proxy(
     backend: &Backend,
     config: &Config,
     pki: &Arc<Pki>,
-    earlier: Option<&Pass>,
-) -> Result<Pass, Failed> {
-    let known = earlier.map(|pass| pass.dialect.strip_list().clone()).unwrap_or_default();
+    earlier: Option<&FrontProxyTrust>,
+) -> Result<FrontProxyTrust, CheckError> {
+    let known = earlier.map(|trust| trust.identity_headers.strip_list().clone()).unwrap_or_default();
     let (mut strip, mut release) =
-        (known.with_configured(&config.identity), earlier.and_then(|pass| pass.release));
-    let dialect = Dialect::new(&config.identity, None, StripList::default());
-    let connect = async || Line::open(backend, pki.front_proxy.http1.clone(), config.timeouts.dial).await;
-    let confirmed = within(CHECK_TIMEOUT, asserted_user::confirm(backend, &dialect, connect)).await;
-    let mut line = confirmed.ok_or(DialError::TimedOut)??;
+        (known.with_configured(&config.identity), earlier.and_then(|trust| trust.release));
+    let identity_headers = IdentityHeaders::new(&config.identity, None, StripList::default());
+    let connect =
+        async || ControlConnection::open(backend, pki.front_proxy.http1.clone(), config.timeouts.dial).await;
+    let confirmed = within(CHECK_TIMEOUT, asserted_user::confirm(backend, &identity_headers, connect)).await;
+    let mut connection = confirmed.ok_or(DialError::TimedOut)??;
 
     let mut read = async |target| {
-        let request = Line::request(backend, Method::GET, http::Uri::from_static(target));
-        line.call(dialect.assert(&User::gateway_as_admin(), request).into_request(), "").await
+        let request = ControlConnection::request(backend, Method::GET, http::Uri::from_static(target));
+        connection.call(identity_headers.assert(&User::gateway_as_admin(), request).into_request(), "").await
     };
     let details = async {
         release = Release::from_version_info(read("/version").await?.body()).or(release);
@@ -66,12 +67,12 @@ pub async fn vet(
     // Nobody's safety depends on the details, so they get little time while clients are waiting for a pass.
     let limit = if earlier.is_some() { CHECK_TIMEOUT } else { FIRST_DETAILS_TIMEOUT };
     let is_complete = match within(limit, details).await {
-        Some(Err(rejected @ Failed::Rejected(_))) => return Err(rejected),
+        Some(Err(rejected @ CheckError::Rejected(_))) => return Err(rejected),
         Some(Ok(has_names)) => has_names && release.is_some(),
         Some(Err(_)) | None => false,
     };
-    Ok(Pass {
-        dialect: Dialect::new(&config.identity, release, strip),
+    Ok(FrontProxyTrust {
+        identity_headers: IdentityHeaders::new(&config.identity, release, strip),
         pki: pki.clone(),
         release,
         is_complete,
@@ -79,15 +80,16 @@ pub async fn vet(
 }
 
 /// Adds every header that the backend's `--requestheader-*` flags trust. False if none are published.
-fn learn_names(status: StatusCode, body: &[u8], strip: &mut StripList) -> Result<bool, Failed> {
-    let unreadable =
-        || Failed::Inconclusive(format!("reading the names that it trusts gave status {}", status.as_u16()));
+fn learn_names(status: StatusCode, body: &[u8], strip: &mut StripList) -> Result<bool, CheckError> {
+    let unreadable = || {
+        CheckError::Inconclusive(format!("reading the names that it trusts gave status {}", status.as_u16()))
+    };
     match status {
         StatusCode::OK => {}
         StatusCode::NOT_FOUND => return Ok(false),
         StatusCode::FORBIDDEN => {
             let why = "it ignores the gateway's groups; identity.groupHeader must be among its --requestheader-group-headers";
-            return Err(Failed::Rejected(why.into()));
+            return Err(CheckError::Rejected(why.into()));
         }
         _ => return Err(unreadable()),
     }
@@ -101,14 +103,14 @@ fn learn_names(status: StatusCode, body: &[u8], strip: &mut StripList) -> Result
     Ok(!names.is_empty())
 }
 
-impl Failed {
+impl CheckError {
     pub fn reason(&self) -> &str {
         let (Self::Rejected(why) | Self::Inconclusive(why) | Self::Unanswered(why)) = self;
         why
     }
 }
 
-impl From<DialError> for Failed {
+impl From<DialError> for CheckError {
     fn from(error: DialError) -> Self {
         Self::Unanswered(error.to_string())
     }

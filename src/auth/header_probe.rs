@@ -12,13 +12,13 @@ use std::time::Duration;
 use http::{HeaderName, HeaderValue, Method, Request, header};
 use tokio::time::{Instant, timeout};
 
-use super::assertion::Asserted;
+use super::assertion::AssertedRequest;
 use super::user::User;
 use crate::cluster::Backend;
 use crate::io::Upload;
 use crate::kube::review;
-use crate::limits::Allowance;
-use crate::upstream::Link;
+use crate::limits::TokenBucket;
+use crate::upstream::RequestSlot;
 
 /// What the probes on one connection have shown.
 #[derive(Debug, Default)]
@@ -38,56 +38,62 @@ enum Effect {
 
 /// Makes the probes of one worker to one backend, and bounds them.
 pub struct HeaderProber {
-    budget: RefCell<Allowance>,
+    budget: RefCell<TokenBucket>,
     /// After a failure, requests go on without their unusual headers until then, and do not each wait.
     paused_until: Cell<Option<Instant>>,
 }
 
 impl HeaderProber {
     pub fn new(now: Instant) -> Self {
-        Self { budget: RefCell::new(Allowance::new(BURST, PER_SECOND, now)), paused_until: Cell::new(None) }
+        Self { budget: RefCell::new(TokenBucket::new(BURST, PER_SECOND, now)), paused_until: Cell::new(None) }
     }
 
-    /// Gives `request` those of its withheld headers that are harmless on `link`. If a probe fails, the link is
+    /// Gives `request` those of its withheld headers that are harmless on `request_slot`. If a probe fails, the link is
     /// lost, and the request goes on without any of them.
     pub async fn release(
         &self,
         backend: &Backend,
-        link: Link,
-        request: Asserted,
-    ) -> (Option<Link>, Request<()>) {
-        let (link, effects) = self.effects(backend, link, &request).await.unzip();
+        request_slot: RequestSlot,
+        request: AssertedRequest,
+    ) -> (Option<RequestSlot>, Request<()>) {
+        let (request_slot, effects) = self.effects(backend, request_slot, &request).await.unzip();
         let is_harmless =
             |name: &HeaderName| effects.as_ref().and_then(|all| all.get(name)) == Some(&Effect::None);
         let dropped = request.withheld().filter(|name| !is_harmless(name)).count();
         backend.metrics.dropped_headers.inc_by(dropped as u64);
-        (link, request.into_request_with(is_harmless))
+        (request_slot, request.into_request_with(is_harmless))
     }
 
-    async fn effects(&self, backend: &Backend, link: Link, request: &Asserted) -> Option<(Link, Effects)> {
-        let probed = link.probed_headers();
+    async fn effects(
+        &self,
+        backend: &Backend,
+        request_slot: RequestSlot,
+        request: &AssertedRequest,
+    ) -> Option<(RequestSlot, Effects)> {
+        let probed = request_slot.probed_headers();
         let names =
             || request.withheld().filter(|name| name.as_str().len() <= MAX_NAME_LENGTH).take(MAX_NAMES);
         let (mut effects, unknown) = probed.look_up(names());
         if unknown.is_empty() {
-            return Some((link, effects));
+            return Some((request_slot, effects));
         }
         let Ok(_alone) = timeout(PROBE_TIMEOUT, probed.probing.lock()).await else {
-            return Some((link, effects));
+            return Some((request_slot, effects));
         };
         let (learned_meanwhile, unknown) = probed.look_up(unknown.iter());
         effects.extend(learned_meanwhile);
         if unknown.is_empty() || !self.may_probe(Instant::now()) {
-            return Some((link, effects));
+            return Some((request_slot, effects));
         }
-        let Ok(Some((link, found))) = timeout(PROBE_TIMEOUT, probe(backend, link, request, unknown)).await
+        let Ok(Some((request_slot, found))) =
+            timeout(PROBE_TIMEOUT, probe(backend, request_slot, request, unknown)).await
         else {
             self.paused_until.set(Some(Instant::now() + PAUSE_AFTER_FAILURE));
             return None;
         };
         probed.remember(&found);
         effects.extend(found);
-        Some((link, effects))
+        Some((request_slot, effects))
     }
 
     fn may_probe(&self, now: Instant) -> bool {
@@ -125,10 +131,10 @@ impl ProbedHeaders {
 /// The first user header hides the others, so only a review that shows no marker proves its headers harmless.
 async fn probe(
     backend: &Backend,
-    mut link: Link,
-    request: &Asserted,
+    mut request_slot: RequestSlot,
+    request: &AssertedRequest,
     mut names: Vec<HeaderName>,
-) -> Option<(Link, Effects)> {
+) -> Option<(RequestSlot, Effects)> {
     let marker = |index: usize| format!("evenkeel-marker-{index}-end");
     let mut effects = Effects::new();
     while !names.is_empty() {
@@ -140,10 +146,10 @@ async fn probe(
         let markers = (0..names.len()).map(|index| HeaderValue::try_from(marker(index)).ok());
         let marked = names.iter().cloned().zip(markers.collect::<Option<Vec<_>>>()?);
         let review = request.header_probe(review.body(()).ok()?, marked)?;
-        let mut answer = link.exchange(review, &mut Upload::of(review::BODY)).await.ok()?;
+        let mut answer = request_slot.exchange(review, &mut Upload::of(review::BODY)).await.ok()?;
         let user = review::user_info(&answer.body.read_start().await?)?;
         let (is_the_gateway, user) = (user["username"] == User::GATEWAY_NAME, user.to_string());
-        link = answer.body.into_link().await?;
+        request_slot = answer.body.into_slot().await?;
 
         let (trusted, rest): (Vec<_>, Vec<_>) =
             names.into_iter().enumerate().partition(|(index, _)| user.contains(&marker(*index)));
@@ -156,7 +162,7 @@ async fn probe(
         }
         effects.extend(trusted.into_iter().map(|(_, name)| (name, Effect::ChangesIdentity)));
     }
-    Some((link, effects))
+    Some((request_slot, effects))
 }
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);

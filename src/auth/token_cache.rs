@@ -9,35 +9,40 @@ use tokio::time::Instant;
 use super::token::TokenHash;
 use crate::balance::BackendId;
 use crate::cluster::Backend;
-use crate::limits::{Allowance, Recent};
+use crate::limits::{RecentMap, TokenBucket};
 
-pub struct Tokens {
-    seen: Recent<(TokenHash, BackendId), (Standing, Instant), MOST_ENTRIES>,
+pub struct TokenCache {
+    seen: RecentMap<(TokenHash, BackendId), (TokenStatus, Instant), MAX_ENTRIES>,
     aged: Instant,
     /// When each backend was last reported for rejecting a token that another accepted.
     odd: HashMap<BackendId, Instant>,
     /// For second opinions that only confirm a rejection.
-    waste: Allowance,
+    waste: TokenBucket,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum TokenStatus {
     Unknown,
     Accepted,
     Rejected,
 }
 
-impl Tokens {
+impl TokenCache {
     pub fn new(now: Instant) -> Self {
-        Self { seen: Recent::default(), aged: now, odd: HashMap::new(), waste: Allowance::new(5, 1, now) }
+        Self {
+            seen: RecentMap::default(),
+            aged: now,
+            odd: HashMap::new(),
+            waste: TokenBucket::new(5, 1, now),
+        }
     }
 
-    pub fn standing(&self, token: TokenHash, backend: BackendId, now: Instant) -> Standing {
+    pub fn standing(&self, token: TokenHash, backend: BackendId, now: Instant) -> TokenStatus {
         let entry = self.seen.get(&(token, backend));
-        entry.filter(|(_, seen)| now - *seen < MEMORY).map_or(Standing::Unknown, |(standing, _)| *standing)
+        entry.filter(|(_, seen)| now - *seen < MEMORY).map_or(TokenStatus::Unknown, |(standing, _)| *standing)
     }
 
-    pub fn note(&mut self, token: TokenHash, backend: BackendId, standing: Standing, now: Instant) {
+    pub fn note(&mut self, token: TokenHash, backend: BackendId, standing: TokenStatus, now: Instant) {
         if self.seen.is_full() || now - self.aged >= MEMORY {
             self.seen.age();
             self.aged = now;
@@ -48,7 +53,7 @@ impl Tokens {
     /// Whether to ask another backend about a token that this one has rejected. A flood of bad tokens
     /// uses the allowance up, and then only a backend that is known to be odd is doubted.
     pub fn doubts(&mut self, backend: BackendId, now: Instant) -> bool {
-        self.odd.get(&backend).is_some_and(|seen| now - *seen < ODD_MEMORY) || self.waste.has_some(now)
+        self.odd.get(&backend).is_some_and(|seen| now - *seen < ODD_MEMORY) || self.waste.has_token(now)
     }
 
     pub fn all_agreed(&mut self, now: Instant) {
@@ -72,7 +77,7 @@ impl Tokens {
 /// Each answer renews it, so a token in steady use stays proven.
 const MEMORY: Duration = Duration::from_secs(60);
 const ODD_MEMORY: Duration = Duration::from_secs(3600);
-const MOST_ENTRIES: usize = 32_768;
+const MAX_ENTRIES: usize = 32_768;
 
 #[cfg(test)]
 mod tests {
@@ -81,30 +86,31 @@ mod tests {
     #[test]
     fn proof_is_for_one_backend_and_runs_out() {
         let (now, token) = (Instant::now(), TokenHash::of("a"));
-        let mut tokens = Tokens::new(now);
-        tokens.note(token, BackendId(1), Standing::Accepted, now);
-        assert_eq!(tokens.standing(token, BackendId(1), now + MEMORY / 2), Standing::Accepted);
-        assert_eq!(tokens.standing(token, BackendId(2), now), Standing::Unknown);
-        assert_eq!(tokens.standing(token, BackendId(1), now + MEMORY), Standing::Unknown);
+        let mut tokens = TokenCache::new(now);
+        tokens.note(token, BackendId(1), TokenStatus::Accepted, now);
+        assert_eq!(tokens.standing(token, BackendId(1), now + MEMORY / 2), TokenStatus::Accepted);
+        assert_eq!(tokens.standing(token, BackendId(2), now), TokenStatus::Unknown);
+        assert_eq!(tokens.standing(token, BackendId(1), now + MEMORY), TokenStatus::Unknown);
     }
 
     /// How many tokens are still known after so many are noted at once, and then one more a second later.
     fn known_after_a_flood(count: usize, age: Duration) -> usize {
         let start = Instant::now();
-        let (mut tokens, later) = (Tokens::new(start), start + age + Duration::from_secs(1));
+        let (mut tokens, later) = (TokenCache::new(start), start + age + Duration::from_secs(1));
         let flood = || (0..count).map(|n| TokenHash::of(&n.to_string()));
-        flood().for_each(|token| tokens.note(token, BackendId(1), Standing::Rejected, start + age));
-        tokens.note(TokenHash::of("last"), BackendId(1), Standing::Rejected, later);
-        flood().filter(|token| tokens.standing(*token, BackendId(1), later) == Standing::Rejected).count() + 1
+        flood().for_each(|token| tokens.note(token, BackendId(1), TokenStatus::Rejected, start + age));
+        tokens.note(TokenHash::of("last"), BackendId(1), TokenStatus::Rejected, later);
+        flood().filter(|token| tokens.standing(*token, BackendId(1), later) == TokenStatus::Rejected).count()
+            + 1
     }
 
     #[test]
     fn a_flood_of_tokens_is_bounded() {
-        assert!(known_after_a_flood(5 * MOST_ENTRIES, Duration::ZERO) <= 2 * MOST_ENTRIES);
+        assert!(known_after_a_flood(5 * MAX_ENTRIES, Duration::ZERO) <= 2 * MAX_ENTRIES);
     }
 
     #[test]
     fn a_generation_that_has_just_filled_up_is_not_dropped_for_its_age() {
-        assert_eq!(known_after_a_flood(MOST_ENTRIES + 1, MEMORY - Duration::from_secs(1)), MOST_ENTRIES + 2);
+        assert_eq!(known_after_a_flood(MAX_ENTRIES + 1, MEMORY - Duration::from_secs(1)), MAX_ENTRIES + 2);
     }
 }

@@ -4,15 +4,15 @@
 ///
 /// A round takes a tenth of the surplus, because every worker acts on the same counts at once.
 pub fn next_moves(watches: &[usize]) -> Option<(usize, usize)> {
-    let (fullest, most) = watches.iter().copied().enumerate().max_by_key(|(_, count)| *count)?;
+    let (fullest, max) = watches.iter().copied().enumerate().max_by_key(|(_, count)| *count)?;
     let least = watches.iter().copied().min()?;
     let mean = watches.iter().sum::<usize>() / watches.len();
     // Moving one watch narrows the gap by two, so a gap of one can only be swapped about.
     let tolerance = (mean / 10).max(1);
-    (most - least > tolerance).then(|| (fullest, ((most - mean) / 10).clamp(1, MOST_PER_ROUND)))
+    (max - least > tolerance).then(|| (fullest, ((max - mean) / 10).clamp(1, MAX_PER_ROUND)))
 }
 
-const MOST_PER_ROUND: usize = 20;
+const MAX_PER_ROUND: usize = 20;
 
 #[cfg(test)]
 mod tests {

@@ -6,8 +6,8 @@ use std::collections::VecDeque;
 
 /// One client connection.
 #[derive(Clone, Copy, Debug)]
-pub struct Tenant {
-    pub place: usize,
+pub struct ClientLoad {
+    pub server: usize,
     /// Its part of the place's load. Above zero, so that quiet clients move too.
     pub weight: f64,
 }
@@ -37,40 +37,40 @@ impl Shedder {
         Self { transit_ticks, in_transit: VecDeque::new(), round: None, resting: 0, fruitless_rounds: 0 }
     }
 
-    /// Returns indexes into `tenants`. `arrivals` counts the connections that are new since the last tick.
+    /// Returns indexes into `clients`. `arrivals` counts the connections that are new since the last tick.
     pub fn tick(
         &mut self,
         loads: &[f64],
-        tenants: &[Tenant],
+        clients: &[ClientLoad],
         arrivals: usize,
         random: &mut fastrand::Rng,
     ) -> Vec<usize> {
-        let typical = tenants.iter().map(|tenant| tenant.weight).sum::<f64>() / tenants.len().max(1) as f64;
+        let typical = clients.iter().map(|client| client.weight).sum::<f64>() / clients.len().max(1) as f64;
         let mut loads = self.with_those_in_transit(loads, typical, arrivals);
         if !self.should_shed(skew(&loads)) {
             return Vec::new();
         }
-        let mut order: Vec<usize> = (0..tenants.len()).collect();
+        let mut order: Vec<usize> = (0..clients.len()).collect();
         random.shuffle(&mut order);
         let mean = loads.iter().sum::<f64>() / loads.len() as f64;
         let worth_moving = |index: &usize| {
-            let (Tenant { place, weight }, emptiest) = (tenants[*index], emptiest(&loads));
+            let (ClientLoad { server, weight }, emptiest) = (clients[*index], emptiest(&loads));
             // A client heavier than the gap would only carry the hot spot elsewhere.
             let helps =
-                loads[place] - weight / 2.0 > mean && weight < (loads[place] - loads[emptiest]) * 0.75;
+                loads[server] - weight / 2.0 > mean && weight < (loads[server] - loads[emptiest]) * 0.75;
             if helps {
-                loads[place] -= weight;
+                loads[server] -= weight;
                 loads[emptiest] += weight;
                 self.in_transit.push_back((weight / typical, self.transit_ticks));
                 self.round.iter_mut().for_each(|round| round.has_sent = true);
             }
             helps
         };
-        order.into_iter().filter(worth_moving).take(tenants.len().div_ceil(TICKS_TO_MOVE_ALL)).collect()
+        order.into_iter().filter(worth_moving).take(clients.len().div_ceil(TICKS_TO_MOVE_ALL)).collect()
     }
 
     /// Forgets past failures, which say nothing about a different set of places.
-    pub fn places_changed(&mut self) {
+    pub fn servers_changed(&mut self) {
         (self.round, self.resting, self.fruitless_rounds) = (None, 0, 0);
     }
 
@@ -136,62 +136,62 @@ mod tests {
     enum Return {
         ToTheEmptiest,
         ToTheSamePlace,
-        Never,
+        Permanent,
     }
 
     /// Runs 300 ticks over three places. Gives the final loads and the GOAWAYs of each tick.
-    fn simulate(mut tenants: Vec<Tenant>, comes_back: Return) -> ([f64; 3], Vec<usize>) {
-        let loads_of = |tenants: &[Tenant]| {
-            [0, 1, 2].map(|p| tenants.iter().filter(|t| t.place == p).map(|t| t.weight).sum())
+    fn simulate(mut clients: Vec<ClientLoad>, comes_back: Return) -> ([f64; 3], Vec<usize>) {
+        let loads_of = |clients: &[ClientLoad]| {
+            [0, 1, 2].map(|p| clients.iter().filter(|t| t.server == p).map(|t| t.weight).sum())
         };
         let (mut shedder, mut random, mut sent) =
             (Shedder::new(600), fastrand::Rng::with_seed(7), Vec::new());
         let mut arrivals = 0;
         for _ in 0..300 {
-            let mut leaving = shedder.tick(&loads_of(&tenants), &tenants, arrivals, &mut random);
+            let mut leaving = shedder.tick(&loads_of(&clients), &clients, arrivals, &mut random);
             leaving.sort_unstable();
             sent.push(leaving.len());
-            arrivals = if matches!(comes_back, Return::Never) { 0 } else { leaving.len() };
+            arrivals = if matches!(comes_back, Return::Permanent) { 0 } else { leaving.len() };
             for index in leaving.into_iter().rev() {
-                let tenant = tenants.remove(index);
+                let client = clients.remove(index);
                 match comes_back {
                     Return::ToTheEmptiest => {
-                        tenants.push(Tenant { place: emptiest(&loads_of(&tenants)), ..tenant })
+                        clients.push(ClientLoad { server: emptiest(&loads_of(&clients)), ..client })
                     }
-                    Return::ToTheSamePlace => tenants.push(tenant),
-                    Return::Never => {}
+                    Return::ToTheSamePlace => clients.push(client),
+                    Return::Permanent => {}
                 }
             }
         }
-        (loads_of(&tenants), sent)
+        (loads_of(&clients), sent)
     }
 
-    fn sixty_on_two_places() -> Vec<Tenant> {
-        (0..60).map(|index| Tenant { place: index % 2, weight: 1.0 }).collect()
+    fn sixty_on_two_servers() -> Vec<ClientLoad> {
+        (0..60).map(|index| ClientLoad { server: index % 2, weight: 1.0 }).collect()
     }
 
     #[test]
     fn an_empty_place_is_filled_at_a_pace_and_then_goaways_stop() {
-        let (loads, sent) = simulate(sixty_on_two_places(), Return::ToTheEmptiest);
+        let (loads, sent) = simulate(sixty_on_two_servers(), Return::ToTheEmptiest);
         assert_eq!(loads, [20.0; 3]);
         assert_eq!((sent.iter().sum::<usize>(), sent.iter().max()), (20, Some(&3)));
     }
 
     #[test]
     fn quiet_clients_that_stay_away_are_not_made_up_for() {
-        assert_eq!(simulate(sixty_on_two_places(), Return::Never).1.iter().sum::<usize>(), 20);
+        assert_eq!(simulate(sixty_on_two_servers(), Return::Permanent).1.iter().sum::<usize>(), 20);
     }
 
     #[test]
     fn goaways_that_move_nobody_die_down() {
-        let (_, sent) = simulate(sixty_on_two_places(), Return::ToTheSamePlace);
+        let (_, sent) = simulate(sixty_on_two_servers(), Return::ToTheSamePlace);
         let busy_ticks = |ticks: &[usize]| ticks.iter().filter(|count| **count > 0).count();
         assert!(busy_ticks(&sent) <= 40 && busy_ticks(&sent[200..]) == 0, "{sent:?}");
     }
 
     #[test]
     fn one_heavy_client_is_not_chased_about() {
-        let tenants = vec![Tenant { place: 0, weight: 100.0 }, Tenant { place: 1, weight: 1.0 }];
-        assert_eq!(simulate(tenants, Return::ToTheEmptiest).1.iter().sum::<usize>(), 0);
+        let clients = vec![ClientLoad { server: 0, weight: 100.0 }, ClientLoad { server: 1, weight: 1.0 }];
+        assert_eq!(simulate(clients, Return::ToTheEmptiest).1.iter().sum::<usize>(), 0);
     }
 }

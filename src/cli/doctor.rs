@@ -7,7 +7,7 @@ use std::path::{self, PathBuf};
 use super::outcome::{Format, Outcome};
 use super::run;
 use crate::config::Endpoint;
-use crate::doctor::{Finding, Level, Patient, run_checks};
+use crate::doctor::{Finding, Installation, Level, run_checks};
 use crate::setup::kubeconfig;
 
 #[derive(clap::Args)]
@@ -39,18 +39,18 @@ It exits with status 1 if it finds an error, and with 0 if it has only warnings.
 const METHOD: &str = "It reads as system:masters, through the front-proxy certificate, and changes nothing.";
 
 pub async fn run(args: &Args) -> Outcome {
-    let patient = patient(args)?;
+    let installation = installation(args)?;
     let mut stdout = std::io::stdout();
     if args.output == Format::Text {
         writeln!(stdout, "{METHOD}\n")?;
     }
-    let findings = run_checks(&patient).await?;
+    let findings = run_checks(&installation).await?;
     let count = |level| findings.iter().filter(|finding| finding.level == level).count();
     let (errors, warnings) = (count(Level::Error), count(Level::Warning));
     let report = match args.output {
         Format::Json => serde_json::to_string_pretty(&serde_json::json!({
             "method": METHOD,
-            "endpoint": patient.endpoint.map(|endpoint| format!("https://{endpoint}")),
+            "endpoint": installation.endpoint.map(|endpoint| format!("https://{endpoint}")),
             "errors": errors,
             "warnings": warnings,
             "findings": findings,
@@ -64,7 +64,7 @@ pub async fn run(args: &Args) -> Outcome {
     if errors == 0 { Ok(()) } else { Err("The cluster is not fit to be served as it is.".into()) }
 }
 
-fn patient(args: &Args) -> Result<Patient, Box<dyn std::error::Error>> {
+fn installation(args: &Args) -> Result<Installation, Box<dyn std::error::Error>> {
     let config = args.run.settings.load()?;
     let above_the_keys = path::absolute(&config.pki.client_ca.path)?.ancestors().nth(2).map(PathBuf::from);
     let kubeadm_dir = args.kubeadm_dir.clone().or(above_the_keys).unwrap_or_default();
@@ -81,5 +81,5 @@ fn patient(args: &Args) -> Result<Patient, Box<dyn std::error::Error>> {
             && (listens_anywhere || endpoint.host.parse::<IpAddr>().is_err())
     });
     let by_default = kubeadms.or((!listens_anywhere).then(|| config.listen.into()));
-    Ok(Patient { endpoint: args.endpoint.clone().or(by_default), config, kubeadm_dir, kubeconfigs })
+    Ok(Installation { endpoint: args.endpoint.clone().or(by_default), config, kubeadm_dir, kubeconfigs })
 }

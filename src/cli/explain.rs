@@ -8,8 +8,8 @@ use http::{HeaderMap, Method, Uri};
 use super::outcome::Outcome;
 use super::settings::Settings;
 use crate::config::{Config, Fallback, Limit, Rule};
-use crate::kube::request_info::{ApiCall, Kind};
-use crate::policy::{Facts, Policy, Who};
+use crate::kube::request_info::{RequestInfo, RequestKind};
+use crate::policy::{Policy, RequestAttributes, UserInfo};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,15 +42,16 @@ pub fn run(args: &Args) -> Outcome {
     let config = args.settings.sources().load().map_err(|invalid| invalid.problems)?;
     let method: Method =
         args.method.to_ascii_uppercase().parse().map_err(|_| format!("{:?} is not a method", args.method))?;
-    let call = ApiCall::classify(&method, &args.url, &HeaderMap::new());
-    let facts = Facts { call: &call, uri: &args.url, user_agent: &args.user_agent, source: args.source };
-    let who = Who::authenticated(args.user.clone(), args.group.clone());
-    let matched = Policy::new(&config.rules, &Policy::default()).matches(&facts, &who);
+    let call = RequestInfo::classify(&method, &args.url, &HeaderMap::new());
+    let attributes =
+        RequestAttributes { call: &call, uri: &args.url, user_agent: &args.user_agent, source: args.source };
+    let user = UserInfo::authenticated(args.user.clone(), args.group.clone());
+    let matched = Policy::new(&config.rules, &Policy::default()).matches(&attributes, &user);
     let (dry_runs, rule): (Vec<_>, Vec<_>) =
         matched.iter().map(|rule| &rule.config).partition(|rule| rule.dry_run);
     let rule = rule.first().copied();
 
-    let mut lines = vec![("class", class(&facts))];
+    let mut lines = vec![("class", class(&attributes))];
     lines.extend(dry_runs.iter().map(|rule| ("dry run", rule.name.clone())));
     lines.push((
         "rule",
@@ -64,8 +65,8 @@ pub fn run(args: &Args) -> Outcome {
     Ok(lines.iter().try_for_each(|(label, text)| writeln!(stdout, "{:<10}{text}", format!("{label}:")))?)
 }
 
-fn class(facts: &Facts<'_>) -> String {
-    let call = facts.call;
+fn class(attributes: &RequestAttributes<'_>) -> String {
+    let call = attributes.call;
     let mut parts = vec![call.verb.as_str().to_ascii_lowercase()];
     match call.resource() {
         None => parts.push(format!("path {:?}", call.path())),
@@ -85,8 +86,8 @@ fn class(facts: &Facts<'_>) -> String {
             );
         }
     }
-    parts.extend(facts.is_unpaginated().then(|| "unpaginated".into()));
-    parts.extend((call.kind != Kind::Plain).then(|| "long-running".into()));
+    parts.extend(attributes.is_unpaginated().then(|| "unpaginated".into()));
+    parts.extend((call.kind != RequestKind::Plain).then(|| "long-running".into()));
     parts.join(", ")
 }
 

@@ -7,16 +7,16 @@ use http::{HeaderValue, Method, StatusCode, header};
 use serde_json::Value;
 use tokio::sync::watch;
 
-use super::control_connection::Line;
-use super::snapshot::Roster;
-use crate::auth::{Pass, User};
+use super::control_connection::ControlConnection;
+use super::snapshot::ClusterSnapshot;
+use crate::auth::{FrontProxyTrust, User};
 
-pub struct Api {
-    roster: watch::Receiver<Arc<Roster>>,
+pub struct ApiClient {
+    snapshot: watch::Receiver<Arc<ClusterSnapshot>>,
     /// With the pass that it was opened under.
-    line: Option<(Line, Arc<Pass>)>,
+    connection: Option<(ControlConnection, Arc<FrontProxyTrust>)>,
     /// What has been reported, so that each trouble is reported once.
-    trouble: Option<std::mem::Discriminant<ApiError>>,
+    reported_error: Option<std::mem::Discriminant<ApiError>>,
     unanswered_rounds: u32,
 }
 
@@ -32,9 +32,9 @@ pub enum ApiError {
     Unanswered(String),
 }
 
-impl Api {
-    pub fn new(roster: watch::Receiver<Arc<Roster>>) -> Self {
-        Self { roster, line: None, trouble: None, unanswered_rounds: 0 }
+impl ApiClient {
+    pub fn new(snapshot: watch::Receiver<Arc<ClusterSnapshot>>) -> Self {
+        Self { snapshot, connection: None, reported_error: None, unanswered_rounds: 0 }
     }
 
     /// `Null` if there is no such object.
@@ -65,9 +65,9 @@ impl Api {
         if (1..4).contains(&self.unanswered_rounds) {
             return;
         }
-        let before = std::mem::replace(&mut self.trouble, error.map(std::mem::discriminant));
+        let before = std::mem::replace(&mut self.reported_error, error.map(std::mem::discriminant));
         match error {
-            _ if before == self.trouble => {}
+            _ if before == self.reported_error => {}
             Some(error) => tracing::warn!(
                 reason = error.to_string().as_str(),
                 "the gateway's own API calls fail; it serves on"
@@ -78,45 +78,48 @@ impl Api {
 
     async fn call(&mut self, method: Method, target: &str, body: Option<&Value>) -> Result<Value, ApiError> {
         let unanswered = |why: &dyn std::fmt::Display| ApiError::Unanswered(why.to_string());
-        let roster = self.roster.borrow().clone();
-        let able: Vec<_> = roster
-            .members
+        let snapshot = self.snapshot.borrow().clone();
+        let able: Vec<_> = snapshot
+            .backends
             .iter()
             .filter(|m| m.usable)
-            .filter_map(|m| Some((&m.backend, m.pass.as_ref().ok()?)))
+            .filter_map(|m| Some((&m.backend, m.trust.as_ref().ok()?)))
             .collect();
-        let open = self
-            .line
-            .take()
-            .and_then(|(line, pass)| Some((line, *able.iter().find(|(_, own)| Arc::ptr_eq(own, &pass))?)));
+        let open = self.connection.take().and_then(|(connection, trust)| {
+            Some((connection, *able.iter().find(|(_, own)| Arc::ptr_eq(own, &trust))?))
+        });
         let exchange = async {
-            let (mut line, (backend, pass)) = match open {
+            let (mut connection, (backend, trust)) = match open {
                 Some(open) => open,
                 None => {
-                    let (backend, pass) =
+                    let (backend, trust) =
                         *fastrand::choice(&able).ok_or_else(|| unanswered(&"no backend can serve"))?;
-                    let line = Line::open(backend, pass.pki.front_proxy.http1.clone(), TIMEOUT)
-                        .await
-                        .map_err(|error| unanswered(&error))?;
-                    (line, (backend, pass))
+                    let connection =
+                        ControlConnection::open(backend, trust.pki.front_proxy.http1.clone(), TIMEOUT)
+                            .await
+                            .map_err(|error| unanswered(&error))?;
+                    (connection, (backend, trust))
                 }
             };
-            let mut request =
-                Line::request(backend, method.clone(), target.parse().map_err(|error| unanswered(&error))?);
+            let mut request = ControlConnection::request(
+                backend,
+                method.clone(),
+                target.parse().map_err(|error| unanswered(&error))?,
+            );
             if method == Method::PATCH {
                 request
                     .headers_mut()
                     .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/apply-patch+yaml"));
             }
-            let request = pass.dialect.assert(&User::gateway(), request).into_request();
-            let answer = line
+            let request = trust.identity_headers.assert(&User::gateway(), request).into_request();
+            let answer = connection
                 .call(request, body.map(Value::to_string).unwrap_or_default())
                 .await
                 .map_err(|error| unanswered(&error))?;
             // Another backend may do better than one that is overloaded.
             let is_well =
                 !answer.status().is_server_error() && answer.status() != StatusCode::TOO_MANY_REQUESTS;
-            self.line = is_well.then(|| (line, pass.clone()));
+            self.connection = is_well.then(|| (connection, trust.clone()));
             Ok(answer)
         };
         let answer = tokio::time::timeout(TIMEOUT, exchange).await.map_err(|error| unanswered(&error))??;

@@ -21,15 +21,15 @@ pub struct Backend {
     pub config: BackendConfig,
     pub metrics: BackendMetrics,
     /// In `connection` mode, the load of the clients at home here, in thousandths of a request a second.
-    pub homed_load: AtomicU64,
+    pub pinned_load: AtomicU64,
     /// The requests other than watches that have been sent here.
     pub requests: AtomicU64,
     pub addresses: Addresses,
     pub heartbeat: Heartbeat,
     pub probe_now: Notify,
-    pub vet_now: Notify,
+    pub check_front_proxy_now: Notify,
     /// Whether the last check of the front-proxy lane left it open.
-    pub vetted: watch::Sender<bool>,
+    pub front_proxy_checked: watch::Sender<bool>,
 }
 
 impl Backend {
@@ -42,13 +42,13 @@ impl Backend {
             metrics: metrics.backend(&name),
             name,
             config,
-            homed_load: AtomicU64::new(0),
+            pinned_load: AtomicU64::new(0),
             requests: AtomicU64::new(0),
             addresses: Addresses::default(),
             heartbeat: Heartbeat::default(),
             probe_now: Notify::new(),
-            vet_now: Notify::new(),
-            vetted: watch::Sender::new(false),
+            check_front_proxy_now: Notify::new(),
+            front_proxy_checked: watch::Sender::new(false),
         }
     }
 
@@ -58,8 +58,8 @@ impl Backend {
     }
 
     /// Has the front-proxy lane checked at once. The receiver gets the result.
-    pub fn vet_again(&self) -> watch::Receiver<bool> {
-        self.vet_now.notify_one();
-        self.vetted.subscribe()
+    pub fn recheck_front_proxy(&self) -> watch::Receiver<bool> {
+        self.check_front_proxy_now.notify_one();
+        self.front_proxy_checked.subscribe()
     }
 }

@@ -6,13 +6,13 @@ use tokio::time::Instant;
 
 use super::backend::Backend;
 use super::condition::Condition;
-use super::eligibility::{Abandon, Evidence, Facts};
-use super::watch_caches::Caches;
-use crate::auth::Pass;
+use super::eligibility::{Abandon, BackendHealth, Evidence};
+use super::watch_caches::WatchCaches;
+use crate::auth::FrontProxyTrust;
 use crate::kube::version::Release;
 
 #[derive(Clone)]
-pub struct Member {
+pub struct BackendState {
     pub backend: Arc<Backend>,
     pub condition: Condition,
     pub since: Instant,
@@ -31,12 +31,12 @@ pub struct Member {
     /// Whether its answers show that they passed Priority and Fairness.
     pub marks_flow_control: bool,
     /// The key to the front-proxy lane, or why that lane is closed.
-    pub pass: Result<Arc<Pass>, NoPass>,
-    pub caches: Arc<Caches>,
+    pub trust: Result<Arc<FrontProxyTrust>, NoTrust>,
+    pub caches: Arc<WatchCaches>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum NoPass {
+pub enum NoTrust {
     /// The check has had no answer yet, and requests wait for it.
     #[error("it has yet to show that it accepts the gateway's front-proxy certificate")]
     Pending,
@@ -44,7 +44,7 @@ pub enum NoPass {
     Refused(Arc<str>),
 }
 
-impl Member {
+impl BackendState {
     pub fn new(backend: Arc<Backend>, now: Instant) -> Self {
         Self {
             backend,
@@ -58,18 +58,18 @@ impl Member {
             drained: false,
             restarts: 0,
             marks_flow_control: false,
-            pass: Err(NoPass::Pending),
+            trust: Err(NoTrust::Pending),
             caches: Arc::default(),
         }
     }
 
-    pub fn takes_anyone(&self) -> bool {
-        self.usable && self.pass.is_ok()
+    pub fn accepts_all_callers(&self) -> bool {
+        self.usable && self.trust.is_ok()
     }
 
     /// Whether it is in use for any caller, and not just waited for.
     pub fn is_serving(&self) -> bool {
-        self.takes_anyone() && !self.is_silent()
+        self.accepts_all_callers() && !self.is_silent()
     }
 
     pub fn is_ready(&self) -> bool {
@@ -100,14 +100,14 @@ impl Member {
     }
 
     pub fn release(&self) -> Option<Release> {
-        self.pass.as_ref().ok()?.release
+        self.trust.as_ref().ok()?.release
     }
 
     pub fn enter(&mut self, condition: Condition, now: Instant) {
         if condition.may_hide_a_restart() {
             // The next process may have other flags, and its caches will hold no history.
             self.restarts += 1;
-            self.pass = Err(NoPass::Pending);
+            self.trust = Err(NoTrust::Pending);
             self.caches = Arc::default();
             self.evidence.passed_at = None;
         }
@@ -117,13 +117,13 @@ impl Member {
         self.condition = condition;
     }
 
-    pub(super) fn facts(&self) -> Facts<'_> {
-        Facts {
+    pub(super) fn health(&self) -> BackendHealth<'_> {
+        BackendHealth {
             condition: &self.condition,
             since: self.since,
             evidence: self.evidence,
             drained: self.drained,
-            accepts_front_proxy: self.pass.is_ok(),
+            accepts_front_proxy: self.trust.is_ok(),
             was_usable: self.usable,
         }
     }

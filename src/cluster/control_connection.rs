@@ -17,16 +17,16 @@ use tokio::task::JoinSet;
 
 use super::backend::Backend;
 use super::dial::{DialError, open_tls};
-use crate::telemetry::Gauged;
+use crate::telemetry::GaugeGuard;
 
-pub struct Line {
+pub struct ControlConnection {
     sender: SendRequest<Full<Bytes>>,
     driver: JoinSet<()>,
     /// The backend's own.
     pub certificate: Option<CertificateDer<'static>>,
 }
 
-impl Line {
+impl ControlConnection {
     /// `connect_timeout` is for TCP. The caller bounds the rest.
     pub async fn open(
         backend: &Backend,
@@ -36,7 +36,7 @@ impl Line {
         let stream = open_tls(backend, tls, connect_timeout).await?;
         let certificate = stream.get_ref().1.peer_certificates().and_then(|chain| chain.first().cloned());
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await.map_err(broken)?;
-        let (mut driver, counted) = (JoinSet::new(), Gauged::new(&backend.metrics.connections));
+        let (mut driver, counted) = (JoinSet::new(), GaugeGuard::new(&backend.metrics.connections));
         driver.spawn_local(async move {
             // The caller learns of an error from its own call.
             let _ = connection.await;
@@ -57,7 +57,7 @@ impl Line {
             .await
             .map_err(broken)?
             .into_parts();
-        let body = Limited::new(body, MOST_BODY).collect().await.map_err(broken)?;
+        let body = Limited::new(body, MAX_BODY).collect().await.map_err(broken)?;
         Ok(Response::from_parts(head, body.to_bytes()))
     }
 
@@ -81,4 +81,4 @@ fn broken(error: impl std::fmt::Display) -> DialError {
 }
 
 /// The largest answer is a ConfigMap, and those hold up to 1 MiB.
-const MOST_BODY: usize = 2 << 20;
+const MAX_BODY: usize = 2 << 20;

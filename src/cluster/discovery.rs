@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
-use super::api_client::Api;
+use super::api_client::ApiClient;
 use super::membership::Cluster;
 use crate::config::{BackendConfig, DiscoverySource, Endpoint};
 use crate::kube::items;
@@ -15,11 +15,11 @@ use crate::replicas::in_slice;
 
 /// Ends only when it is dropped.
 pub async fn keep_discovering(cluster: &Cluster) {
-    let (mut roster, mut source) = (cluster.roster(), None);
-    let (mut api, mut found) = (Api::new(roster.clone()), BTreeSet::new());
-    let mut complaint = None;
+    let (mut snapshot, mut source) = (cluster.snapshot(), None);
+    let (mut api, mut found) = (ApiClient::new(snapshot.clone()), BTreeSet::new());
+    let mut error = None;
     loop {
-        let discovery = roster.borrow_and_update().config.discovery.clone();
+        let discovery = snapshot.borrow_and_update().config.discovery.clone();
         // What one source has said is no answer for another.
         if std::mem::replace(&mut source, discovery.as_ref().map(|discovery| discovery.source.clone()))
             != source
@@ -28,7 +28,7 @@ pub async fn keep_discovering(cluster: &Cluster) {
         }
         let Some(discovery) = discovery else {
             cluster.set_discovered(Vec::new());
-            let _ = roster.changed().await;
+            let _ = snapshot.changed().await;
             continue;
         };
         let answer = match &discovery.source {
@@ -40,11 +40,11 @@ pub async fn keep_discovering(cluster: &Cluster) {
             }
         };
         match answer {
-            Ok(addresses) if !addresses.is_empty() => (found, complaint) = (addresses, None),
+            Ok(addresses) if !addresses.is_empty() => (found, error) = (addresses, None),
             Err(None) => {}
             other => {
                 let reason = other.err().flatten().unwrap_or("the answer is empty".into());
-                if complaint.replace(reason.clone()).as_ref() != Some(&reason) {
+                if error.replace(reason.clone()).as_ref() != Some(&reason) {
                     tracing::warn!(
                         reason = reason.as_str(),
                         "discovery found no backend; the last good list stays in use"
@@ -57,12 +57,12 @@ pub async fn keep_discovering(cluster: &Cluster) {
             server_name: discovery.server_name.clone(),
         };
         let next = Instant::now()
-            + if found.is_empty() { discovery.interval.min(AT_FIRST) } else { discovery.interval };
+            + if found.is_empty() { discovery.interval.min(FIRST_INTERVAL) } else { discovery.interval };
         // Whether the static list is needed depends on health, and must not wait for the next look.
         loop {
             cluster.set_discovered(found.iter().map(backend).collect());
-            if !matches!(timeout_at(next, roster.changed()).await, Ok(Ok(())))
-                || roster.borrow().config.discovery.as_ref() != Some(&discovery)
+            if !matches!(timeout_at(next, snapshot.changed()).await, Ok(Ok(())))
+                || snapshot.borrow().config.discovery.as_ref() != Some(&discovery)
             {
                 break;
             }
@@ -93,4 +93,4 @@ pub fn in_slices(list: &Value) -> BTreeSet<SocketAddr> {
     items(&list["items"]).flat_map(in_slice).collect()
 }
 
-const AT_FIRST: Duration = Duration::from_secs(1);
+const FIRST_INTERVAL: Duration = Duration::from_secs(1);

@@ -23,7 +23,7 @@ pub struct Evidence {
 
 /// One backend, as far as the decision depends on it.
 #[derive(Clone, Copy, Debug)]
-pub struct Facts<'a> {
+pub struct BackendHealth<'a> {
     pub condition: &'a Condition,
     /// When it entered its condition.
     pub since: Instant,
@@ -52,7 +52,7 @@ pub enum Abandon {
 }
 
 /// `recovering` says that no backend was ready a moment ago, so those that still fail may be about to pass.
-pub fn decide(backends: &[Facts<'_>], recovering: bool, now: Instant) -> Vec<Decision> {
+pub fn decide(backends: &[BackendHealth<'_>], recovering: bool, now: Instant) -> Vec<Decision> {
     let candidates: Vec<_> = backends.iter().filter(|backend| backend.is_candidate(now)).collect();
     // A backend that cannot take users with certificates replaces none that can.
     let any_accepts = candidates.iter().any(|backend| backend.accepts_front_proxy && !backend.is_silent());
@@ -63,7 +63,7 @@ pub fn decide(backends: &[Facts<'_>], recovering: bool, now: Instant) -> Vec<Dec
     let ready = alternatives.iter().filter(|backend| *backend.condition == Condition::Ready).count();
     let most_are_ready = 2 * ready > candidates.len();
 
-    let is_replaced_by = |backend: &Facts<'_>, other: &Facts<'_>| {
+    let is_replaced_by = |backend: &BackendHealth<'_>, other: &BackendHealth<'_>| {
         let is_later = |proof: Option<Instant>, trouble| !backend.was_usable || proof > Some(trouble);
         let passes = matches!(other.condition, Condition::Ready | Condition::Slow) && other.has_passed();
         match (backend.evidence.silent_since, backend.condition) {
@@ -80,7 +80,7 @@ pub fn decide(backends: &[Facts<'_>], recovering: bool, now: Instant) -> Vec<Dec
             (None, _) => passes && is_later(other.evidence.passed_at, backend.since),
         }
     };
-    let decide_one = |backend: &Facts<'_>| {
+    let decide_one = |backend: &BackendHealth<'_>| {
         let usable =
             backend.is_candidate(now) && !alternatives.iter().any(|other| is_replaced_by(backend, other));
         let abandon =
@@ -90,7 +90,7 @@ pub fn decide(backends: &[Facts<'_>], recovering: bool, now: Instant) -> Vec<Dec
     backends.iter().map(decide_one).collect()
 }
 
-impl Facts<'_> {
+impl BackendHealth<'_> {
     /// Whether it would be used for want of a better one.
     fn is_candidate(&self, now: Instant) -> bool {
         let age = now.saturating_duration_since(self.since);
@@ -157,14 +157,14 @@ mod tests {
             other => panic!("{other} is not a condition"),
         };
         let conditions: Vec<_> = backends.split(", ").map(condition).collect();
-        let facts = backends.split(", ").zip(&conditions).map(|(backend, condition)| {
+        let health = backends.split(", ").zip(&conditions).map(|(backend, condition)| {
             let has = |word| backend.split(' ').any(|found| found == word);
             let moment = |key| {
                 let age = backend.split(' ').find_map(|word| word.strip_prefix(key))?;
                 Some(now - Duration::from_secs(age.parse().unwrap()))
             };
             let passed_at = moment("passed=").or(Some(now)).filter(|_| !has("new"));
-            Facts {
+            BackendHealth {
                 condition,
                 since: moment("since=").unwrap_or(now - Duration::from_secs(2)),
                 evidence: Evidence {
@@ -183,7 +183,7 @@ mod tests {
             (false, Abandon::Repeatable) => 'r',
             (false, Abandon::Everything) => 'e',
         };
-        decide(&facts.collect::<Vec<_>>(), recovering, now).into_iter().map(letter).collect()
+        decide(&health.collect::<Vec<_>>(), recovering, now).into_iter().map(letter).collect()
     }
 
     #[test]

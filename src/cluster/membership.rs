@@ -9,17 +9,17 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use super::backend::Backend;
-use super::backend_state::Member;
+use super::backend_state::BackendState;
 use super::probes;
-use super::publisher::Board;
-use super::snapshot::Roster;
-use crate::config::{BackendConfig, Config, Endpoint, MOST_BACKENDS};
+use super::publisher::SnapshotPublisher;
+use super::snapshot::ClusterSnapshot;
+use crate::config::{BackendConfig, Config, Endpoint, MAX_BACKENDS};
 use crate::telemetry::Metrics;
 use crate::tls::Pki;
 
 /// It lives on the control thread, so that busy workers cannot delay a probe.
 pub struct Cluster {
-    board: Rc<Board>,
+    publisher: Rc<SnapshotPublisher>,
     discovered: RefCell<Vec<BackendConfig>>,
     /// By address, so that a backend which leaves the list while it is down comes back drained.
     drained: RefCell<Vec<Endpoint>>,
@@ -35,47 +35,52 @@ pub enum DrainError {
 
 impl Cluster {
     pub fn start(config: Arc<Config>, pki: Arc<Pki>, metrics: Arc<Metrics>) -> Self {
-        let draft = Roster {
+        let draft = ClusterSnapshot {
             config: config.clone(),
             pki: pki.clone(),
-            members: Vec::new(),
+            backends: Vec::new(),
             joins: 0,
             outages: 0,
             all_failing: None,
         };
         let published = watch::Sender::new(Arc::new(draft.clone()));
-        let board = Board {
+        let publisher = SnapshotPublisher {
             draft: RefCell::new(draft),
             published,
             probes: RefCell::default(),
             metrics,
             epoch: Instant::now(),
         };
-        let cluster =
-            Self { board: Rc::new(board), discovered: RefCell::default(), drained: RefCell::default() };
+        let cluster = Self {
+            publisher: Rc::new(publisher),
+            discovered: RefCell::default(),
+            drained: RefCell::default(),
+        };
         cluster.reconfigure(config, pki);
         cluster
     }
 
-    pub fn roster(&self) -> watch::Receiver<Arc<Roster>> {
-        self.board.published.subscribe()
+    pub fn snapshot(&self) -> watch::Receiver<Arc<ClusterSnapshot>> {
+        self.publisher.published.subscribe()
     }
 
     /// To be called after every change of health too, even with the same list.
     pub fn set_discovered(&self, backends: Vec<BackendConfig>) {
         *self.discovered.borrow_mut() = backends;
-        let (config, pki) = self.board.settings();
+        let (config, pki) = self.publisher.settings();
         self.reconfigure(config, pki);
     }
 
     pub fn drain(&self, endpoint: &Endpoint, force: bool) -> Result<(), DrainError> {
-        let roster = self.board.published.borrow().clone();
+        let snapshot = self.publisher.published.borrow().clone();
         let (own, others): (Vec<_>, Vec<_>) =
-            roster.members.iter().partition(|member| member.backend.config.endpoint == *endpoint);
-        let relieves = |other: &&Member| other.takes_anyone() && other.is_ready() && other.removed.is_none();
+            snapshot.backends.iter().partition(|state| state.backend.config.endpoint == *endpoint);
+        let relieves = |other: &&BackendState| {
+            other.accepts_all_callers() && other.is_ready() && other.removed.is_none()
+        };
         if own.is_empty() {
             return Err(self.unknown(endpoint));
-        } else if own.iter().any(|member| member.usable) && !others.iter().any(relieves) && !force {
+        } else if own.iter().any(|state| state.usable) && !others.iter().any(relieves) && !force {
             return Err(DrainError::Last(endpoint.clone()));
         }
         self.set_drained(endpoint, true);
@@ -83,9 +88,9 @@ impl Cluster {
     }
 
     pub fn undrain(&self, endpoint: &Endpoint) -> Result<(), DrainError> {
-        let is_named = |member: &Member| member.backend.config.endpoint == *endpoint;
+        let is_named = |state: &BackendState| state.backend.config.endpoint == *endpoint;
         if !self.drained.borrow().contains(endpoint)
-            && !self.board.draft.borrow().members.iter().any(is_named)
+            && !self.publisher.draft.borrow().backends.iter().any(is_named)
         {
             return Err(self.unknown(endpoint));
         }
@@ -97,76 +102,77 @@ impl Cluster {
         self.drained.borrow_mut().retain(|other| other != endpoint);
         self.drained.borrow_mut().extend(drained.then(|| endpoint.clone()));
         tracing::info!(backend = %endpoint, drained, "an operator has changed a backend's drain");
-        let (config, pki) = self.board.settings();
+        let (config, pki) = self.publisher.settings();
         self.reconfigure(config, pki);
     }
 
     fn unknown(&self, endpoint: &Endpoint) -> DrainError {
-        let draft = self.board.draft.borrow();
-        let names: Vec<_> = draft.members.iter().map(|member| &*member.backend.name).collect();
+        let draft = self.publisher.draft.borrow();
+        let names: Vec<_> = draft.backends.iter().map(|state| &*state.backend.name).collect();
         DrainError::Unknown(endpoint.clone(), names.join(", "))
     }
 
     /// Backends that stay keep their state and their connections.
     pub fn reconfigure(&self, config: Arc<Config>, pki: Arc<Pki>) {
-        let board = &self.board;
-        let mut draft = board.draft.borrow_mut();
+        let publisher = &self.publisher;
+        let mut draft = publisher.draft.borrow_mut();
         // The static list is the way to boot, and the way back if all that was discovered has gone.
         let mut backends = self.discovered.borrow().clone();
         // It may lead to any apiserver, so a drain alone must not bring it back.
-        let is_well = |member: &Member| member.is_serving() || (member.drained && member.is_ready());
-        if !draft.members.iter().any(|member| is_well(member) && backends.contains(&member.backend.config)) {
+        let is_well = |state: &BackendState| state.is_serving() || (state.drained && state.is_ready());
+        if !draft.backends.iter().any(|state| is_well(state) && backends.contains(&state.backend.config)) {
             let unlisted =
                 |fixed: &&BackendConfig| backends.iter().all(|found| found.endpoint != fixed.endpoint);
             backends = config.backends.iter().filter(unlisted).chain(&backends).cloned().collect();
         }
-        backends.truncate(MOST_BACKENDS);
+        backends.truncate(MAX_BACKENDS);
         let is_new = !Arc::ptr_eq(&config, &draft.config) || !Arc::ptr_eq(&pki, &draft.pki);
-        let (now, at_start) = (Instant::now(), draft.members.is_empty());
-        for member in &mut draft.members {
-            let stays = backends.contains(&member.backend.config);
-            member.removed = if stays { None } else { member.removed.or(Some(now)) };
+        let (now, at_start) = (Instant::now(), draft.backends.is_empty());
+        for state in &mut draft.backends {
+            let stays = backends.contains(&state.backend.config);
+            state.removed = if stays { None } else { state.removed.or(Some(now)) };
             if is_new {
-                member.backend.vet_now.notify_one();
+                state.backend.check_front_proxy_now.notify_one();
             }
         }
         for wanted in &backends {
-            if draft.members.iter().all(|member| member.backend.config != *wanted) {
-                let backend = Arc::new(Backend::new(wanted.clone(), &board.metrics));
+            if draft.backends.iter().all(|state| state.backend.config != *wanted) {
+                let backend = Arc::new(Backend::new(wanted.clone(), &publisher.metrics));
                 let mut tasks = JoinSet::new();
-                tasks.spawn_local(probes::keep_probing(board.clone(), backend.clone()));
-                tasks.spawn_local(probes::keep_checking_liveness(board.clone(), backend.clone()));
-                tasks.spawn_local(probes::keep_resolving(board.clone(), backend.clone()));
-                tasks.spawn_local(probes::keep_vetting(board.clone(), backend.clone()));
-                board.probes.borrow_mut().insert(backend.id, tasks);
-                draft
-                    .members
-                    .push(Member { joined: (!at_start).then_some(now), ..Member::new(backend, now) });
+                tasks.spawn_local(probes::keep_probing(publisher.clone(), backend.clone()));
+                tasks.spawn_local(probes::keep_checking_liveness(publisher.clone(), backend.clone()));
+                tasks.spawn_local(probes::keep_resolving(publisher.clone(), backend.clone()));
+                tasks.spawn_local(probes::keep_checking_front_proxy(publisher.clone(), backend.clone()));
+                publisher.probes.borrow_mut().insert(backend.id, tasks);
+                draft.backends.push(BackendState {
+                    joined: (!at_start).then_some(now),
+                    ..BackendState::new(backend, now)
+                });
             }
         }
-        for member in &mut draft.members {
-            member.drained = self.drained.borrow().contains(&member.backend.config.endpoint);
+        for state in &mut draft.backends {
+            state.drained = self.drained.borrow().contains(&state.backend.config.endpoint);
             // So that it comes back with a slow start.
-            member.joined = member.joined.or(member.drained.then_some(now));
+            state.joined = state.joined.or(state.drained.then_some(now));
         }
         // Those that are on their way out give way if there are too many.
-        draft.members.sort_by_key(|member| member.removed.is_some());
-        draft.members.truncate(MOST_BACKENDS);
+        draft.backends.sort_by_key(|state| state.removed.is_some());
+        draft.backends.truncate(MAX_BACKENDS);
         if pki.expiries.iter().all(|expiry| expiry.role != "sni") {
             // The only error is that there was no such series.
-            let _ = board.metrics.certificate_expiry.remove_label_values(&["sni"]);
+            let _ = publisher.metrics.certificate_expiry.remove_label_values(&["sni"]);
         }
         for expiry in &pki.expiries {
-            board.metrics.certificate_expiry.with_label_values(&[expiry.role]).set(expiry.not_after);
+            publisher.metrics.certificate_expiry.with_label_values(&[expiry.role]).set(expiry.not_after);
         }
         (draft.config, draft.pki) = (config, pki);
         drop(draft);
-        board.publish();
+        publisher.publish();
     }
 }
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        self.board.probes.take();
+        self.publisher.probes.take();
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::backend_state::{Member, NoPass};
+use super::backend_state::{BackendState, NoTrust};
 use super::condition::Condition;
 use super::eligibility;
 use crate::balance::BackendId;
@@ -14,10 +14,10 @@ use crate::tls::Pki;
 
 /// It never changes; a new one replaces it.
 #[derive(Clone)]
-pub struct Roster {
+pub struct ClusterSnapshot {
     pub config: Arc<Config>,
     pub pki: Arc<Pki>,
-    pub members: Vec<Member>,
+    pub backends: Vec<BackendState>,
     /// Goes up whenever a backend becomes able to take watches.
     pub joins: u64,
     /// Goes up whenever the last usable backend goes. etcd may have been restored since.
@@ -26,79 +26,78 @@ pub struct Roster {
     pub all_failing: Option<Instant>,
 }
 
-impl Roster {
-    pub fn member(&self, id: BackendId) -> Option<&Member> {
-        self.members.iter().find(|member| member.backend.id == id)
+impl ClusterSnapshot {
+    pub fn state_of(&self, id: BackendId) -> Option<&BackendState> {
+        self.backends.iter().find(|state| state.backend.id == id)
     }
 
     /// Whether some backend can take any caller.
     pub fn can_serve(&self) -> bool {
-        self.members.iter().any(Member::takes_anyone)
+        self.backends.iter().any(BackendState::accepts_all_callers)
     }
 
     /// Whether some backend can take any caller, or is only slow to say so. All gateways see a slow backend
     /// alike, so that must not make one of them look unfit.
     pub fn may_serve(&self) -> bool {
-        self.members.iter().any(|member| member.usable && !matches!(member.pass, Err(NoPass::Refused(_))))
+        self.backends.iter().any(|state| state.usable && !matches!(state.trust, Err(NoTrust::Refused(_))))
     }
 
     /// Whether the first probes are in.
     pub fn is_settled(&self) -> bool {
-        !self.members.is_empty()
-            && self.members.iter().all(|member| {
-                member.condition != Condition::Unknown && member.usable == member.takes_anyone()
+        !self.backends.is_empty()
+            && self.backends.iter().all(|state| {
+                state.condition != Condition::Unknown && state.usable == state.accepts_all_callers()
             })
     }
 
     /// Why no backend can take a caller, for an operator to read.
-    pub fn trouble(&self) -> String {
-        let trouble = |member: &Member| match &member.pass {
-            _ if member.drained => format!("{}: it is drained", member.backend.name),
-            Err(reason) if member.usable => format!("{}: {reason}", member.backend.name),
-            _ => format!("{}: {}", member.backend.name, member.describe()),
+    pub fn why_unavailable(&self) -> String {
+        let reason_of = |state: &BackendState| match &state.trust {
+            _ if state.drained => format!("{}: it is drained", state.backend.name),
+            Err(reason) if state.usable => format!("{}: {reason}", state.backend.name),
+            _ => format!("{}: {}", state.backend.name, state.describe()),
         };
-        self.members
+        self.backends
             .iter()
-            .filter(|member| !member.takes_anyone())
-            .map(trouble)
+            .filter(|state| !state.accepts_all_callers())
+            .map(reason_of)
             .collect::<Vec<_>>()
             .join("; ")
     }
 
     /// Works out which members are usable.
     pub fn settle(&mut self, before: &Self, now: Instant) {
-        let is_relieved = self.members.iter().any(|member| member.removed.is_none() && member.is_serving());
-        self.members
-            .retain(|member| member.removed.is_none_or(|at| !is_relieved && now - at < LONGEST_HANDOVER));
+        let is_relieved = self.backends.iter().any(|state| state.removed.is_none() && state.is_serving());
+        self.backends.retain(|state| state.removed.is_none_or(|at| !is_relieved && now - at < MAX_HANDOVER));
         let recovering = self.all_failing.is_some_and(|at| now - at < RECOVERY);
-        let facts: Vec<_> = self.members.iter().map(Member::facts).collect();
-        let decisions = eligibility::decide(&facts, recovering, now);
-        for (member, decision) in self.members.iter_mut().zip(decisions) {
-            if !decision.usable && member.condition != Condition::Unknown {
+        let health: Vec<_> = self.backends.iter().map(BackendState::health).collect();
+        let decisions = eligibility::decide(&health, recovering, now);
+        for (state, decision) in self.backends.iter_mut().zip(decisions) {
+            if !decision.usable && state.condition != Condition::Unknown {
                 // It comes back with a slow start.
-                member.joined = member.joined.or(Some(now));
-            } else if decision.usable && !member.usable && member.joined.is_some() {
-                member.joined = Some(now);
+                state.joined = state.joined.or(Some(now));
+            } else if decision.usable && !state.usable && state.joined.is_some() {
+                state.joined = Some(now);
             }
-            (member.usable, member.abandon) = (decision.usable, decision.abandon);
-            let earlier = before.member(member.backend.id);
-            let reach = |member: &Member| (member.usable, member.takes_anyone());
-            self.joins += u64::from(reach(member) > earlier.map_or((false, false), reach));
+            (state.usable, state.abandon) = (decision.usable, decision.abandon);
+            let earlier = before.state_of(state.backend.id);
+            let reach = |state: &BackendState| (state.usable, state.accepts_all_callers());
+            self.joins += u64::from(reach(state) > earlier.map_or((false, false), reach));
         }
-        if self.members.iter().any(|member| member.usable) && !self.members.iter().any(Member::passes) {
+        if self.backends.iter().any(|state| state.usable) && !self.backends.iter().any(BackendState::passes) {
             self.all_failing = Some(now);
         }
-        let any_usable = |roster: &Self| roster.members.iter().any(|member| member.usable);
+        let any_usable = |snapshot: &Self| snapshot.backends.iter().any(|state| state.usable);
         self.outages += u64::from(any_usable(before) && !any_usable(self));
     }
 
     /// Whether backends are in use although none of them is ready.
     pub fn is_failing_open(&self) -> bool {
-        let mut in_use = self.members.iter().filter(|member| member.usable);
-        in_use.clone().next().is_some() && !in_use.any(Member::is_ready)
+        let mut in_use = self.backends.iter().filter(|state| state.usable);
+        in_use.clone().next().is_some() && !in_use.any(BackendState::is_ready)
     }
 }
 
 /// Backends recover from a common fault up to this far apart.
 const RECOVERY: Duration = Duration::from_secs(4);
-const LONGEST_HANDOVER: Duration = Duration::from_secs(10);
+const MAX_HANDOVER: Duration = Duration::from_secs(10);

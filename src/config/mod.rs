@@ -23,5 +23,5 @@ pub use self::sources::{Flag, Sources};
 pub use self::tls::{ServingTls, SniValue, TlsVersion};
 pub use self::types::{
     Balance, Config, DEFAULT_ADMIN_LISTEN, DiscoverySource, GoawayClients, Identity, Log, LogFormat,
-    MOST_BACKENDS, Mode, PkiFile, PkiFiles,
+    MAX_BACKENDS, Mode, PkiFile, PkiFiles,
 };

@@ -14,7 +14,7 @@ use super::keys::{self, KEYS};
 use super::problem::{Origin, Problems};
 use super::sources::{Invalid, Settings};
 use super::types::{
-    Balance, Config, GoawayClients, Health, Identity, Limits, Log, LogFormat, MOST_BACKENDS, Mode, PkiFile,
+    Balance, Config, GoawayClients, Health, Identity, Limits, Log, LogFormat, MAX_BACKENDS, Mode, PkiFile,
     PkiFiles, Timeouts, Watches,
 };
 use super::value::{self, Parsed};
@@ -133,8 +133,8 @@ impl Reader {
         if items.is_empty() && self.node("discovery.dns").is_none() {
             self.missing("backends", "list the apiservers under backends, or give --backend for each");
         }
-        if let Some(surplus) = items.get(MOST_BACKENDS) {
-            let remedy = format!("list at most {MOST_BACKENDS}");
+        if let Some(surplus) = items.get(MAX_BACKENDS) {
+            let remedy = format!("list at most {MAX_BACKENDS}");
             self.problems.add(&surplus.origin, "backends", "there are too many", remedy);
         }
         let mut backends: Vec<BackendConfig> = Vec::new();

@@ -12,7 +12,7 @@ use super::rule::Rule;
 use super::tls::ServingTls;
 
 /// The request path keeps sets of backends in one machine word.
-pub const MOST_BACKENDS: usize = 64;
+pub const MAX_BACKENDS: usize = 64;
 
 pub const DEFAULT_ADMIN_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9643);
 

@@ -13,7 +13,7 @@ use crate::kube::items;
 
 /// What one server has said.
 #[derive(Clone)]
-pub struct View<'a, T> {
+pub struct Observation<'a, T> {
     pub name: &'a str,
     pub value: T,
 }
@@ -23,8 +23,8 @@ pub async fn compare<'a, T: Clone + PartialEq>(
     check: &mut Check,
     servers: &'a [Server],
     ask: impl AsyncFn(&Server) -> Result<T, String>,
-) -> Vec<(View<'a, T>, View<'a, T>)> {
-    odd_ones(&survey(check, servers, ask).await)
+) -> Vec<(Observation<'a, T>, Observation<'a, T>)> {
+    outliers(&survey(check, servers, ask).await)
 }
 
 /// Any server that does not answer is noted.
@@ -32,28 +32,36 @@ async fn survey<'a, T>(
     check: &mut Check,
     servers: &'a [Server],
     ask: impl AsyncFn(&Server) -> Result<T, String>,
-) -> Vec<View<'a, T>> {
-    let mut views = Vec::new();
+) -> Vec<Observation<'a, T>> {
+    let mut observations = Vec::new();
     for (server, answer) in servers.iter().zip(join_all(servers.iter().map(|server| ask(server))).await) {
         match answer {
-            Ok(value) => views.push(View { name: server.name(), value }),
+            Ok(value) => observations.push(Observation { name: server.name(), value }),
             Err(why) => check.not_made(server.name(), why, AFTER_THE_REST),
         }
     }
-    if let [only] = &views[..] {
+    if let [only] = &observations[..] {
         check.not_made(
             only.name,
             "there is no other apiserver to compare it with",
             "list all apiservers as backends",
         );
     }
-    views
+    observations
 }
 
-fn odd_ones<'a, T: Clone + PartialEq>(views: &[View<'a, T>]) -> Vec<(View<'a, T>, View<'a, T>)> {
-    let backing = |view: &&View<'_, T>| views.iter().filter(|other| other.value == view.value).count();
-    let Some(usual) = views.iter().rev().max_by_key(backing) else { return Vec::new() };
-    views.iter().filter(|view| view.value != usual.value).map(|odd| (odd.clone(), usual.clone())).collect()
+fn outliers<'a, T: Clone + PartialEq>(
+    observations: &[Observation<'a, T>],
+) -> Vec<(Observation<'a, T>, Observation<'a, T>)> {
+    let backing = |observation: &&Observation<'_, T>| {
+        observations.iter().filter(|other| other.value == observation.value).count()
+    };
+    let Some(usual) = observations.iter().rev().max_by_key(backing) else { return Vec::new() };
+    observations
+        .iter()
+        .filter(|observation| observation.value != usual.value)
+        .map(|odd| (odd.clone(), usual.clone()))
+        .collect()
 }
 
 pub async fn cluster(servers: &[Server]) -> Vec<Finding> {
@@ -77,7 +85,7 @@ pub async fn service_account_keys(servers: &[Server]) -> Vec<Finding> {
     const COPY: &str = "copy sa.key and sa.pub from a master that is right, and restart this apiserver";
     let mut check = Check::new("service-account-keys");
     let (keys, mut issuers) = (survey(&mut check, servers, key_ids).await, Vec::new());
-    for (odd, usual) in odd_ones(&keys) {
+    for (odd, usual) in outliers(&keys) {
         let fault = format!(
             "its service-account keys differ from those of {}, so tokens get \"Unauthorized\" at random",
             usual.name
@@ -86,13 +94,13 @@ pub async fn service_account_keys(servers: &[Server]) -> Vec<Finding> {
     }
     for server in servers {
         let name = server.name();
-        let Some(accepted) = keys.iter().find(|view| view.name == name) else { continue };
+        let Some(accepted) = keys.iter().find(|observation| observation.name == name) else { continue };
         match server
             .get("/.well-known/openid-configuration")
             .await
             .and_then(|document| text(&document["issuer"]))
         {
-            Ok(value) => issuers.push(View { name, value }),
+            Ok(value) => issuers.push(Observation { name, value }),
             Err(why) => check.not_made(name, why, "check its --service-account-issuer, and read its log"),
         }
         match signing_key_id(server).await {
@@ -109,7 +117,7 @@ pub async fn service_account_keys(servers: &[Server]) -> Vec<Finding> {
             ),
         }
     }
-    for (odd, usual) in odd_ones(&issuers) {
+    for (odd, usual) in outliers(&issuers) {
         let fault =
             format!("its token issuer is {:?}, and that of {} is {:?}", odd.value, usual.name, usual.value);
         check.warn(

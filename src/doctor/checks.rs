@@ -6,10 +6,10 @@ use super::finding::{Check, Finding};
 use super::server::{Server, first_answer};
 use super::{agreement, backends, bypass, certificates, proxy_variables, tls, trust};
 use crate::cluster::{in_slices, resolve, slices_path};
-use crate::config::{BackendConfig, Config, DiscoverySource, Endpoint, MOST_BACKENDS};
+use crate::config::{BackendConfig, Config, DiscoverySource, Endpoint, MAX_BACKENDS};
 use crate::telemetry::Metrics;
 
-pub struct Patient {
+pub struct Installation {
     pub config: Config,
     /// The gateway as clients reach it, if that is known.
     pub endpoint: Option<Endpoint>,
@@ -17,8 +17,8 @@ pub struct Patient {
     pub kubeconfigs: Vec<PathBuf>,
 }
 
-pub async fn run_checks(patient: &Patient) -> prometheus::Result<Vec<Finding>> {
-    let (config, endpoint, metrics) = (&patient.config, patient.endpoint.as_ref(), Metrics::new()?);
+pub async fn run_checks(installation: &Installation) -> prometheus::Result<Vec<Finding>> {
+    let (config, endpoint, metrics) = (&installation.config, installation.endpoint.as_ref(), Metrics::new()?);
     let (mut findings, pki) = certificates::examine(&config.pki, endpoint);
     let mut backends = config.backends.clone();
     let mut check = Check::new("backends");
@@ -34,7 +34,7 @@ pub async fn run_checks(patient: &Patient) -> prometheus::Result<Vec<Finding>> {
         (Some(pki), Some(BackendConfig { server_name, .. })) => {
             findings.extend(backends::readiness(check, &mut servers).await);
             findings.extend(backends::redundancy(&servers));
-            findings.extend(tls::examine(pki, &servers, endpoint, &patient.kubeadm_dir).await);
+            findings.extend(tls::examine(pki, &servers, endpoint, &installation.kubeadm_dir).await);
             findings.extend(trust::acceptance(config, &mut servers).await);
             findings.extend(trust::safety(config, &servers).await);
             findings.extend(trust::client_authorities(config, &servers).await);
@@ -54,8 +54,8 @@ pub async fn run_checks(patient: &Patient) -> prometheus::Result<Vec<Finding>> {
         }
         _ => findings.extend(check.given_up("everything about the apiservers", "none can be called")),
     }
-    findings.extend(proxy_variables::examine(endpoint, &patient.kubeadm_dir));
-    findings.extend(bypass::examine(&patient.kubeconfigs, endpoint, config.listen, &backends).await);
+    findings.extend(proxy_variables::examine(endpoint, &installation.kubeadm_dir));
+    findings.extend(bypass::examine(&installation.kubeconfigs, endpoint, config.listen, &backends).await);
     Ok(findings)
 }
 
@@ -75,7 +75,7 @@ async fn discover(check: &mut Check, config: &Config, seeds: &[Server]) -> Vec<B
         .unwrap_or_default();
     found
         .into_iter()
-        .take(MOST_BACKENDS)
+        .take(MAX_BACKENDS)
         .map(|address| BackendConfig { endpoint: address.into(), server_name: discovery.server_name.clone() })
         .filter(|backend| config.backends.iter().all(|known| known.endpoint != backend.endpoint))
         .collect()

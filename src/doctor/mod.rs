@@ -12,5 +12,5 @@ mod server;
 mod tls;
 mod trust;
 
-pub use self::checks::{Patient, run_checks};
+pub use self::checks::{Installation, run_checks};
 pub use self::finding::{Finding, Level};

@@ -11,8 +11,8 @@ use rustls::{ClientConfig, SignatureScheme};
 use serde_json::Value;
 use tokio::time::timeout;
 
-use crate::auth::{Dialect, StripList, User};
-use crate::cluster::{Backend, DialError, Line, PROBE_HEADER};
+use crate::auth::{IdentityHeaders, StripList, User};
+use crate::cluster::{Backend, ControlConnection, DialError, PROBE_HEADER};
 use crate::config::{BackendConfig, Config};
 use crate::kube::review;
 use crate::telemetry::Metrics;
@@ -21,7 +21,7 @@ use crate::tls::Pki;
 pub struct Server {
     pub backend: Backend,
     pub pki: Arc<Pki>,
-    dialect: Dialect,
+    identity_headers: IdentityHeaders,
     dial_timeout: Duration,
     /// Why it cannot be read, once a check has found that.
     pub unreadable: Option<&'static str>,
@@ -32,7 +32,7 @@ impl Server {
         Self {
             backend: Backend::new(backend, metrics),
             pki: pki.clone(),
-            dialect: Dialect::new(&config.identity, None, StripList::default()),
+            identity_headers: IdentityHeaders::new(&config.identity, None, StripList::default()),
             dial_timeout: config.timeouts.dial,
             unreadable: None,
         }
@@ -42,15 +42,18 @@ impl Server {
         &self.backend.name
     }
 
-    pub async fn open(&self, tls: &Arc<ClientConfig>) -> Result<Line, DialError> {
-        let line =
-            timeout(self.dial_timeout, Line::open(&self.backend, tls.clone(), self.dial_timeout)).await;
-        line.unwrap_or(Err(DialError::TimedOut))
+    pub async fn open(&self, tls: &Arc<ClientConfig>) -> Result<ControlConnection, DialError> {
+        let connection = timeout(
+            self.dial_timeout,
+            ControlConnection::open(&self.backend, tls.clone(), self.dial_timeout),
+        )
+        .await;
+        connection.unwrap_or(Err(DialError::TimedOut))
     }
 
     /// Anonymously, if it rejects the front-proxy certificate.
     pub async fn readyz(&self) -> Result<Response<Bytes>, DialError> {
-        let mut request = Line::request(&self.backend, Method::GET, Uri::from_static("/readyz"));
+        let mut request = ControlConnection::request(&self.backend, Method::GET, Uri::from_static("/readyz"));
         request.headers_mut().insert(PROBE_HEADER, 1.into());
         let answer =
             self.call(&self.pki.front_proxy.http1, Some(User::gateway()), request.clone(), "").await?;
@@ -74,8 +77,11 @@ impl Server {
         body: &'static str,
     ) -> Result<Value, String> {
         self.unreadable.map_or(Ok(()), Err)?;
-        let mut request =
-            Line::request(&self.backend, method, path.parse().map_err(|_| "the path is not valid")?);
+        let mut request = ControlConnection::request(
+            &self.backend,
+            method,
+            path.parse().map_err(|_| "the path is not valid")?,
+        );
         request.headers_mut().insert(header::ACCEPT, HeaderValue::from_static(accept));
         let answer =
             self.call(&self.pki.front_proxy.http1, Some(User::gateway_as_admin()), request, body).await;
@@ -90,7 +96,7 @@ impl Server {
         tls: &Arc<ClientConfig>,
         claim: Option<User>,
     ) -> Result<Option<String>, String> {
-        let request = Line::request(&self.backend, Method::POST, Uri::from_static(review::PATH));
+        let request = ControlConnection::request(&self.backend, Method::POST, Uri::from_static(review::PATH));
         let answer = self.call(tls, claim, request, review::BODY).await.map_err(|error| error.to_string())?;
         match (answer.status(), review::user_info(answer.body())) {
             (StatusCode::UNAUTHORIZED, _) => Ok(None),
@@ -118,10 +124,10 @@ impl Server {
         body: &'static str,
     ) -> Result<Response<Bytes>, DialError> {
         let request = match user {
-            Some(user) => self.dialect.assert(&user, request).into_request(),
+            Some(user) => self.identity_headers.assert(&user, request).into_request(),
             None => request,
         };
-        timeout(PATIENCE, self.open(tls).await?.call(request, body)).await.unwrap_or(Err(DialError::TimedOut))
+        timeout(TIMEOUT, self.open(tls).await?.call(request, body)).await.unwrap_or(Err(DialError::TimedOut))
     }
 }
 
@@ -154,4 +160,4 @@ impl ResolvesClientCert for IssuerListener {
 }
 
 /// `/readyz` takes up to 5 s to fail when etcd is out of reach.
-const PATIENCE: Duration = Duration::from_secs(8);
+const TIMEOUT: Duration = Duration::from_secs(8);

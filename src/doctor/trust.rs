@@ -15,7 +15,7 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use super::agreement::compare;
 use super::finding::{AFTER_THE_REST, Check, Finding, fault_and_remedy};
 use super::server::{Server, first_answer};
-use crate::auth::{Authorities, ChainError, Failed, NAMES_PATH, User, vet};
+use crate::auth::{Authorities, ChainError, CheckError, NAMES_PATH, User, check_front_proxy};
 use crate::clock::unix_now;
 use crate::config::Config;
 use crate::setup::certificates::{Authority, certificates};
@@ -25,17 +25,17 @@ use crate::tls::pem;
 pub async fn acceptance(config: &Config, servers: &mut [Server]) -> Vec<Finding> {
     let (mut check, path) = (Check::new("front-proxy"), &config.pki.front_proxy_cert.path);
     let verdicts = join_all(servers.iter().map(async |server| match server.unreadable {
-        Some(why) => Err(Failed::Inconclusive(why.into())),
-        None => vet(&server.backend, config, &server.pki, None).await.map(drop),
+        Some(why) => Err(CheckError::Inconclusive(why.into())),
+        None => check_front_proxy(&server.backend, config, &server.pki, None).await.map(drop),
     }));
     let mut rejected = false;
     for (verdict, server) in verdicts.await.into_iter().zip(servers.iter_mut()) {
         match verdict {
             Ok(()) => {}
-            Err(Failed::Inconclusive(why) | Failed::Unanswered(why)) => {
+            Err(CheckError::Inconclusive(why) | CheckError::Unanswered(why)) => {
                 check.not_made(server.name(), why, AFTER_THE_REST)
             }
-            Err(Failed::Rejected(why)) => {
+            Err(CheckError::Rejected(why)) => {
                 let (fault, remedy) = fault_and_remedy(&why, "check its --requestheader-* flags");
                 check.error(server.name(), format!("{fault} ({})", path.display()), remedy);
                 (server.unreadable, rejected) = (Some("it does not accept the front proxy"), true);

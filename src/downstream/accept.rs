@@ -10,11 +10,11 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use super::client::Client;
-use super::handshakes::Turns;
+use super::handshakes::HandshakeLimiter;
 use super::socket::ClientSocket;
 use super::{http1, http2, proxy_protocol};
 use crate::io::ReadAhead;
-use crate::process::Arrival;
+use crate::process::AcceptedConnection;
 use crate::proxy::Proxy;
 use crate::tls;
 
@@ -23,26 +23,30 @@ pub type ClientStream = TlsStream<ReadAhead<ClientSocket>>;
 /// The connection goes on in a new task, which has room for only the protocol that it speaks.
 pub async fn serve_connection(
     proxy: Rc<Proxy>,
-    turns: Turns,
-    Arrival { socket, mut address, presence, seat }: Arrival,
+    limiter: HandshakeLimiter,
+    AcceptedConnection { socket, mut address, handle, seat }: AcceptedConnection,
 ) {
     let Ok((mut socket, local)) = ClientSocket::new(socket, seat) else { return };
-    let roster = proxy.roster();
+    let snapshot = proxy.snapshot();
     let handshake = async {
         // From anyone else, a header is not TLS, and the handshake fails.
-        if roster.config.proxy_protocol_from.iter().any(|range| range.contains(&address.ip().to_canonical()))
+        if snapshot
+            .config
+            .proxy_protocol_from
+            .iter()
+            .any(|range| range.contains(&address.ip().to_canonical()))
         {
             address = proxy_protocol::read_header(&mut socket).await?.unwrap_or(address);
         }
         socket.readable().await?;
-        turns.wait().await;
+        limiter.wait().await;
         let mut socket = ReadAhead::new(socket);
         if socket.peek().await?.first().is_some_and(u8::is_ascii_uppercase) {
             return Err(turn_away_plain_text(&mut socket).await);
         }
-        TlsAcceptor::from(roster.pki.serving.for_address(local.ip())).accept(socket).await
+        TlsAcceptor::from(snapshot.pki.serving.for_address(local.ip())).accept(socket).await
     };
-    let stream = match timeout(roster.config.timeouts.handshake, handshake)
+    let stream = match timeout(snapshot.config.timeouts.handshake, handshake)
         .await
         .unwrap_or_else(|elapsed| Err(elapsed.into()))
     {
@@ -57,13 +61,12 @@ pub async fn serve_connection(
     let is_http2 = match stream.get_ref().1.alpn_protocol() {
         Some(protocol) => protocol == b"h2",
         // A client that names no protocol nearly always speaks HTTP/1.1, but may open with HTTP/2's preface.
-        None => match timeout(roster.config.timeouts.idle, stream.fill_buf()).await {
+        None => match timeout(snapshot.config.timeouts.idle, stream.fill_buf()).await {
             Ok(Ok(first)) => first.starts_with(b"PRI "),
             _ => return,
         },
     };
-    let client =
-        Client::new(&proxy.shared, presence, [address, local], stream.get_ref().1.peer_certificates());
+    let client = Client::new(&proxy.shared, handle, [address, local], stream.get_ref().1.peer_certificates());
     match is_http2 {
         true => spawn_local(http2::serve(proxy, client, stream)),
         false => spawn_local(http1::serve(proxy, client, stream)),

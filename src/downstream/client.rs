@@ -10,13 +10,13 @@ use rustls::pki_types::CertificateDer;
 use tokio::sync::Semaphore;
 
 use super::refusal::Refusal;
-use super::registry::{Presence, Retirement};
+use super::registry::{ConnectionHandle, GoawayReason};
 use crate::auth::{Caller, ChainError, ClientCertificate, Rejection, TokenHash};
 use crate::clock::{UnixSeconds, unix_now};
 use crate::config::Balance;
 use crate::kube::version::Release;
 use crate::limits::Quota;
-use crate::proxy::Shared;
+use crate::proxy::SharedState;
 use crate::telemetry::LastCaller;
 use crate::telemetry::client_certificates::ClientCertificates;
 use crate::tls::Pki;
@@ -24,7 +24,7 @@ use crate::tls::Pki;
 /// It lives until the connection's last stream or tunnel has ended.
 pub struct Client {
     pub address: SocketAddr,
-    pub presence: Presence,
+    pub handle: ConnectionHandle,
     /// The address that the client dialled, for a request that names no host.
     local: SocketAddr,
     pub forwarded_for: Option<HeaderValue>,
@@ -48,8 +48,8 @@ pub struct Client {
 
 impl Client {
     pub fn new(
-        shared: &Shared,
-        presence: Presence,
+        shared: &SharedState,
+        handle: ConnectionHandle,
         [address, local]: [SocketAddr; 2],
         chain: Option<&[CertificateDer<'static>]>,
     ) -> Rc<Self> {
@@ -57,7 +57,7 @@ impl Client {
         let address = SocketAddr::new(address.ip().to_canonical(), address.port());
         Rc::new(Self {
             address,
-            presence,
+            handle,
             local,
             forwarded_for: address.ip().to_string().parse().ok(),
             certificate: chain.map(|chain| RefCell::new(ClientCertificate::new(chain))),
@@ -66,8 +66,8 @@ impl Client {
             header_quota: Quota::new(shared.header_budget.clone()),
             replay_quota: Quota::new(shared.replay_budget.clone()),
             event_quota: Quota::new(shared.event_budget.clone()),
-            unproven_turns: Semaphore::new(MOST_UNPROVEN),
-            watch_turns: Semaphore::new(MOST_STARTING),
+            unproven_turns: Semaphore::new(MAX_UNPROVEN),
+            watch_turns: Semaphore::new(MAX_STARTING),
             watch_headers: RefCell::default(),
             last_caller: RefCell::default(),
             lookup: tokio::sync::Mutex::default(),
@@ -76,7 +76,7 @@ impl Client {
 
     /// The apiserver's order: a good certificate beats a token, a token stands in for a bad certificate,
     /// and a bad certificate alone does not fall back to anonymous.
-    pub fn identify(&self, headers: &HeaderMap, pki: &Pki, shared: &Shared) -> Result<Caller, Refusal> {
+    pub fn identify(&self, headers: &HeaderMap, pki: &Pki, shared: &SharedState) -> Result<Caller, Refusal> {
         let Some(certificate) = &self.certificate else {
             return Ok(TokenHash::find(headers).map_or(Caller::Anonymous, Caller::Token));
         };
@@ -97,14 +97,14 @@ impl Client {
         let had_a_user = self.noted_at.get().is_some();
         if had_a_user || (token.is_none() && rejection == Rejection::Chain(ChainError::Expired)) {
             // Only a new connection makes the client load its new certificate.
-            self.presence.retire(Retirement::Certificate);
+            self.handle.retire(GoawayReason::Certificate);
         }
         token.map(Caller::Token).ok_or(Refusal::Unauthorized)
     }
 
     /// Whether the gateway may still vouch for a caller that it identified earlier. The apiserver sees
     /// only the gateway's certificate, so it would not notice that the client's has expired.
-    pub fn still_is(&self, caller: &Caller, pki: &Pki) -> bool {
+    pub fn is_still_valid(&self, caller: &Caller, pki: &Pki) -> bool {
         let is_good = |certificate: &RefCell<ClientCertificate>| {
             certificate.borrow_mut().user(&pki.client_authorities, unix_now()).is_ok()
         };
@@ -112,9 +112,9 @@ impl Client {
     }
 
     pub fn count_request(&self, balance: &Balance) {
-        self.presence.count_request();
-        if fastrand::f64() < balance.goaway_chance && self.presence.is_among(balance.goaway_clients) {
-            self.presence.retire(Retirement::Chance);
+        self.handle.count_request();
+        if fastrand::f64() < balance.goaway_chance && self.handle.is_among(balance.goaway_clients) {
+            self.handle.retire(GoawayReason::Chance);
         }
     }
 
@@ -123,5 +123,5 @@ impl Client {
     }
 }
 
-const MOST_UNPROVEN: usize = 8;
-const MOST_STARTING: usize = 2;
+const MAX_UNPROVEN: usize = 8;
+const MAX_STARTING: usize = 2;

@@ -12,37 +12,37 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use crate::io::{FrameHeader, Frames};
-use crate::limits::Allowance;
+use crate::io::{FrameHeader, FrameScanner};
+use crate::limits::TokenBucket;
 
 /// Once the allowance is spent it rings the alarm, and reads no more.
 pub struct FloodGuard<T> {
     io: T,
     scanner: Scanner,
-    allowance: Allowance,
+    token_bucket: TokenBucket,
     alarm: Option<Rc<Notify>>,
 }
 
 struct Scanner {
-    frames: Frames,
+    frames: FrameScanner,
     /// Bytes sent to the client that no window update has answered yet.
     unanswered: usize,
 }
 
 impl<T> FloodGuard<T> {
     pub fn new(io: T, alarm: Rc<Notify>) -> Self {
-        let allowance = Allowance::new(BURST, PER_SECOND, Instant::now());
-        Self { io, scanner: Scanner::new(), allowance, alarm: Some(alarm) }
+        let token_bucket = TokenBucket::new(BURST, PER_SECOND, Instant::now());
+        Self { io, scanner: Scanner::new(), token_bucket, alarm: Some(alarm) }
     }
 }
 
 impl Scanner {
     fn new() -> Self {
-        Self { frames: Frames::of_a_client(), unanswered: 0 }
+        Self { frames: FrameScanner::of_a_client(), unanswered: 0 }
     }
 
     fn sent(&mut self, length: usize) -> usize {
-        self.unanswered = (self.unanswered + length).min(MOST_UNANSWERED);
+        self.unanswered = (self.unanswered + length).min(MAX_UNANSWERED);
         length
     }
 
@@ -70,7 +70,7 @@ impl Scanner {
 
 impl<T: AsyncRead + Unpin> AsyncRead for FloodGuard<T> {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let (Self { io, scanner, allowance, alarm }, before) = (self.get_mut(), into.filled().len());
+        let (Self { io, scanner, token_bucket, alarm }, before) = (self.get_mut(), into.filled().len());
         if alarm.is_none() {
             return Poll::Pending;
         }
@@ -78,7 +78,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for FloodGuard<T> {
         let idle_frames = scanner.count_idle(&into.filled()[before..]);
         if idle_frames > 0 {
             let now = Instant::now();
-            if !(0..idle_frames).all(|_| allowance.take(now)) {
+            if !(0..idle_frames).all(|_| token_bucket.take(now)) {
                 alarm.take().inspect(|alarm| alarm.notify_one());
             }
         }
@@ -116,7 +116,7 @@ const END_STREAM: u8 = 1;
 
 /// Even a client that answers each small frame with two updates stays within this.
 const BYTES_PER_UPDATE: usize = 32;
-const MOST_UNANSWERED: usize = 4 << 20;
+const MAX_UNANSWERED: usize = 4 << 20;
 /// Go sends a ping with a reset, so this lets a client cancel 10,000 requests at once.
 const BURST: u32 = 20_000;
 const PER_SECOND: u32 = 2_000;
@@ -138,7 +138,7 @@ mod tests {
         let bytes = [vec![0; 24], useful.concat(), idle.concat()].concat();
         for step in 1..=bytes.len() {
             let mut scanner = Scanner::new();
-            assert_eq!(bytes.chunks(step).map(|piece| scanner.count_idle(piece)).sum::<usize>(), 4, "{step}");
+            assert_eq!(bytes.chunks(step).map(|chunk| scanner.count_idle(chunk)).sum::<usize>(), 4, "{step}");
         }
     }
 }

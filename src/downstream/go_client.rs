@@ -5,9 +5,9 @@
 
 /// Gathers the first bytes of a connection: the preface, and the SETTINGS frame that has to follow it.
 #[derive(Default)]
-pub struct Opening(Vec<u8>);
+pub struct GoDetector(Vec<u8>);
 
-impl Opening {
+impl GoDetector {
     /// Takes the next bytes from the client. Returns whether it is Go's, once that is known.
     pub fn read(&mut self, bytes: &[u8]) -> Option<bool> {
         self.0.extend_from_slice(&bytes[..bytes.len().min(MAX_OPENING - self.0.len())]);
@@ -43,9 +43,9 @@ mod tests {
         ] {
             let bytes = [vec![0; PREFACE], frame(4, 0, 0, &settings), frame(8, 0, 0, &[0; 4])].concat();
             for step in 1..=bytes.len() {
-                let mut opening = Opening::default();
+                let mut detector = GoDetector::default();
                 assert_eq!(
-                    bytes.chunks(step).find_map(|piece| opening.read(piece)),
+                    bytes.chunks(step).find_map(|chunk| detector.read(chunk)),
                     Some(expected),
                     "{step}"
                 );

@@ -18,15 +18,15 @@ pub struct Handshakes {
 /// A handshake costs as much as fifty requests. So only a few begin before all other tasks have had a turn,
 /// and a storm of clients cannot hold up the Leases of those that are in, or the dials to backends.
 #[derive(Clone)]
-pub struct Turns(Rc<Semaphore>);
+pub struct HandshakeLimiter(Rc<Semaphore>);
 
-impl Default for Turns {
+impl Default for HandshakeLimiter {
     fn default() -> Self {
         Self(Rc::new(Semaphore::new(PER_TURN)))
     }
 }
 
-impl Turns {
+impl HandshakeLimiter {
     /// No peer can prolong a turn: it ends when the runtime comes round again.
     pub async fn wait(&self) {
         let _turn = self.0.acquire().await;

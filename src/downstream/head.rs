@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, Version, he
 use super::client::Client;
 use super::refusal::Refusal;
 use crate::kube::query::has_valid_escapes;
-use crate::kube::request_info::{ApiCall, Kind};
+use crate::kube::request_info::{RequestInfo, RequestKind};
 use crate::kube::responses::AUDIT_ID;
 use crate::limits::Reservation;
 
@@ -22,7 +22,7 @@ pub struct Head {
 }
 
 impl Head {
-    pub fn new(request: request::Parts, api: &ApiCall, client: &Client) -> Result<Self, Refusal> {
+    pub fn new(request: request::Parts, info: &RequestInfo, client: &Client) -> Result<Self, Refusal> {
         let request::Parts { method, uri, mut headers, version, .. } = request;
         if method == Method::CONNECT {
             return Err(Refusal::Connect);
@@ -30,7 +30,7 @@ impl Head {
         // Counted as HTTP/2 counts, with 32 bytes for each line.
         let fields = headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 32);
         let size = fields.sum::<usize>() + uri.path_and_query().map_or(0, |target| target.as_str().len());
-        if size > MOST_HEADER_BYTES {
+        if size > MAX_HEADER_BYTES {
             return Err(Refusal::HeadersTooLarge);
         }
         let mut reservation = Reservation::new(&client.header_quota);
@@ -41,15 +41,15 @@ impl Head {
             return Err(Refusal::BadRequest("the path has a % that begins no escape"));
         }
         // Looking at each name once is cheaper than looking for each of those, which clients seldom send.
-        let is_odd = api.kind == Kind::Upgrade || headers.keys().any(needs_rewriting);
+        let is_odd = info.kind == RequestKind::Upgrade || headers.keys().any(needs_rewriting);
         let uri = absolute(uri, is_odd.then(|| headers.remove(header::HOST)).flatten(), client)?;
         if is_odd {
-            clean(&mut headers, api.kind);
+            clean(&mut headers, info.kind);
             if version == Version::HTTP_2 {
                 join_cookies(&mut headers);
             }
         }
-        if api.kind == Kind::Watch {
+        if info.kind == RequestKind::Watch {
             // Events cannot be told apart in a compressed stream, and a watch has no use for a body.
             headers.remove(header::ACCEPT_ENCODING);
             headers.remove(header::CONTENT_LENGTH);
@@ -79,7 +79,7 @@ impl Head {
             |value: &HeaderValue| HeaderValue::from_bytes(value.as_bytes()).unwrap_or_else(|_| value.clone());
         self.headers =
             Rc::new(self.headers.iter().map(|(name, value)| (name.clone(), copy(value))).collect());
-        shared.truncate(MOST_SHARED - 1);
+        shared.truncate(MAX_SHARED - 1);
         shared.insert(0, Rc::downgrade(&self.headers));
     }
 
@@ -112,7 +112,7 @@ impl Head {
     }
 
     /// As `get`, for a call whose answer is for the gateway.
-    pub fn errand(&self, target: &str, accept: &'static str) -> Option<Request<()>> {
+    pub fn internal_get(&self, target: &str, accept: &'static str) -> Option<Request<()>> {
         let mut request = self.get(target)?;
         let headers = request.headers_mut();
         for name in [header::ACCEPT_ENCODING, header::IF_NONE_MATCH, AUDIT_ID] {
@@ -138,7 +138,7 @@ fn join_cookies(headers: &mut HeaderMap) {
     }
 }
 
-fn clean(headers: &mut HeaderMap, kind: Kind) {
+fn clean(headers: &mut HeaderMap, kind: RequestKind) {
     let upgrades: Vec<_> = headers.get_all(header::UPGRADE).iter().cloned().collect();
     let wants_trailers =
         headers.get(header::TE).is_some_and(|te| te.as_bytes().eq_ignore_ascii_case(b"trailers"));
@@ -147,7 +147,7 @@ fn clean(headers: &mut HeaderMap, kind: Kind) {
     if wants_trailers {
         headers.insert(header::TE, HeaderValue::from_static("trailers"));
     }
-    if kind == Kind::Upgrade {
+    if kind == RequestKind::Upgrade {
         headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
         headers.extend(upgrades.into_iter().map(|protocol| (header::UPGRADE, protocol)));
     }
@@ -202,8 +202,8 @@ static HOP_BY_HOP: [HeaderName; 6] = [
 
 /// h2's Huffman coding can make a byte 28 bits long. At 3.5 times this, a request is still within the
 /// 1 MiB beyond which an apiserver closes a connection that other clients share.
-pub const MOST_HEADER_BYTES: usize = 256 * 1024;
+pub const MAX_HEADER_BYTES: usize = 256 * 1024;
 /// What a line takes in the two copies of a head, although HPACK can send it in one byte.
 const LINE_COST: usize = 192;
 /// Sets of headers that a client's watches are compared with.
-const MOST_SHARED: usize = 4;
+const MAX_SHARED: usize = 4;

@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 
 use super::accept::ClientStream;
 use super::client::Client;
-use super::head::MOST_HEADER_BYTES;
+use super::head::MAX_HEADER_BYTES;
 use super::reply::Reply;
 use crate::io::{Broken, PipeBody, Source};
 use crate::proxy::Proxy;
@@ -24,10 +24,10 @@ pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStrea
     builder
         .timer(TokioTimer::new())
         // hyper starts this timer as soon as it waits for a request, so it is the idle timeout too.
-        .header_read_timeout(proxy.roster().config.timeouts.idle)
-        .max_buf_size(MOST_HEADER_BYTES)
-        .max_header_size(MOST_HEADER_BYTES)
-        .max_headers(MOST_HEADERS)
+        .header_read_timeout(proxy.snapshot().config.timeouts.idle)
+        .max_buf_size(MAX_HEADER_BYTES)
+        .max_header_size(MAX_HEADER_BYTES)
+        .max_headers(MAX_HEADERS)
         .title_case_headers(true);
     let service = service_fn(|request| answer(&proxy, &client, request));
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
@@ -60,7 +60,7 @@ async fn answer(
     let mut response = response.await.map_err(|_| Broken)?;
     // This is HTTP/1.1's GOAWAY.
     if let Some(reason) =
-        client.presence.retirement().filter(|_| response.status() != StatusCode::SWITCHING_PROTOCOLS)
+        client.handle.goaway_reason().filter(|_| response.status() != StatusCode::SWITCHING_PROTOCOLS)
     {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         proxy.shared.metrics.goaways.with_label_values(&[reason.as_str()]).inc();
@@ -69,5 +69,5 @@ async fn answer(
 }
 
 /// kubectl sends one line for each `--as-group`.
-const MOST_HEADERS: usize = 4096;
+const MAX_HEADERS: usize = 4096;
 const TIME_TO_BE_TOLD: Duration = Duration::from_secs(2);

@@ -16,18 +16,18 @@ use tokio_util::io::InspectReader;
 use super::accept::ClientStream;
 use super::client::Client;
 use super::flood::FloodGuard;
-use super::go_client::Opening;
-use super::head::MOST_HEADER_BYTES;
-use super::registry::Retirement;
+use super::go_client::GoDetector;
+use super::head::MAX_HEADER_BYTES;
+use super::registry::GoawayReason;
 use super::reply::Reply;
 use crate::config::Config;
-use crate::io::{Buffer, Cork, Frames, Helping, Helpings, Portion, Source};
+use crate::io::{Buffer, Cork, FrameLimit, FrameScanner, ReadLimit, ReadLimiter, Source};
 use crate::proxy::Proxy;
 
 pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStream>) {
-    let config = proxy.roster().config.clone();
+    let config = proxy.snapshot().config.clone();
     let flooded = Rc::new(Notify::new());
-    let (cork, stream) = Cork::new(stream, Helpings::new(Frames::of_a_client(), HELPING));
+    let (cork, stream) = Cork::new(stream, ReadLimiter::new(FrameScanner::of_a_client(), READ_LIMIT));
     let stream = FloodGuard::new(InspectReader::new(stream, recognise_go(&client)), flooded.clone());
     let preface = Box::pin(timeout(config.timeouts.handshake, settings(&config).handshake(stream)));
     let Ok(Ok(mut connection)) = cork.drive(preface).await else { return };
@@ -35,7 +35,7 @@ pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStrea
     drop(config);
 
     let (mut check, mut idle_checks) = (pin!(sleep(period)), 0);
-    let (mut retired, mut going_away) = (pin!(client.presence.retired()), false);
+    let (mut retired, mut going_away) = (pin!(client.handle.retired()), false);
     let mut flood = pin!(flooded.notified());
     loop {
         tokio::select! {
@@ -71,7 +71,7 @@ pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStrea
                     // It has not even acknowledged the GOAWAY.
                     return;
                 } else if idle_checks > IDLE_CHECKS {
-                    client.presence.retire(Retirement::Idle);
+                    client.handle.retire(GoawayReason::Idle);
                 }
             }
         }
@@ -80,12 +80,12 @@ pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStrea
 
 /// Looks at what the client sends until its settings are in, which is before its first request.
 fn recognise_go(client: &Client) -> impl FnMut(&[u8]) {
-    let mut opening = Some(Opening::default());
+    let mut detector = Some(GoDetector::default());
     move |bytes| {
-        if let Some(is_go) = opening.as_mut().and_then(|opening| opening.read(bytes)) {
-            opening = None;
+        if let Some(is_go) = detector.as_mut().and_then(|detector| detector.read(bytes)) {
+            detector = None;
             if !is_go {
-                client.presence.set_may_fail_on_goaway();
+                client.handle.set_may_fail_on_goaway();
             }
         }
     }
@@ -119,13 +119,13 @@ fn settings(config: &Config) -> Builder {
         .max_pending_accept_reset_streams(2 * streams as usize)
         .initial_window_size(UPLOAD_WINDOW)
         .initial_connection_window_size(CONNECTION_UPLOAD_WINDOW)
-        .max_header_list_size(MOST_HEADER_BYTES as u32)
+        .max_header_list_size(MAX_HEADER_BYTES as u32)
         .max_send_buffer_size(SEND_BUFFER);
     builder
 }
 
 /// There are thousands of clients, and each would keep room for as many requests as it ever sent at once.
-const HELPING: Helping = Helping { bytes: Buffer::SIZE, portion: Portion::Request };
+const READ_LIMIT: ReadLimit = ReadLimit { bytes: Buffer::SIZE, frame_limit: FrameLimit::Request };
 /// As in the apiserver.
 const UPLOAD_WINDOW: u32 = 256 * 1024;
 /// It takes 32 stalled uploads to hold up a client's others.

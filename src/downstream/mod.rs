@@ -17,9 +17,9 @@ mod socket;
 
 pub use self::accept::serve_connection;
 pub use self::client::Client;
-pub use self::handshakes::{Handshakes, Turns};
+pub use self::handshakes::{HandshakeLimiter, Handshakes};
 pub use self::head::{Head, remove_hop_by_hop};
 pub use self::refusal::Refusal;
-pub use self::registry::{Census, Homes, Presence, Retirement};
+pub use self::registry::{ConnectionHandle, ConnectionRegistry, GoawayReason, LoadSnapshot};
 pub use self::reply::{Reply, Responder, Stop};
-pub use self::slow_readers::{Stall, Stalls};
+pub use self::slow_readers::{SlowReaders, Stall};

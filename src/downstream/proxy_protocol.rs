@@ -30,7 +30,7 @@ pub async fn read_header(socket: &mut (impl AsyncRead + Unpin)) -> io::Result<Op
     if !header.starts_with(b"PROXY ") {
         return Err(invalid("a trusted source has to send one"));
     }
-    while !header.ends_with(b"\n") && header.len() < LONGEST_V1 {
+    while !header.ends_with(b"\n") && header.len() < MAX_V1_LENGTH {
         header.push(socket.read_u8().await?);
     }
     Ok(match v1::Header::try_from(&header[..]).map_err(|error| invalid(&error.to_string()))?.addresses {
@@ -40,4 +40,4 @@ pub async fn read_header(socket: &mut (impl AsyncRead + Unpin)) -> io::Result<Op
     })
 }
 
-const LONGEST_V1: usize = 107;
+const MAX_V1_LENGTH: usize = 107;

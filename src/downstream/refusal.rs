@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header};
 
-use crate::kube::request_info::{ApiCall, Kind};
+use crate::kube::request_info::{RequestInfo, RequestKind};
 use crate::kube::status::Status;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,9 +31,9 @@ pub enum Refusal {
 
 impl Refusal {
     /// client-go retries any verb that gets a `Retry-After`, so a write gets one only if it never ran.
-    pub fn response(&self, call: &ApiCall) -> Response<Bytes> {
+    pub fn response(&self, call: &RequestInfo) -> Response<Bytes> {
         // A reflector relists after a 5xx, and only watches again after a 429.
-        let busy = if call.kind == Kind::Watch {
+        let busy = if call.kind == RequestKind::Watch {
             StatusCode::TOO_MANY_REQUESTS
         } else {
             StatusCode::SERVICE_UNAVAILABLE

@@ -13,22 +13,22 @@ use crate::cluster::Backend;
 use crate::config::GoawayClients;
 
 /// The lock is taken when a client connects or leaves, and once a second.
-pub struct Homes {
-    residents: Mutex<Slab<Arc<Resident>>>,
+pub struct ConnectionRegistry {
+    entries: Mutex<Slab<Arc<ConnectionEntry>>>,
     count: IntGauge,
     /// What a connection is taken to weigh before it has shown otherwise.
     mean_weight: AtomicU64,
 }
 
 /// One connection's entry, removed on drop.
-pub struct Presence {
-    homes: Arc<Homes>,
+pub struct ConnectionHandle {
+    connections: Arc<ConnectionRegistry>,
     key: usize,
-    resident: Arc<Resident>,
+    entry: Arc<ConnectionEntry>,
 }
 
 #[derive(Default)]
-struct Resident {
+struct ConnectionEntry {
     /// Since the last tick.
     requests: AtomicU64,
     /// A moving average, in thousandths of a request a second.
@@ -39,26 +39,26 @@ struct Resident {
     home: AtomicU64,
     /// Whether it is an HTTP/2 client other than Go's, which may fail its open requests on a GOAWAY.
     may_fail_on_goaway: AtomicBool,
-    retirement: OnceLock<Retirement>,
-    on_retirement: Notify,
+    goaway_reason: OnceLock<GoawayReason>,
+    on_goaway: Notify,
 }
 
-pub struct Census {
-    pub clients: Vec<Counted>,
+pub struct LoadSnapshot {
+    pub clients: Vec<ConnectionLoad>,
     /// How many are in it for the first time.
     pub arrivals: usize,
 }
 
-pub struct Counted {
+pub struct ConnectionLoad {
     /// In requests a second.
     pub weight: f64,
     pub home: BackendId,
-    resident: Arc<Resident>,
+    entry: Arc<ConnectionEntry>,
 }
 
 /// Why a client is told to reconnect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Retirement {
+pub enum GoawayReason {
     Chance,
     Overload,
     Replicas,
@@ -67,130 +67,128 @@ pub enum Retirement {
     Drain,
 }
 
-impl Homes {
+impl ConnectionRegistry {
     pub fn new(count: IntGauge) -> Arc<Self> {
-        Arc::new(Self { residents: Mutex::default(), count, mean_weight: AtomicU64::new(1000) })
+        Arc::new(Self { entries: Mutex::default(), count, mean_weight: AtomicU64::new(1000) })
     }
 
-    pub fn enter(self: &Arc<Self>) -> Presence {
-        let resident = Arc::<Resident>::default();
+    pub fn enter(self: &Arc<Self>) -> ConnectionHandle {
+        let entry = Arc::<ConnectionEntry>::default();
         self.count.inc();
-        Presence { homes: self.clone(), key: self.residents().insert(resident.clone()), resident }
+        ConnectionHandle { connections: self.clone(), key: self.entries().insert(entry.clone()), entry }
     }
 
-    pub fn retire_all(&self, reason: Retirement) {
-        self.residents().iter().for_each(|(_, resident)| resident.retire(reason));
+    pub fn retire_all(&self, reason: GoawayReason) {
+        self.entries().iter().for_each(|(_, entry)| entry.retire(reason));
     }
 
     /// To be taken once a second. It leaves out connections that are retired or have made no request.
-    pub fn census(&self) -> Census {
+    pub fn load_snapshot(&self) -> LoadSnapshot {
         let (mut clients, mut arrivals) = (Vec::new(), 0);
-        for (_, resident) in
-            self.residents().iter().filter(|(_, resident)| resident.retirement.get().is_none())
-        {
-            let (requests, age) = (resident.requests.swap(0, Relaxed), resident.age.load(Relaxed));
+        for (_, entry) in self.entries().iter().filter(|(_, entry)| entry.goaway_reason.get().is_none()) {
+            let (requests, age) = (entry.requests.swap(0, Relaxed), entry.age.load(Relaxed));
             if requests == 0 && age == 0 {
                 continue;
             }
             // The mean stands in for one sample, so that a young connection soon shows its own weight.
             let (before, span) =
-                (if age == 0 { &self.mean_weight } else { &resident.weight }, SMOOTHING.min(age + 2));
+                (if age == 0 { &self.mean_weight } else { &entry.weight }, SMOOTHING.min(age + 2));
             let weight = (before.load(Relaxed) * (span - 1) + requests * 1000 + QUIET_WEIGHT) / span;
-            resident.weight.store(weight, Relaxed);
-            resident.age.store(age + 1, Relaxed);
+            entry.weight.store(weight, Relaxed);
+            entry.age.store(age + 1, Relaxed);
             arrivals += usize::from(age == 0);
-            clients.push(Counted {
+            clients.push(ConnectionLoad {
                 weight: weight as f64 / 1000.0,
-                home: BackendId(resident.home.load(Relaxed)),
-                resident: resident.clone(),
+                home: BackendId(entry.home.load(Relaxed)),
+                entry: entry.clone(),
             });
         }
         if !clients.is_empty() {
             let mean = clients.iter().map(|client| client.weight).sum::<f64>() / clients.len() as f64;
             self.mean_weight.store((mean * 1000.0) as u64, Relaxed);
         }
-        Census { clients, arrivals }
+        LoadSnapshot { clients, arrivals }
     }
 
-    fn residents(&self) -> MutexGuard<'_, Slab<Arc<Resident>>> {
-        self.residents.lock().unwrap_or_else(PoisonError::into_inner)
+    fn entries(&self) -> MutexGuard<'_, Slab<Arc<ConnectionEntry>>> {
+        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Presence {
+impl ConnectionHandle {
     pub fn count_request(&self) {
-        self.resident.requests.fetch_add(1, Relaxed);
+        self.entry.requests.fetch_add(1, Relaxed);
     }
 
     pub fn set_may_fail_on_goaway(&self) {
-        self.resident.may_fail_on_goaway.store(true, Relaxed);
+        self.entry.may_fail_on_goaway.store(true, Relaxed);
     }
 
     pub fn is_among(&self, clients: GoawayClients) -> bool {
-        self.resident.is_among(clients)
+        self.entry.is_among(clients)
     }
 
     pub fn home(&self) -> BackendId {
-        BackendId(self.resident.home.load(Relaxed))
+        BackendId(self.entry.home.load(Relaxed))
     }
 
-    pub fn settle_on(&self, backend: &Backend) {
-        if self.resident.home.swap(backend.id.0, Relaxed) == 0 {
-            self.resident.weight.store(self.homes.mean_weight.load(Relaxed), Relaxed);
+    pub fn pin_to(&self, backend: &Backend) {
+        if self.entry.home.swap(backend.id.0, Relaxed) == 0 {
+            self.entry.weight.store(self.connections.mean_weight.load(Relaxed), Relaxed);
         }
-        backend.homed_load.fetch_add(self.resident.weight.load(Relaxed), Relaxed);
+        backend.pinned_load.fetch_add(self.entry.weight.load(Relaxed), Relaxed);
     }
 
     /// Only the first reason counts.
-    pub fn retire(&self, reason: Retirement) {
-        self.resident.retire(reason);
+    pub fn retire(&self, reason: GoawayReason) {
+        self.entry.retire(reason);
     }
 
-    pub fn retirement(&self) -> Option<Retirement> {
-        self.resident.retirement.get().copied()
+    pub fn goaway_reason(&self) -> Option<GoawayReason> {
+        self.entry.goaway_reason.get().copied()
     }
 
     /// For the connection's own task to wait on.
-    pub async fn retired(&self) -> Retirement {
+    pub async fn retired(&self) -> GoawayReason {
         loop {
-            match self.retirement() {
+            match self.goaway_reason() {
                 Some(reason) => return reason,
-                None => self.resident.on_retirement.notified().await,
+                None => self.entry.on_goaway.notified().await,
             }
         }
     }
 }
 
-impl Drop for Presence {
+impl Drop for ConnectionHandle {
     fn drop(&mut self) {
-        self.homes.residents().remove(self.key);
-        self.homes.count.dec();
+        self.connections.entries().remove(self.key);
+        self.connections.count.dec();
     }
 }
 
-impl Counted {
+impl ConnectionLoad {
     pub fn is_among(&self, clients: GoawayClients) -> bool {
-        self.resident.is_among(clients)
+        self.entry.is_among(clients)
     }
 
-    pub fn retire(&self, reason: Retirement) {
-        self.resident.retire(reason);
+    pub fn retire(&self, reason: GoawayReason) {
+        self.entry.retire(reason);
     }
 }
 
-impl Resident {
+impl ConnectionEntry {
     fn is_among(&self, clients: GoawayClients) -> bool {
         clients == GoawayClients::All || !self.may_fail_on_goaway.load(Relaxed)
     }
 
-    fn retire(&self, reason: Retirement) {
-        if self.retirement.set(reason).is_ok() {
-            self.on_retirement.notify_one();
+    fn retire(&self, reason: GoawayReason) {
+        if self.goaway_reason.set(reason).is_ok() {
+            self.on_goaway.notify_one();
         }
     }
 }
 
-impl Retirement {
+impl GoawayReason {
     /// The metric label.
     pub fn as_str(self) -> &'static str {
         match self {

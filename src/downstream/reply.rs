@@ -10,12 +10,12 @@ use hyper::upgrade::OnUpgrade;
 use tokio::sync::oneshot;
 
 use super::refusal::Refusal;
-use crate::io::{Piece, PipeBody, Sink};
-use crate::kube::request_info::ApiCall;
+use crate::io::{Chunk, PipeBody, Sink};
+use crate::kube::request_info::RequestInfo;
 use crate::kube::responses::AUDIT_ID;
 use crate::proxy::{Call, Proxy};
 use crate::telemetry::{Record, SeriesCache};
-use crate::upstream::Target;
+use crate::upstream::BackendHandle;
 
 /// Where a response goes.
 pub enum Reply {
@@ -56,22 +56,22 @@ impl Responder {
     pub fn stop(mut self, proxy: &Proxy, call: &Call, stop: Stop) {
         proxy.attribute(call, None);
         match stop {
-            Stop::Refused(refusal) => self.refuse(proxy, &call.api, &refusal),
+            Stop::Refused(refusal) => self.refuse(proxy, &call.info, &refusal),
             Stop::Abandoned => {
                 // The code that nginx made usual for this.
                 let code = StatusCode::from_u16(499).unwrap_or(StatusCode::BAD_REQUEST);
-                self.record.answered(&proxy.series, &call.api, code);
+                self.record.answered(&proxy.series, &call.info, code);
             }
         }
     }
 
-    pub fn refuse(self, proxy: &Proxy, call: &ApiCall, refusal: &Refusal) {
+    pub fn refuse(self, proxy: &Proxy, call: &RequestInfo, refusal: &Refusal) {
         proxy.shared.metrics.refusals.with_label_values(&[refusal.as_str()]).inc();
         let (head, body) = refusal.response(call).into_parts();
         if let (Some(mut sink), mut record) = self.send_head(&proxy.series, call, head, false) {
             record.sent(body.len() as u64);
             // A client that has gone needs no answer.
-            let _ = sink.send(Piece::Last(body));
+            let _ = sink.send(Chunk::Last(body));
         }
     }
 
@@ -87,18 +87,18 @@ impl Responder {
         self,
         proxy: &Proxy,
         call: &Call,
-        from: &Target,
+        from: &BackendHandle,
         head: response::Parts,
         without_body: bool,
     ) -> (Option<Sink>, Record) {
         proxy.attribute(call, Some(&head));
-        self.send_head(&from.series, &call.api, head, without_body)
+        self.send_head(&from.series, &call.info, head, without_body)
     }
 
     fn send_head(
         mut self,
         series: &SeriesCache,
-        call: &ApiCall,
+        call: &RequestInfo,
         mut head: response::Parts,
         without_body: bool,
     ) -> (Option<Sink>, Record) {

@@ -18,7 +18,7 @@ use super::client::Client;
 use crate::io::{Broken, Sink};
 
 #[derive(Default)]
-pub struct Stalls(Rc<RefCell<Slab<Entry>>>);
+pub struct SlowReaders(Rc<RefCell<Slab<Entry>>>);
 
 struct Entry {
     /// The client's address in memory.
@@ -34,7 +34,7 @@ pub struct Stall {
     key: usize,
 }
 
-impl Stalls {
+impl SlowReaders {
     /// `Sink::poll_ready`, with a record of the wait in `stall`. The error may mean that it has been cut.
     pub fn poll_room(
         &self,
@@ -80,10 +80,10 @@ impl Stalls {
         room
     }
 
-    /// Returns how many were cut to leave `most` in all and `most_each` on a connection.
-    pub fn sweep(&self, most: usize, most_each: usize, now: Instant) -> usize {
+    /// Returns how many were cut to leave `max` in all and `max_each` on a connection.
+    pub fn sweep(&self, max: usize, max_each: usize, now: Instant) -> usize {
         let mut entries = self.0.borrow_mut();
-        if entries.len() <= most.min(most_each) {
+        if entries.len() <= max.min(max_each) {
             return 0;
         }
         let mut by_owner: HashMap<usize, Vec<&mut Entry>> = HashMap::new();
@@ -100,7 +100,7 @@ impl Stalls {
         }
         // Among equals the newcomer goes, so that a crowd cannot push out a reader who was resting first.
         ranked.sort_by_key(|(rank, entry)| (*rank, entry.since));
-        let kept = ranked.partition_point(|(rank, _)| *rank < most_each).min(most);
+        let kept = ranked.partition_point(|(rank, _)| *rank < max_each).min(max);
         for (_, entry) in &mut ranked[kept..] {
             entry.is_cut = true;
             entry.waker.wake_by_ref();
@@ -129,19 +129,25 @@ mod tests {
     use super::*;
 
     /// Which of these `(owner, seconds stalled)` are cut.
-    fn cut(stalled: &[(usize, u64)], most: usize, most_each: usize) -> Vec<(usize, u64)> {
-        let (stalls, now) = (Stalls::default(), Instant::now() + Duration::from_secs(1000));
+    fn cut(stalled: &[(usize, u64)], max: usize, max_each: usize) -> Vec<(usize, u64)> {
+        let (slow_readers, now) = (SlowReaders::default(), Instant::now() + Duration::from_secs(1000));
         for (owner, seconds) in stalled {
             let since = now - Duration::from_secs(*seconds);
-            stalls.0.borrow_mut().insert(Entry {
+            slow_readers.0.borrow_mut().insert(Entry {
                 owner: *owner,
                 since,
                 waker: Waker::noop().clone(),
                 is_cut: false,
             });
         }
-        stalls.sweep(most, most_each, now);
-        stalls.0.borrow().iter().filter(|(_, entry)| entry.is_cut).map(|(key, _)| stalled[key]).collect()
+        slow_readers.sweep(max, max_each, now);
+        slow_readers
+            .0
+            .borrow()
+            .iter()
+            .filter(|(_, entry)| entry.is_cut)
+            .map(|(key, _)| stalled[key])
+            .collect()
     }
 
     #[test]

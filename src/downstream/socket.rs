@@ -13,17 +13,17 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 
-use crate::process::Seat;
+use crate::process::ConnectionCount;
 
 pub struct ClientSocket {
     /// It is empty only while it is being dropped.
-    open: Option<(TcpStream, Seat)>,
+    open: Option<(TcpStream, ConnectionCount)>,
     has_written: bool,
 }
 
 impl ClientSocket {
     /// With the address that the client dialled.
-    pub fn new(socket: std::net::TcpStream, seat: Seat) -> io::Result<(Self, SocketAddr)> {
+    pub fn new(socket: std::net::TcpStream, seat: ConnectionCount) -> io::Result<(Self, SocketAddr)> {
         let socket = TcpStream::from_std(socket)?;
         socket.set_nodelay(true)?;
         // Without it, the quiet watches of a node that has lost power would stay for up to an hour.

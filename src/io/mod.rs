@@ -6,6 +6,7 @@ mod body;
 #[cfg(test)]
 pub use self::batching::frame;
 pub use self::batching::{
-    BUSY_ROUND, Buffer, Cork, Corked, FrameHeader, Frames, Helping, Helpings, Portion, ReadAhead,
+    BUSY_ROUND, Buffer, Cork, Corked, FrameHeader, FrameLimit, FrameScanner, ReadAhead, ReadLimit,
+    ReadLimiter,
 };
-pub use self::body::{Broken, Piece, PipeBody, RequestBody, Sink, Source, Upload};
+pub use self::body::{Broken, Chunk, PipeBody, RequestBody, Sink, Source, Upload};

@@ -10,9 +10,9 @@ use super::query::Query;
 
 /// What a request asks for. The path is classified from a decoded copy; the original is forwarded.
 #[derive(Clone, Debug)]
-pub struct ApiCall {
+pub struct RequestInfo {
     pub verb: Verb,
-    pub kind: Kind,
+    pub kind: RequestKind,
     path: Box<str>,
     spans: Option<Spans>,
 }
@@ -34,7 +34,7 @@ pub enum Verb {
 
 /// How a request has to be relayed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum RequestKind {
     /// Answered within the apiserver's request timeout.
     Plain,
     /// Stays open as long as either side likes, and a pod or a kubelet may write the answer.
@@ -68,7 +68,7 @@ struct Spans {
 
 type Span = Range<u32>;
 
-impl ApiCall {
+impl RequestInfo {
     pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap) -> Self {
         let path: Box<str> = match uri.path() {
             escaped if escaped.contains('%') => {
@@ -78,7 +78,7 @@ impl ApiCall {
         }
         .into();
         let spans = Spans::find(&path);
-        let mut call = Self { verb: Verb::Other, kind: Kind::Plain, path, spans };
+        let mut call = Self { verb: Verb::Other, kind: RequestKind::Plain, path, spans };
         call.verb = call.verb_of(method, uri);
         call.kind = call.kind_of(method, headers);
         call
@@ -103,13 +103,13 @@ impl ApiCall {
     /// Whether running the request twice does no harm. A GET that ends at a pod may do anything.
     pub fn is_read(&self) -> bool {
         matches!(self.verb, Verb::Get | Verb::List | Verb::Watch)
-            && matches!(self.kind, Kind::Plain | Kind::Watch)
+            && matches!(self.kind, RequestKind::Plain | RequestKind::Watch)
     }
 
     /// Whether this fetches a container's log, which changes nothing but cannot be picked up midway.
     pub fn is_log(&self) -> bool {
         self.verb == Verb::Get
-            && self.kind == Kind::LongRunning
+            && self.kind == RequestKind::LongRunning
             && self.resource().is_some_and(|r| r.subresource == "log")
     }
 
@@ -137,19 +137,19 @@ impl ApiCall {
         }
     }
 
-    fn kind_of(&self, method: &Method, headers: &HeaderMap) -> Kind {
+    fn kind_of(&self, method: &Method, headers: &HeaderMap) -> RequestKind {
         let subresource = self.resource().unwrap_or_default().subresource;
         if asks_to_upgrade(headers) {
-            Kind::Upgrade
+            RequestKind::Upgrade
         } else if self.verb == Verb::Watch && method == Method::GET {
-            Kind::Watch
+            RequestKind::Watch
         } else if matches!(self.verb, Verb::Watch | Verb::Proxy)
             || matches!(subresource, "attach" | "exec" | "log" | "portforward" | "proxy")
             || self.path.starts_with("/debug/pprof/")
         {
-            Kind::LongRunning
+            RequestKind::LongRunning
         } else {
-            Kind::Plain
+            RequestKind::Plain
         }
     }
 
@@ -260,8 +260,8 @@ pub fn asks_to_upgrade(headers: &HeaderMap) -> bool {
 mod tests {
     use super::*;
 
-    fn classify(method: &str, target: &str) -> ApiCall {
-        ApiCall::classify(&method.parse().unwrap(), &target.parse().unwrap(), &HeaderMap::new())
+    fn classify(method: &str, target: &str) -> RequestInfo {
+        RequestInfo::classify(&method.parse().unwrap(), &target.parse().unwrap(), &HeaderMap::new())
     }
 
     #[test]
@@ -280,7 +280,7 @@ mod tests {
             "/apis/apps/v1/watch%2Fdeployments",
             "/apis/apps/v1/namespaces/a/deployments?fieldSelector=metadata.name%3Db&watch=1",
         ] {
-            assert_eq!(classify("GET", target).kind, Kind::Watch, "{target}");
+            assert_eq!(classify("GET", target).kind, RequestKind::Watch, "{target}");
         }
     }
 
@@ -324,7 +324,7 @@ mod tests {
     fn calls_that_reach_a_pod_are_never_reads() {
         for subresource in ["exec", "attach", "portforward", "proxy/x"] {
             let call = classify("GET", &format!("/api/v1/namespaces/a/pods/b/{subresource}"));
-            assert_eq!((call.kind, call.is_read(), call.is_log()), (Kind::LongRunning, false, false));
+            assert_eq!((call.kind, call.is_read(), call.is_log()), (RequestKind::LongRunning, false, false));
         }
         assert!(!classify("POST", "/api/v1/watch/pods").is_read());
         assert!(classify("GET", "/api/v1/namespaces/a/pods/b/status").is_read());

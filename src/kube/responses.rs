@@ -5,7 +5,7 @@
 
 use http::{HeaderMap, HeaderName, StatusCode, header};
 
-use super::request_info::ApiCall;
+use super::request_info::RequestInfo;
 use super::status::Status;
 
 const FLOW_SCHEMA: HeaderName = HeaderName::from_static("x-kubernetes-pf-flowschema-uid");
@@ -35,7 +35,7 @@ pub fn shows_authentication(status: StatusCode, headers: &HeaderMap) -> bool {
 
 /// Whether an aggregated server wrote the answer. Each apiserver that a request passes through adds an
 /// `Audit-Id`. So does the peer that the mixed-version proxy asks, but that proxy carries only built-in resources.
-pub fn is_aggregated(call: &ApiCall, headers: &HeaderMap) -> bool {
+pub fn is_aggregated(call: &RequestInfo, headers: &HeaderMap) -> bool {
     headers.get_all(AUDIT_ID).iter().nth(1).is_some()
         && !call.resource().is_some_and(|resource| resource.is_built_in())
 }

@@ -3,7 +3,7 @@
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use super::version::Version;
+use super::version::ResourceVersion;
 use super::{cbor, protobuf};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,9 +40,9 @@ impl Status {
     }
 
     /// The oldest version that the server could have served, from `too old resource version: 1 (198)`.
-    pub fn floor(&self) -> Option<Version> {
+    pub fn floor(&self) -> Option<ResourceVersion> {
         let (_, floor) = self.message.strip_prefix("too old resource version:")?.rsplit_once('(')?;
-        Version::parse(floor.strip_suffix(')')?.as_bytes())
+        ResourceVersion::parse(floor.strip_suffix(')')?.as_bytes())
     }
 
     /// The user whom an authorizer has refused, from `pods "a" is forbidden: User "alice" cannot get ...`.
@@ -106,7 +106,7 @@ mod tests {
     #[test]
     fn a_410_names_the_floor_of_its_cache() {
         let floor = |message| Status::new(StatusCode::GONE, message).floor();
-        assert_eq!(floor("too old resource version: 1 (198)"), Some(Version(198)));
+        assert_eq!(floor("too old resource version: 1 (198)"), Some(ResourceVersion(198)));
         assert_eq!(floor("The resourceVersion for the provided watch is too old."), None);
     }
 }

@@ -5,9 +5,9 @@ use std::fmt;
 /// A `resourceVersion`. Those of one resource can be compared; those of two cannot, because they may
 /// come from different etcd clusters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Version(pub u64);
+pub struct ResourceVersion(pub u64);
 
-impl Version {
+impl ResourceVersion {
     /// Reads a version that marks a point in history. `0` and the empty string mark none, and an
     /// aggregated server may use text of its own.
     pub fn parse(text: &[u8]) -> Option<Self> {
@@ -22,7 +22,7 @@ impl Version {
     }
 }
 
-impl fmt::Display for Version {
+impl fmt::Display for ResourceVersion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
@@ -68,9 +68,9 @@ mod tests {
 
     #[test]
     fn only_plain_positive_numbers_are_versions() {
-        assert_eq!(Version::parse(b"1907"), Some(Version(1907)));
+        assert_eq!(ResourceVersion::parse(b"1907"), Some(ResourceVersion(1907)));
         for text in ["", "0", "007", "+7", "7a", "-1", "18446744073709551616"] {
-            assert_eq!(Version::parse(text.as_bytes()), None, "{text:?}");
+            assert_eq!(ResourceVersion::parse(text.as_bytes()), None, "{text:?}");
         }
     }
 

@@ -59,11 +59,11 @@ impl Reservation {
         Self { quota: quota.clone(), size: 0 }
     }
 
-    /// Grows by `amount`, unless that would pass `most` or overdraw the budget.
-    pub fn grow(&mut self, amount: usize, most: usize) -> bool {
+    /// Grows by `amount`, unless that would pass `max` or overdraw the budget.
+    pub fn grow(&mut self, amount: usize, max: usize) -> bool {
         let size = self.size + amount;
         let due = size.saturating_sub(FREE) - self.size.saturating_sub(FREE);
-        let granted = size <= most && (due == 0 || self.quota.take(due));
+        let granted = size <= max && (due == 0 || self.quota.take(due));
         if granted {
             self.size = size;
         }

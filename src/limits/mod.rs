@@ -5,5 +5,5 @@ mod recent_map;
 mod token_bucket;
 
 pub use self::budget::{Budget, Quota, Reservation};
-pub use self::recent_map::Recent;
-pub use self::token_bucket::Allowance;
+pub use self::recent_map::RecentMap;
+pub use self::token_bucket::TokenBucket;

@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 
-/// It has two generations of at most `MOST` entries.
-pub struct Recent<K, V, const MOST: usize> {
+/// It has two generations of at most `MAX` entries.
+pub struct RecentMap<K, V, const MAX: usize> {
     newer: HashMap<K, V>,
     older: HashMap<K, V>,
 }
 
-impl<K: Eq + Hash, V, const MOST: usize> Recent<K, V, MOST> {
+impl<K: Eq + Hash, V, const MAX: usize> RecentMap<K, V, MAX> {
     pub fn get(&self, key: &K) -> Option<&V> {
         self.newer.get(key).or_else(|| self.older.get(key))
     }
@@ -23,7 +23,7 @@ impl<K: Eq + Hash, V, const MOST: usize> Recent<K, V, MOST> {
 
     /// Whether the next insertion would age it.
     pub fn is_full(&self) -> bool {
-        self.newer.len() >= MOST
+        self.newer.len() >= MAX
     }
 
     /// Drops the older generation.
@@ -32,7 +32,7 @@ impl<K: Eq + Hash, V, const MOST: usize> Recent<K, V, MOST> {
     }
 }
 
-impl<K, V, const MOST: usize> Default for Recent<K, V, MOST> {
+impl<K, V, const MAX: usize> Default for RecentMap<K, V, MAX> {
     fn default() -> Self {
         Self { newer: HashMap::new(), older: HashMap::new() }
     }
@@ -44,7 +44,7 @@ mod tests {
 
     #[test]
     fn a_flood_leaves_only_the_last_two_generations() {
-        let mut recent = Recent::<_, _, 3>::default();
+        let mut recent = RecentMap::<_, _, 3>::default();
         (0..11).for_each(|key| recent.insert(key, ()));
         assert!((0..11).filter(|key| recent.get(key).is_some()).eq(6..11));
     }

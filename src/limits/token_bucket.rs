@@ -5,14 +5,14 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 #[derive(Debug)]
-pub struct Allowance {
+pub struct TokenBucket {
     burst: f64,
     per_second: f64,
     left: f64,
     as_of: Instant,
 }
 
-impl Allowance {
+impl TokenBucket {
     pub fn new(burst: u32, per_second: impl Into<f64>, now: Instant) -> Self {
         Self { burst: burst.into(), per_second: per_second.into(), left: burst.into(), as_of: now }
     }
@@ -22,29 +22,29 @@ impl Allowance {
         Self::new(1, 0.1, now)
     }
 
-    pub fn has_some(&mut self, now: Instant) -> bool {
+    pub fn has_token(&mut self, now: Instant) -> bool {
         self.refill(now);
         self.left >= 1.0
     }
 
     pub fn take(&mut self, now: Instant) -> bool {
-        let granted = self.has_some(now);
+        let granted = self.has_token(now);
         self.left -= f64::from(u8::from(granted));
         granted
     }
 
     /// Takes one in advance, and says how long to wait before using it.
-    pub fn book(&mut self, now: Instant) -> Duration {
+    pub fn reserve(&mut self, now: Instant) -> Duration {
         self.refill(now);
         self.left -= 1.0;
         Duration::from_secs_f64((-self.left / self.per_second).max(0.0))
     }
 
-    /// As `book`, unless the wait would be longer than `patience`. Then the error is that wait.
-    pub fn book_within(&mut self, now: Instant, patience: Duration) -> Result<Duration, Duration> {
-        let wait = self.book(now);
-        self.left += f64::from(u8::from(wait > patience));
-        if wait > patience { Err(wait) } else { Ok(wait) }
+    /// As `reserve`, unless the wait would be longer than `max_wait`. Then the error is that wait.
+    pub fn reserve_within(&mut self, now: Instant, max_wait: Duration) -> Result<Duration, Duration> {
+        let wait = self.reserve(now);
+        self.left += f64::from(u8::from(wait > max_wait));
+        if wait > max_wait { Err(wait) } else { Ok(wait) }
     }
 
     pub fn is_full(&mut self, now: Instant) -> bool {
@@ -70,16 +70,16 @@ mod tests {
     #[test]
     fn a_burst_is_followed_by_the_rate() {
         let start = Instant::now();
-        let mut allowance = Allowance::new(3, 2, start);
+        let mut token_bucket = TokenBucket::new(3, 2, start);
         let mut granted =
-            |seconds| (0..10).filter(|_| allowance.take(start + Duration::from_secs(seconds))).count();
+            |seconds| (0..10).filter(|_| token_bucket.take(start + Duration::from_secs(seconds))).count();
         assert_eq!([granted(0), granted(1), granted(100)], [3, 2, 3]);
     }
 
     #[test]
     fn bookings_are_spaced_at_the_rate() {
         let now = Instant::now();
-        let mut allowance = Allowance::new(1, 4, now);
-        assert_eq!([(); 3].map(|()| allowance.book(now).as_millis()), [0, 250, 500]);
+        let mut token_bucket = TokenBucket::new(1, 4, now);
+        assert_eq!([(); 3].map(|()| token_bucket.reserve(now).as_millis()), [0, 250, 500]);
     }
 }

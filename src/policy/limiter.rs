@@ -8,7 +8,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
 use crate::config::Limit;
-use crate::limits::Allowance;
+use crate::limits::TokenBucket;
 
 pub struct Limiter {
     limit: Limit,
@@ -23,7 +23,7 @@ struct Users {
 }
 
 struct Bucket {
-    allowance: Option<Mutex<Allowance>>,
+    token_bucket: Option<Mutex<TokenBucket>>,
     seats: Option<Arc<Semaphore>>,
     queue: Semaphore,
 }
@@ -61,10 +61,11 @@ impl Limiter {
                     .ok(),
             },
         };
-        if let Some(allowance) = &bucket.allowance {
+        if let Some(token_bucket) = &bucket.token_bucket {
             let now = Instant::now();
-            let patience = deadline.saturating_duration_since(now);
-            let wait = allowance.lock().unwrap_or_else(PoisonError::into_inner).book_within(now, patience)?;
+            let max_wait = deadline.saturating_duration_since(now);
+            let wait =
+                token_bucket.lock().unwrap_or_else(PoisonError::into_inner).reserve_within(now, max_wait)?;
             if !wait.is_zero() {
                 tokio::time::sleep(wait).await;
             }
@@ -81,12 +82,12 @@ impl Limiter {
         if let Some(bucket) = users.buckets.get(user) {
             return bucket.clone();
         }
-        if users.buckets.len() >= MOST_USERS && now - users.tidied >= Duration::from_secs(1) {
+        if users.buckets.len() >= MAX_USERS && now - users.tidied >= Duration::from_secs(1) {
             // Forgetting a bucket that is as good as new lets nobody off.
             users.buckets.retain(|_, bucket| Arc::strong_count(bucket) > 1 || !bucket.is_refilled(now));
             users.tidied = now;
         }
-        if users.buckets.len() >= MOST_USERS || user.len() > LONGEST_NAME {
+        if users.buckets.len() >= MAX_USERS || user.len() > MAX_NAME_LENGTH {
             return self.shared.clone();
         }
         users.buckets.entry(user.into()).or_insert_with(|| Bucket::new(&self.limit, now)).clone()
@@ -96,22 +97,22 @@ impl Limiter {
 impl Bucket {
     fn new(limit: &Limit, now: Instant) -> Arc<Self> {
         Arc::new(Self {
-            allowance: limit.rate.map(|rate| Mutex::new(Allowance::new(limit.burst, rate, now))),
+            token_bucket: limit.rate.map(|rate| Mutex::new(TokenBucket::new(limit.burst, rate, now))),
             seats: limit.in_flight.map(|seats| Arc::new(Semaphore::new(seats as usize))),
             queue: Semaphore::new(limit.queue as usize),
         })
     }
 
     fn is_refilled(&self, now: Instant) -> bool {
-        self.allowance
-            .as_ref()
-            .is_none_or(|allowance| allowance.lock().unwrap_or_else(PoisonError::into_inner).is_full(now))
+        self.token_bucket.as_ref().is_none_or(|token_bucket| {
+            token_bucket.lock().unwrap_or_else(PoisonError::into_inner).is_full(now)
+        })
     }
 }
 
 /// Twice the nodes of the largest cluster.
-const MOST_USERS: usize = 10_000;
-const LONGEST_NAME: usize = 1024;
+const MAX_USERS: usize = 10_000;
+const MAX_NAME_LENGTH: usize = 1024;
 
 #[cfg(test)]
 mod tests {
@@ -153,9 +154,9 @@ mod tests {
     #[tokio::test]
     async fn users_beyond_the_bound_share_one_bucket() {
         let (limiter, mut admitted) = (limit(Some(0.001), None, 0), 0);
-        for user in 0..2 * MOST_USERS {
+        for user in 0..2 * MAX_USERS {
             admitted += usize::from(limiter.admit(&user.to_string(), true).await.is_ok());
         }
-        assert_eq!((admitted, limiter.users.lock().unwrap().buckets.len()), (MOST_USERS + 2, MOST_USERS));
+        assert_eq!((admitted, limiter.users.lock().unwrap().buckets.len()), (MAX_USERS + 2, MAX_USERS));
     }
 }

@@ -6,11 +6,11 @@ use http::Uri;
 
 use crate::config::{Matcher, Pattern, Rule};
 use crate::kube::query::Query;
-use crate::kube::request_info::{ApiCall, Verb};
+use crate::kube::request_info::{RequestInfo, Verb};
 
 /// All that a rule can ask of a request but who sent it.
-pub struct Facts<'a> {
-    pub call: &'a ApiCall,
+pub struct RequestAttributes<'a> {
+    pub call: &'a RequestInfo,
     pub uri: &'a Uri,
     pub user_agent: &'a str,
     pub source: IpAddr,
@@ -18,13 +18,13 @@ pub struct Facts<'a> {
 
 /// The caller as an apiserver has confirmed it, or as its certificate names it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Who {
+pub struct UserInfo {
     /// Empty for a token that no apiserver has confirmed.
     pub name: String,
     pub groups: Vec<String>,
 }
 
-impl Facts<'_> {
+impl RequestAttributes<'_> {
     pub(super) fn fit(&self, rule: &Rule) -> bool {
         let (matcher, resource) = (&rule.matcher, self.call.resource());
         let about_resources = [&matcher.api_groups, &matcher.resources, &matcher.names, &matcher.namespaces];
@@ -76,7 +76,7 @@ impl Facts<'_> {
     }
 }
 
-impl Who {
+impl UserInfo {
     /// With the group that an apiserver adds.
     pub fn authenticated(name: String, mut groups: Vec<String>) -> Self {
         groups.push(
@@ -129,11 +129,15 @@ mod tests {
             .split_once(' ')
             .map(|(method, uri)| (method.parse().unwrap(), uri.parse().unwrap()))
             .unwrap();
-        let call = ApiCall::classify(&method, &uri, &http::HeaderMap::new());
-        let facts =
-            Facts { call: &call, uri: &uri, user_agent: "operator/v1.2", source: [10, 1, 2, 3].into() };
-        facts.fit(&config.rules[0])
-            && Who::authenticated("alice".into(), vec!["dev".into()]).fits(&config.rules[0].matcher)
+        let call = RequestInfo::classify(&method, &uri, &http::HeaderMap::new());
+        let attributes = RequestAttributes {
+            call: &call,
+            uri: &uri,
+            user_agent: "operator/v1.2",
+            source: [10, 1, 2, 3].into(),
+        };
+        attributes.fit(&config.rules[0])
+            && UserInfo::authenticated("alice".into(), vec!["dev".into()]).fits(&config.rules[0].matcher)
     }
 
     #[test]

@@ -5,5 +5,5 @@ mod matching;
 mod rules;
 
 pub use self::limiter::Permit;
-pub use self::matching::{Facts, Who};
+pub use self::matching::{RequestAttributes, UserInfo};
 pub use self::rules::{Policy, Rule};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::limiter::Limiter;
-use super::matching::{Facts, Who};
+use super::matching::{RequestAttributes, UserInfo};
 use crate::config;
 
 /// The rules in order. It is shared by all workers.
@@ -34,9 +34,9 @@ impl Policy {
     }
 
     /// Whether the outcome could depend on who is calling, which for a token has to be looked up.
-    pub fn needs_user(&self, facts: &Facts<'_>) -> bool {
+    pub fn needs_user(&self, attributes: &RequestAttributes<'_>) -> bool {
         let mut depends = false;
-        for rule in self.rules.iter().map(|rule| &rule.config).filter(|rule| facts.fit(rule)) {
+        for rule in self.rules.iter().map(|rule| &rule.config).filter(|rule| attributes.fit(rule)) {
             let names_users = !rule.matcher.users.is_empty() || !rule.matcher.groups.is_empty();
             depends |= names_users || rule.log || rule.limit.as_ref().is_some_and(|limit| limit.per_user);
             // Where no rule would act, as on a heartbeat, it does not matter which of them matches.
@@ -51,9 +51,10 @@ impl Policy {
 
     /// The first rule that matches, after any dry runs that match before it. Those do nothing, and so
     /// cannot shadow it either.
-    pub fn matches(&self, facts: &Facts<'_>, who: &Who) -> Vec<Arc<Rule>> {
+    pub fn matches(&self, attributes: &RequestAttributes<'_>, user: &UserInfo) -> Vec<Arc<Rule>> {
         let mut matched = Vec::new();
-        for rule in self.rules.iter().filter(|rule| facts.fit(&rule.config) && who.fits(&rule.config.matcher))
+        for rule in
+            self.rules.iter().filter(|rule| attributes.fit(&rule.config) && user.fits(&rule.config.matcher))
         {
             matched.push(rule.clone());
             if !rule.config.dry_run {

@@ -59,7 +59,7 @@ pub fn raise_file_limit() {
 }
 
 /// A quarter of the files are kept for backends, key files and the admin listener.
-pub fn most_clients() -> usize {
+pub fn max_clients() -> usize {
     getrlimit(Resource::Nofile).current.map_or(usize::MAX, |files| (files - files / 4) as usize)
 }
 

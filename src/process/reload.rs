@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use crate::clock::unix_now;
 use crate::cluster::Cluster;
 use crate::config::{Config, PkiFiles, Problems, Sources};
-use crate::proxy::Shared;
+use crate::proxy::SharedState;
 use crate::telemetry::log::Logger;
 use crate::tls::{Fingerprint, KeyFiles, Pki};
 
@@ -19,7 +19,7 @@ pub struct Reloader<'a> {
     pub config: Arc<Config>,
     pub keys: Keys,
     pub cluster: &'a Cluster,
-    pub shared: &'a Shared,
+    pub shared: &'a SharedState,
     pub logger: &'a Logger,
 }
 
@@ -31,7 +31,7 @@ pub struct Keys {
 /// What the files held at one moment. Their contents are compared, because a rename or a Secret's
 /// symlink swap need not change a time stamp.
 #[derive(Clone, PartialEq, Eq)]
-struct Snapshot {
+struct FileStamps {
     config: Option<Vec<u8>>,
     keys: Fingerprint,
 }
@@ -68,7 +68,7 @@ impl Reloader<'_> {
                 () = sleep(POLL) => false,
             };
             let (file, pki) = (self.sources.file.clone(), self.config.pki.clone());
-            let look = move || Snapshot {
+            let look = move || FileStamps {
                 config: file.and_then(|path| std::fs::read(path).ok()),
                 keys: KeyFiles::read(&pki).fingerprint(),
             };

@@ -18,8 +18,8 @@ use super::workers::Workers;
 use crate::admin::{Admin, Serving};
 use crate::cluster::{Cluster, keep_discovering};
 use crate::config::{Config, Sources};
-use crate::downstream::Retirement;
-use crate::proxy::Shared;
+use crate::downstream::GoawayReason;
+use crate::proxy::SharedState;
 use crate::replicas::Replica;
 use crate::telemetry::Metrics;
 use crate::telemetry::log::Logger;
@@ -42,7 +42,7 @@ async fn serve(
 ) -> Result<(), StartError> {
     let mut signals = Signals::listen()?;
     listeners::raise_file_limit();
-    let shared = Shared::new(Arc::new(Metrics::new()?));
+    let shared = SharedState::new(Arc::new(Metrics::new()?));
     shared.configure(&config);
     let admin = Admin::new(shared.clone());
     let mut admin_task = JoinSet::new();
@@ -61,11 +61,11 @@ async fn serve(
     let cluster = Rc::new(Cluster::start(config.clone(), keys.pki.clone(), shared.metrics.clone()));
     let (mut discovery, discovering) = (JoinSet::new(), cluster.clone());
     discovery.spawn_local(async move { keep_discovering(&discovering).await });
-    let mut roster = cluster.roster();
-    let workers = Workers::start(config.workers, &shared, &roster)?;
+    let mut snapshot = cluster.snapshot();
+    let workers = Workers::start(config.workers, &shared, &snapshot)?;
     let listeners = match (predecessor, early_admin) {
         (Some(predecessor), _) => {
-            let Some(taken) = signals.unless_stopped(predecessor.take_over(&config, &mut roster)).await
+            let Some(taken) = signals.unless_stopped(predecessor.take_over(&config, &mut snapshot)).await
             else {
                 return Ok(());
             };
@@ -76,27 +76,27 @@ async fn serve(
         (None, early_admin) => {
             let listeners = Listeners::bind(&config, early_admin)?;
             // Clients wait in the listener's queue, and are not turned away before the first probes are in.
-            let _ = timeout(FIRST_PROBES, roster.wait_for(|roster| roster.is_settled())).await;
+            let _ = timeout(FIRST_PROBES, snapshot.wait_for(|snapshot| snapshot.is_settled())).await;
             listeners
         }
     };
     let _ = admin.serving.set(Serving {
         cluster: cluster.clone(),
-        roster: roster.clone(),
+        snapshot: snapshot.clone(),
         workers: workers.handles(),
     });
     tracing::info!(listen = %listeners.clients.local_addr()?, workers = config.workers, version = env!("CARGO_PKG_VERSION"), "serving");
 
     let mut reloader = Reloader { sources, config, keys, cluster: &cluster, shared: &shared, logger };
     let Signals { stop, reload } = &mut signals;
-    let replica = Replica::new(roster.clone(), shared.metrics.clone());
+    let replica = Replica::new(snapshot.clone(), shared.metrics.clone());
     let stopped = async {
         tokio::select! {
             () = stop.next() => {}
-            () = replica.keep_in_touch() => {}
+            () = replica.keep_renewing() => {}
         }
         admin.draining.set(true);
-        let delay = roster.borrow().config.timeouts.drain_delay;
+        let delay = snapshot.borrow().config.timeouts.drain_delay;
         tracing::info!("told to stop");
         // Whatever balances over the gateways needs time to see that this one is going.
         let withdraw =
@@ -106,10 +106,10 @@ async fn serve(
     tokio::select! {
         () = stopped => {}
         () = takeover::offer(&listeners) => admin_task.shutdown().await,
-        () = workers.keep_accepting(&listeners.clients, &shared, &roster) => {}
-        () = admin.keep_history(roster.clone()) => {}
+        () = workers.keep_accepting(&listeners.clients, &shared, &snapshot) => {}
+        () = admin.keep_history(snapshot.clone()) => {}
         () = reloader.keep_reloading(reload) => {}
-        () = shedding::keep_shedding(&shared.homes, &replica, &roster) => {}
+        () = shedding::keep_shedding(&shared.connections, &replica, &snapshot) => {}
     }
     drop(listeners);
     // After a signal the Lease is gone already, and there is nothing to hand over.
@@ -121,9 +121,9 @@ async fn serve(
 }
 
 /// GOAWAY goes out first, so that a client whose watch ends does not ask this process for the next.
-async fn drain(workers: &Workers, shared: &Shared, period: Duration) {
+async fn drain(workers: &Workers, shared: &SharedState, period: Duration) {
     tracing::info!(connections = workers.connections(), "draining");
-    shared.homes.retire_all(Retirement::Drain);
+    shared.connections.retire_all(GoawayReason::Drain);
     workers.end_watches(period.mul_f32(0.8));
     let empty = async {
         while workers.connections() > 0 {

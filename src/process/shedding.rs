@@ -6,93 +6,103 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-use crate::balance::shed::{Shedder, Tenant};
-use crate::cluster::Roster;
+use crate::balance::shed::{ClientLoad, Shedder};
+use crate::cluster::ClusterSnapshot;
 use crate::config::{Balance, Mode};
-use crate::downstream::{Census, Homes, Retirement};
+use crate::downstream::{ConnectionRegistry, GoawayReason, LoadSnapshot};
 use crate::replicas::Replica;
 
-pub async fn keep_shedding(homes: &Homes, replica: &Replica, roster: &watch::Receiver<Arc<Roster>>) {
-    let mut backends = Places { shedder: Shedder::new(BACKEND_TRANSIT_TICKS), names: Vec::new() };
-    let mut replicas = Places { shedder: Shedder::new(REPLICA_TRANSIT_TICKS), names: Vec::new() };
+pub async fn keep_shedding(
+    connections: &ConnectionRegistry,
+    replica: &Replica,
+    snapshot: &watch::Receiver<Arc<ClusterSnapshot>>,
+) {
+    let mut backends = Servers { shedder: Shedder::new(BACKEND_TRANSIT_TICKS), names: Vec::new() };
+    let mut replicas = Servers { shedder: Shedder::new(REPLICA_TRANSIT_TICKS), names: Vec::new() };
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
-        let roster = roster.borrow().clone();
-        let config = &roster.config;
+        let snapshot = snapshot.borrow().clone();
+        let config = &snapshot.config;
         // Only in `connection` mode does a client's connection decide its backend.
         let by_connection = config.balance.mode == Mode::Connection;
         if !by_connection && !config.replicas.balance {
             continue;
         }
-        let census = homes.census();
+        let load_snapshot = connections.load_snapshot();
         if by_connection {
-            even_backends(&census, &roster, &mut backends);
+            even_backends(&load_snapshot, &snapshot, &mut backends);
         }
         if config.replicas.balance {
-            even_replicas(&census, replica, &config.balance, &mut replicas);
+            even_replicas(&load_snapshot, replica, &config.balance, &mut replicas);
         }
     }
 }
 
 /// A shedder, and the places that it is evening.
-struct Places {
+struct Servers {
     shedder: Shedder,
     names: Vec<String>,
 }
 
-impl Places {
-    fn shed(&mut self, names: Vec<String>, loads: &[f64], tenants: &[Tenant], arrivals: usize) -> Vec<usize> {
+impl Servers {
+    fn shed(
+        &mut self,
+        names: Vec<String>,
+        loads: &[f64],
+        clients: &[ClientLoad],
+        arrivals: usize,
+    ) -> Vec<usize> {
         // Peers vanish for a moment with any error from the API, and that is no change.
         if !names.is_empty() && std::mem::replace(&mut self.names, names) != self.names {
-            self.shedder.places_changed();
+            self.shedder.servers_changed();
         }
-        self.shedder.tick(loads, tenants, arrivals, &mut fastrand::Rng::new())
+        self.shedder.tick(loads, clients, arrivals, &mut fastrand::Rng::new())
     }
 }
 
-fn even_backends(census: &Census, roster: &Roster, places: &mut Places) {
+fn even_backends(load_snapshot: &LoadSnapshot, snapshot: &ClusterSnapshot, servers: &mut Servers) {
     let (balance, usable): (_, Vec<_>) =
-        (&roster.config.balance, roster.members.iter().filter(|member| member.usable).collect());
-    let (mut loads, mut tenants, mut clients) = (vec![0.0; usable.len()], Vec::new(), Vec::new());
-    for client in &census.clients {
-        if let Some(place) = usable.iter().position(|member| member.backend.id == client.home) {
-            loads[place] += client.weight;
+        (&snapshot.config.balance, snapshot.backends.iter().filter(|state| state.usable).collect());
+    let (mut loads, mut clients, mut connections) = (vec![0.0; usable.len()], Vec::new(), Vec::new());
+    for client in &load_snapshot.clients {
+        if let Some(server) = usable.iter().position(|state| state.backend.id == client.home) {
+            loads[server] += client.weight;
             if client.is_among(balance.goaway_clients) {
-                tenants.push(Tenant { place, weight: client.weight });
-                clients.push(client);
+                clients.push(ClientLoad { server, weight: client.weight });
+                connections.push(client);
             }
         }
     }
     // A backend in slow start would turn away most of the clients that were sent to it.
-    let warming =
-        usable.iter().any(|member| member.joined.is_some_and(|at| at.elapsed() < balance.slow_start));
+    let warming = usable.iter().any(|state| state.joined.is_some_and(|at| at.elapsed() < balance.slow_start));
     if balance.goaway_chance > 0.0 && !warming {
-        let names = usable.iter().map(|member| member.backend.name.to_string()).collect();
-        for index in places.shed(names, &loads, &tenants, census.arrivals) {
-            loads[tenants[index].place] -= tenants[index].weight;
-            clients[index].retire(Retirement::Overload);
+        let names = usable.iter().map(|state| state.backend.name.to_string()).collect();
+        for index in servers.shed(names, &loads, &clients, load_snapshot.arrivals) {
+            loads[clients[index].server] -= clients[index].weight;
+            connections[index].retire(GoawayReason::Overload);
         }
     }
-    for member in &roster.members {
+    for state in &snapshot.backends {
         let load = usable
             .iter()
-            .position(|usable| usable.backend.id == member.backend.id)
-            .map_or(0.0, |place| loads[place]);
-        member.backend.homed_load.store((load * 1000.0) as u64, Relaxed);
+            .position(|usable| usable.backend.id == state.backend.id)
+            .map_or(0.0, |server| loads[server]);
+        state.backend.pinned_load.store((load * 1000.0) as u64, Relaxed);
     }
 }
 
 /// This gateway is place 0, and the only one whose clients it can send away.
-fn even_replicas(census: &Census, replica: &Replica, balance: &Balance, places: &mut Places) {
+fn even_replicas(load_snapshot: &LoadSnapshot, replica: &Replica, balance: &Balance, servers: &mut Servers) {
     let movable: Vec<_> =
-        census.clients.iter().filter(|client| client.is_among(balance.goaway_clients)).collect();
-    let tenants: Vec<_> = movable.iter().map(|client| Tenant { place: 0, weight: client.weight }).collect();
-    let own = census.clients.iter().fold(0.0, |sum, client| sum + client.weight);
+        load_snapshot.clients.iter().filter(|client| client.is_among(balance.goaway_clients)).collect();
+    let clients: Vec<_> =
+        movable.iter().map(|client| ClientLoad { server: 0, weight: client.weight }).collect();
+    let own = load_snapshot.clients.iter().fold(0.0, |sum, client| sum + client.weight);
     replica.load.set(own);
     let (names, peers): (Vec<_>, Vec<_>) = replica.peer_loads().into_iter().unzip();
     if balance.goaway_chance > 0.0 {
-        for index in places.shed(names, &[&[own], &peers[..]].concat(), &tenants, census.arrivals) {
-            movable[index].retire(Retirement::Replicas);
+        for index in servers.shed(names, &[&[own], &peers[..]].concat(), &clients, load_snapshot.arrivals) {
+            movable[index].retire(GoawayReason::Replicas);
         }
     }
 }

@@ -25,7 +25,7 @@ use tokio::time::timeout;
 
 use super::listeners::{self, Listeners};
 use super::start_error::StartError;
-use crate::cluster::Roster;
+use crate::cluster::ClusterSnapshot;
 use crate::config::Config;
 
 /// A gateway that is listening where this one wants to.
@@ -44,19 +44,22 @@ impl Predecessor {
     pub async fn take_over(
         self,
         config: &Config,
-        roster: &mut watch::Receiver<Arc<Roster>>,
+        snapshot: &mut watch::Receiver<Arc<ClusterSnapshot>>,
     ) -> Result<Listeners, StartError> {
-        if timeout(PATIENCE, roster.wait_for(|roster| roster.can_serve())).await.is_err() {
-            return Err(StartError::Takeover(format!("no backend can serve: {}", roster.borrow().trouble())));
+        if timeout(TIMEOUT, snapshot.wait_for(|snapshot| snapshot.can_serve())).await.is_err() {
+            return Err(StartError::Takeover(format!(
+                "no backend can serve: {}",
+                snapshot.borrow().why_unavailable()
+            )));
         }
-        let _ = timeout(FIRST_PROBES, roster.wait_for(|roster| roster.is_settled())).await;
+        let _ = timeout(FIRST_PROBES, snapshot.wait_for(|snapshot| snapshot.is_settled())).await;
 
         let failed = |error: io::Error| StartError::Takeover(error.to_string());
         let mut stream = UnixStream::connect(name(self.0)).await.map_err(failed)?;
         check_peer(&stream).map_err(failed)?;
         let receiving = stream.async_io(Interest::READABLE, || receive(&stream));
         let [clients, admin, takeover] =
-            timeout(PATIENCE, receiving).await.map_err(|e| failed(e.into()))?.map_err(failed)?;
+            timeout(TIMEOUT, receiving).await.map_err(|e| failed(e.into()))?.map_err(failed)?;
         let admin = TcpListener::from_std(admin.into())?;
         let admin = match config.admin_listen {
             Some(wanted) if wanted != admin.local_addr()? => listeners::bind_admin(Some(wanted))?,
@@ -85,7 +88,7 @@ pub async fn offer(listeners: &Listeners) {
         let hand_over = async |mut stream: UnixStream| {
             check_peer(&stream)?;
             stream.async_io(Interest::WRITABLE, || send(&stream, listeners, listener)).await?;
-            timeout(PATIENCE, stream.read_u8()).await?
+            timeout(TIMEOUT, stream.read_u8()).await?
         };
         match async { hand_over(listener.accept().await?.0).await }.await {
             Ok(_) => return tracing::info!("a new process has taken the port over"),
@@ -131,6 +134,6 @@ fn receive(stream: &UnixStream) -> io::Result<[OwnedFd; 3]> {
 }
 
 const PROTOCOL: u8 = 1;
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a new process waits for the first probes of all its backends.
 pub const FIRST_PROBES: Duration = Duration::from_secs(1);

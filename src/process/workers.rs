@@ -11,10 +11,10 @@ use tokio::time::Instant;
 
 use super::listeners;
 use super::runtime::local_runtime;
-use crate::cluster::Roster;
-use crate::downstream::{Handshakes, Presence, Turns, serve_connection};
-use crate::limits::Allowance;
-use crate::proxy::{Proxy, Shared};
+use crate::cluster::ClusterSnapshot;
+use crate::downstream::{ConnectionHandle, HandshakeLimiter, Handshakes, serve_connection};
+use crate::limits::TokenBucket;
+use crate::proxy::{Proxy, SharedState};
 
 pub struct Workers {
     workers: Vec<Worker>,
@@ -25,48 +25,48 @@ pub struct Workers {
 }
 
 struct Worker {
-    arrivals: mpsc::Sender<Arrival>,
-    seat: Seat,
+    arrivals: mpsc::Sender<AcceptedConnection>,
+    seat: ConnectionCount,
     handle: Handle,
 }
 
 /// A connection on its way to a worker.
-pub struct Arrival {
+pub struct AcceptedConnection {
     pub socket: std::net::TcpStream,
     pub address: SocketAddr,
-    pub presence: Presence,
-    pub seat: Seat,
+    pub handle: ConnectionHandle,
+    pub seat: ConnectionCount,
 }
 
 /// Each of a worker's client sockets holds a clone until it is closed.
 #[derive(Clone, Default)]
-pub struct Seat(Arc<()>);
+pub struct ConnectionCount(Arc<()>);
 
 impl Workers {
     /// The threads run until the process exits.
     pub fn start(
         count: usize,
-        shared: &Arc<Shared>,
-        roster: &watch::Receiver<Arc<Roster>>,
+        shared: &Arc<SharedState>,
+        snapshot: &watch::Receiver<Arc<ClusterSnapshot>>,
     ) -> std::io::Result<Self> {
         let (ending, crowded) = (watch::Sender::new(Duration::ZERO), watch::Sender::new(()));
         let start = |index| {
             let (arrivals, queue) = mpsc::channel(QUEUE);
             let (report, started) = std::sync::mpsc::channel();
-            let (shared, roster, ending, crowded) =
-                (shared.clone(), roster.clone(), ending.subscribe(), crowded.subscribe());
+            let (shared, snapshot, ending, crowded) =
+                (shared.clone(), snapshot.clone(), ending.subscribe(), crowded.subscribe());
             std::thread::Builder::new().name(format!("worker-{index}")).spawn(
                 move || match local_runtime() {
                     Err(error) => drop(report.send(Err(error))),
                     Ok(runtime) => {
                         drop(report.send(Ok(runtime.handle().clone())));
-                        runtime.block_on(work(shared, roster, ending, crowded, queue));
+                        runtime.block_on(work(shared, snapshot, ending, crowded, queue));
                     }
                 },
             )?;
             Ok(Worker {
                 arrivals,
-                seat: Seat::default(),
+                seat: ConnectionCount::default(),
                 handle: started.recv().map_err(std::io::Error::other)??,
             })
         };
@@ -77,11 +77,11 @@ impl Workers {
     pub async fn keep_accepting(
         &self,
         listener: &TcpListener,
-        shared: &Shared,
-        roster: &watch::Receiver<Arc<Roster>>,
+        shared: &SharedState,
+        snapshot: &watch::Receiver<Arc<ClusterSnapshot>>,
     ) {
-        let most_by_files = listeners::most_clients();
-        let mut warnings = Allowance::for_warnings(Instant::now());
+        let max_by_files = listeners::max_clients();
+        let mut warnings = TokenBucket::for_warnings(Instant::now());
         let mut warn_seldom = |reason: &str| {
             if warnings.take(Instant::now()) {
                 tracing::warn!(reason, "cannot take a connection");
@@ -92,23 +92,23 @@ impl Workers {
             let Ok(room) = worker.arrivals.reserve().await else { return };
             match listener.accept().await.and_then(|(socket, address)| Ok((socket.into_std()?, address))) {
                 Ok((socket, address)) => {
-                    let (open, most) =
-                        (self.connections(), roster.borrow().config.limits.connections.min(most_by_files));
-                    if open >= most {
+                    let (open, max) =
+                        (self.connections(), snapshot.borrow().config.limits.connections.min(max_by_files));
+                    if open >= max {
                         shared.metrics.limit_hits.with_label_values(&["connections"]).inc();
                         warn_seldom(&format!(
-                            "{most} are open; see limits.connections and the limit on open files"
+                            "{max} are open; see limits.connections and the limit on open files"
                         ));
                         self.crowded.send_replace(());
                         continue;
                     }
-                    room.send(Arrival {
+                    room.send(AcceptedConnection {
                         socket,
                         address,
-                        presence: shared.homes.enter(),
+                        handle: shared.connections.enter(),
                         seat: worker.seat.clone(),
                     });
-                    if open >= most - most / 10 {
+                    if open >= max - max / 10 {
                         self.crowded.send_replace(());
                     }
                 }
@@ -141,26 +141,26 @@ impl Worker {
 }
 
 async fn work(
-    shared: Arc<Shared>,
-    mut roster: watch::Receiver<Arc<Roster>>,
+    shared: Arc<SharedState>,
+    mut snapshot: watch::Receiver<Arc<ClusterSnapshot>>,
     mut ending: watch::Receiver<Duration>,
     mut crowded: watch::Receiver<()>,
-    mut arrivals: mpsc::Receiver<Arrival>,
+    mut arrivals: mpsc::Receiver<AcceptedConnection>,
 ) {
-    let proxy = Proxy::new(shared, roster.clone());
-    let (mut handshakes, turns) = (Handshakes::default(), Turns::default());
+    let proxy = Proxy::new(shared, snapshot.clone());
+    let (mut handshakes, limiter) = (Handshakes::default(), HandshakeLimiter::default());
     let serve = async {
         loop {
             tokio::select! {
                 biased;
-                Ok(()) = roster.changed() => proxy.update(),
+                Ok(()) = snapshot.changed() => proxy.update(),
                 Ok(()) = ending.changed() => proxy.end_watches(*ending.borrow_and_update()),
                 Ok(()) = crowded.changed() => {
                     let closed = (0..ROOM_MADE).take_while(|_| handshakes.make_room(Instant::now())).count();
                     proxy.shared.metrics.limit_hits.with_label_values(&["handshakes"]).inc_by(closed as u64);
                 }
-                Some(arrival) = arrivals.recv() => {
-                    let task = tokio::task::spawn_local(serve_connection(proxy.clone(), turns.clone(), arrival));
+                Some(accepted) = arrivals.recv() => {
+                    let task = tokio::task::spawn_local(serve_connection(proxy.clone(), limiter.clone(), accepted));
                     handshakes.add(task.abort_handle(), Instant::now());
                 }
                 // The process is on its way out. Unwinding would reset streams that a plain close ends cleanly.
@@ -168,7 +168,7 @@ async fn work(
             }
         }
     };
-    tokio::join!(serve, proxy.keep_house(), keep_returning_memory());
+    tokio::join!(serve, proxy.run_maintenance(), keep_returning_memory());
 }
 
 /// Of itself, the allocator gives a thread's free pages back only while that thread goes on allocating.

@@ -3,43 +3,43 @@
 use std::future::poll_fn;
 use std::rc::Rc;
 
-use crate::io::{Broken, Piece, Upload};
+use crate::io::{Broken, Chunk, Upload};
 use crate::limits::{Quota, Reservation};
-use crate::upstream::Download;
+use crate::upstream::ResponseBody;
 
 #[derive(Debug)]
-pub struct Held {
-    pub pieces: Vec<Piece>,
+pub struct BufferedResponse {
+    pub chunks: Vec<Chunk>,
     reservation: Reservation,
 }
 
-impl Held {
+impl BufferedResponse {
     pub fn new(quota: &Rc<Quota>) -> Self {
-        Self { pieces: Vec::new(), reservation: Reservation::new(quota) }
+        Self { chunks: Vec::new(), reservation: Reservation::new(quota) }
     }
 
     /// Reads until the body is whole, or too large to hold. Cancelling this loses nothing.
-    pub async fn fill(&mut self, body: &mut Download, upload: &mut Upload) -> Result<(), Broken> {
+    pub async fn fill(&mut self, body: &mut ResponseBody, upload: &mut Upload) -> Result<(), Broken> {
         loop {
             let next = poll_fn(|cx| {
                 body.keep_uploading(cx, upload);
-                body.poll_piece(cx)
+                body.poll_chunk(cx)
             });
-            let (piece, cost) = next.await?.for_keeping();
-            self.pieces.push(piece);
-            if self.is_whole() || !self.reservation.grow(cost, MOST_HELD) {
+            let (chunk, cost) = next.await?.for_keeping();
+            self.chunks.push(chunk);
+            if self.is_whole() || !self.reservation.grow(cost, MAX_BUFFERED) {
                 return Ok(());
             }
         }
     }
 
     pub fn is_whole(&self) -> bool {
-        self.pieces.last().is_some_and(Piece::is_end)
+        self.chunks.last().is_some_and(Chunk::is_end)
     }
 
     pub fn to_vec(&self) -> Vec<u8> {
-        self.pieces.iter().flat_map(Piece::data).copied().collect()
+        self.chunks.iter().flat_map(Chunk::data).copied().collect()
     }
 }
 
-pub const MOST_HELD: usize = 256 * 1024;
+pub const MAX_BUFFERED: usize = 256 * 1024;

@@ -10,33 +10,33 @@ use std::time::Duration;
 use http::{Request, StatusCode, header, response};
 use tokio::time::Instant;
 
-use super::buffered_response::{Held, MOST_HELD};
-use super::rejection::{self, TurnedAway};
+use super::buffered_response::{BufferedResponse, MAX_BUFFERED};
+use super::rejection::{self, RetryReason};
 use super::serve::{Call, Proxy};
-use crate::auth::{Caller, Standing};
+use crate::auth::{Caller, TokenStatus};
 use crate::balance::BackendId;
-use crate::cluster::{Backend, Condition, Member, NoPass};
+use crate::cluster::{Backend, BackendState, Condition, NoTrust};
 use crate::downstream::Refusal;
 use crate::io::Upload;
-use crate::kube::request_info::Kind;
+use crate::kube::request_info::RequestKind;
 use crate::kube::responses;
-use crate::kube::version::Version;
-use crate::limits::Allowance;
-use crate::routing::Wish;
-use crate::upstream::{Answer, Download, Failure, Load};
+use crate::kube::version::ResourceVersion;
+use crate::limits::TokenBucket;
+use crate::routing::PickConstraints;
+use crate::upstream::{BackendResponse, Failure, InFlightGuard, ResponseBody};
 
 /// An answer on its way to the client.
-pub struct Delivery {
+pub struct PendingResponse {
     pub head: response::Parts,
-    pub held: Held,
-    /// What is still to come after `held`.
-    pub rest: Option<Download>,
-    pub load: Load,
+    pub buffered: BufferedResponse,
+    /// What is still to come after `buffered`.
+    pub rest: Option<ResponseBody>,
+    pub load: InFlightGuard,
 }
 
 /// What the attempts so far have come to.
 #[derive(Default)]
-struct Setbacks {
+struct RetryState {
     tried: Vec<BackendId>,
     /// Those of `tried` that were only slow to give a connection.
     delayed: Vec<BackendId>,
@@ -46,13 +46,13 @@ struct Setbacks {
     was_lost: bool,
     rejected_token: Vec<Arc<Backend>>,
     /// What the client gets if no other backend does better.
-    outcome: Option<Box<Result<Delivery, Refusal>>>,
+    outcome: Option<Box<Result<PendingResponse, Refusal>>>,
 }
 
 /// A worker's budget for reads that may have run. It covers all that a dying backend has in hand, but
 /// a read that kills apiservers cannot be multiplied without end.
-pub fn read_replays(now: Instant) -> Allowance {
-    Allowance::new(5_000, 200, now)
+pub fn read_replays(now: Instant) -> TokenBucket {
+    TokenBucket::new(5_000, 200, now)
 }
 
 impl Proxy {
@@ -61,13 +61,14 @@ impl Proxy {
         &self,
         call: &Call,
         request: impl Fn() -> Request<()>,
-        cursor: Option<Version>,
+        cursor: Option<ResourceVersion>,
         upload: &mut Upload,
-    ) -> Result<Delivery, Refusal> {
-        let mut setbacks = Setbacks::default();
+    ) -> Result<PendingResponse, Refusal> {
+        let mut setbacks = RetryState::default();
         let mut replaying = None;
         loop {
-            let Some(load) = self.route(call, Wish { not: &setbacks.tried, cursor, rebalancing: false })
+            let Some(load) =
+                self.route(call, PickConstraints { not: &setbacks.tried, cursor, rebalancing: false })
             else {
                 match Box::pin(self.wait_for_backend(call, &mut setbacks)).await {
                     true => continue,
@@ -98,12 +99,12 @@ impl Proxy {
         }
         setbacks
             .outcome
-            .map_or_else(|| Err(Refusal::Unavailable(self.roster().trouble())), |outcome| *outcome)
+            .map_or_else(|| Err(Refusal::Unavailable(self.snapshot().why_unavailable())), |outcome| *outcome)
     }
 
     /// With no backend left to try, the request waits for one that is only slow, as it would on a direct
     /// connection. Returns whether to look again.
-    async fn wait_for_backend(&self, call: &Call, setbacks: &mut Setbacks) -> bool {
+    async fn wait_for_backend(&self, call: &Call, setbacks: &mut RetryState) -> bool {
         let now = Instant::now();
         let deadline = *setbacks.deadline.get_or_insert(now + MAX_WAIT_FOR_BACKEND);
         if now >= deadline || matches!(setbacks.outcome.as_deref(), Some(Ok(_))) {
@@ -114,14 +115,14 @@ impl Proxy {
             setbacks.tried.retain(|backend| !delayed.contains(backend));
             return true;
         }
-        let needs_pass = matches!(call.caller, Caller::Certificate(_));
-        let is_being_checked = |member: &Member| match (&member.condition, &member.pass) {
-            _ if member.drained || setbacks.tried.contains(&member.backend.id) => false,
+        let needs_trust = matches!(call.caller, Caller::Certificate(_));
+        let is_being_checked = |state: &BackendState| match (&state.condition, &state.trust) {
+            _ if state.drained || setbacks.tried.contains(&state.backend.id) => false,
             (Condition::Unknown, _) => true,
-            (_, pass) => needs_pass && member.usable && matches!(pass, Err(NoPass::Pending)),
+            (_, trust) => needs_trust && state.usable && matches!(trust, Err(NoTrust::Pending)),
         };
-        self.roster().members.iter().any(is_being_checked)
-            && tokio::time::timeout_at(deadline, self.roster_changed.notified()).await.is_ok()
+        self.snapshot().backends.iter().any(is_being_checked)
+            && tokio::time::timeout_at(deadline, self.snapshot_changed.notified()).await.is_ok()
     }
 
     /// One attempt, up to the point where its answer can be judged.
@@ -129,33 +130,34 @@ impl Proxy {
         &self,
         call: &Call,
         request: Request<()>,
-        mut load: Load,
+        mut load: InFlightGuard,
         upload: &mut Upload,
-    ) -> Result<Delivery, Failure> {
+    ) -> Result<PendingResponse, Failure> {
         // The wait for a pod, or for a client's slow upload, is no load on the apiserver.
-        let (target, may_idle) = (load.target.clone(), !upload.is_empty() || call.api.kind != Kind::Plain);
-        let Answer { head, mut body } = tokio::select! {
+        let (target, may_idle) =
+            (load.target.clone(), !upload.is_empty() || call.info.kind != RequestKind::Plain);
+        let BackendResponse { head, mut body } = tokio::select! {
             biased;
             answer = self.attempt(&target, call, request, upload) => answer?,
-            never = lift_later(&mut load), if may_idle && call.api.kind != Kind::Watch => match never {},
+            never = lift_later(&mut load), if may_idle && call.info.kind != RequestKind::Watch => match never {},
         };
-        let mut held = Held::new(&call.client.replay_quota);
+        let mut buffered = BufferedResponse::new(&call.client.replay_quota);
         if rejection::needs_a_look(head.status) || is_worth_holding(call, &head) {
             let filled = load
                 .target
                 .unless_abandoned(
-                    call.given_up_at(),
-                    pin!(tokio::time::timeout(LONGEST_HOLD, held.fill(&mut body, upload))),
+                    call.abandon_level(),
+                    pin!(tokio::time::timeout(MAX_HOLD, buffered.fill(&mut body, upload))),
                 )
                 .await;
             if matches!(filled, None | Some(Ok(Err(_)))) {
                 return Err(Failure::Lost);
             }
         }
-        Ok(Delivery { head, rest: (!held.is_whole()).then_some(body), held, load })
+        Ok(PendingResponse { head, rest: (!buffered.is_whole()).then_some(body), buffered, load })
     }
 
-    fn accept(&self, delivery: Delivery, setbacks: &Setbacks) -> Delivery {
+    fn accept(&self, delivery: PendingResponse, setbacks: &RetryState) -> PendingResponse {
         let is_accepted = || responses::shows_authentication(delivery.head.status, &delivery.head.headers);
         for odd in setbacks.rejected_token.iter().filter(|_| is_accepted()) {
             self.tokens.borrow_mut().disagreed(odd, &delivery.load.target.backend, Instant::now());
@@ -167,33 +169,33 @@ impl Proxy {
     fn after_verdict(
         &self,
         call: &Call,
-        verdict: TurnedAway,
-        mut delivery: Delivery,
-        setbacks: &mut Setbacks,
+        verdict: RetryReason,
+        mut delivery: PendingResponse,
+        setbacks: &mut RetryState,
     ) -> Option<&'static str> {
         let (backend, now) = (delivery.load.target.backend.clone(), Instant::now());
-        delivery.load.lift();
+        delivery.load.stop_counting();
         setbacks.tried.push(backend.id);
         let (mut outcome, mut again) = (Ok(delivery), true);
         match verdict {
-            TurnedAway::ShuttingDown => {}
-            TurnedAway::MissingApi => {
+            RetryReason::ShuttingDown => {}
+            RetryReason::MissingApi => {
                 for odd in setbacks.rejected_token.drain(..) {
                     self.tokens.borrow_mut().disagreed(&odd, &backend, now);
                 }
             }
-            TurnedAway::FrontProxy => {
+            RetryReason::FrontProxy => {
                 outcome = Err(Refusal::Unavailable(format!(
                     "{}: it rejects the front-proxy certificate",
                     backend.name
                 )));
             }
-            TurnedAway::Token(token) => {
+            RetryReason::Token(token) => {
                 let mut tokens = self.tokens.borrow_mut();
                 let others = self.able_targets(call).into_iter().map(|target| target.backend.id);
-                setbacks
-                    .tried
-                    .extend(others.filter(|other| tokens.standing(token, *other, now) == Standing::Rejected));
+                setbacks.tried.extend(
+                    others.filter(|other| tokens.standing(token, *other, now) == TokenStatus::Rejected),
+                );
                 again = tokens.doubts(backend.id, now);
                 setbacks.rejected_token.push(backend);
             }
@@ -201,7 +203,7 @@ impl Proxy {
         // A "try again" from a backend that might have served the call beats a 404 from another, and that
         // beats a 401, which would make the client drop a token that works.
         let was_401 = matches!(setbacks.outcome.as_deref(), Some(Ok(earlier)) if earlier.head.status == StatusCode::UNAUTHORIZED);
-        if verdict == TurnedAway::ShuttingDown || was_401 || setbacks.outcome.is_none() {
+        if verdict == RetryReason::ShuttingDown || was_401 || setbacks.outcome.is_none() {
             setbacks.outcome = Some(Box::new(outcome));
         }
         again.then_some(verdict.as_str())
@@ -213,11 +215,11 @@ impl Proxy {
         call: &Call,
         backend: BackendId,
         failure: Failure,
-        setbacks: &mut Setbacks,
+        setbacks: &mut RetryState,
     ) -> Option<&'static str> {
         setbacks.refusals += u32::from(failure == Failure::Refused);
         // After a GOAWAY the same backend may well take the request on a new connection.
-        if failure != Failure::Refused || setbacks.refusals >= MOST_REFUSALS {
+        if failure != Failure::Refused || setbacks.refusals >= MAX_REFUSALS {
             setbacks.tried.push(backend);
         }
         if matches!(&failure, Failure::Unreachable(error) if error.is_delay()) {
@@ -237,16 +239,16 @@ impl Proxy {
                 (Refusal::Lost, again.then_some("lost"))
             }
         };
-        if reason != Some("refused") || setbacks.refusals >= MOST_REFUSALS {
+        if reason != Some("refused") || setbacks.refusals >= MAX_REFUSALS {
             setbacks.outcome = Some(Box::new(Err(refusal)));
         }
         reason
     }
 }
 
-async fn lift_later(load: &mut Load) -> Infallible {
-    tokio::time::sleep(LONGEST_LOAD).await;
-    load.lift();
+async fn lift_later(load: &mut InFlightGuard) -> Infallible {
+    tokio::time::sleep(MAX_LOAD).await;
+    load.stop_counting();
     std::future::pending().await
 }
 
@@ -258,14 +260,15 @@ fn is_worth_holding(call: &Call, head: &response::Parts) -> bool {
         .and_then(|length| length.to_str().ok()?.parse::<usize>().ok());
     // An aggregated server may stream from a path that looks like any other.
     let may_stream = || {
-        responses::is_aggregated(&call.api, &head.headers) || head.status == StatusCode::SWITCHING_PROTOCOLS
+        responses::is_aggregated(&call.info, &head.headers) || head.status == StatusCode::SWITCHING_PROTOCOLS
     };
-    call.api.kind == Kind::Plain && length.map_or_else(|| !may_stream(), |length| length <= MOST_HELD)
+    call.info.kind == RequestKind::Plain
+        && length.map_or_else(|| !may_stream(), |length| length <= MAX_BUFFERED)
 }
 
-const LONGEST_LOAD: Duration = Duration::from_secs(1);
+const MAX_LOAD: Duration = Duration::from_secs(1);
 /// The apiserver's own request timeout.
 const MAX_WAIT_FOR_BACKEND: Duration = Duration::from_secs(60);
-const MOST_REFUSALS: u32 = 10;
+const MAX_REFUSALS: u32 = 10;
 /// Longer than it takes to find a backend frozen. An answer that is slower than this is a stream.
-const LONGEST_HOLD: Duration = Duration::from_secs(5);
+const MAX_HOLD: Duration = Duration::from_secs(5);

@@ -5,12 +5,12 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::task::{Poll, ready};
 
-use super::dispatcher::Delivery;
+use super::dispatcher::PendingResponse;
 use super::serve::{Call, Proxy};
 use crate::cluster::Abandon;
 use crate::downstream::Responder;
-use crate::io::{Broken, Piece, Upload};
-use crate::kube::request_info::Kind;
+use crate::io::{Broken, Chunk, Upload};
+use crate::kube::request_info::RequestKind;
 
 pub async fn forward(proxy: Rc<Proxy>, call: Call, mut upload: Upload, mut responder: Responder) {
     let sent =
@@ -24,40 +24,40 @@ pub async fn forward(proxy: Rc<Proxy>, call: Call, mut upload: Upload, mut respo
 pub async fn relay_response(
     proxy: &Proxy,
     call: &Call,
-    delivery: Delivery,
+    delivery: PendingResponse,
     mut upload: Upload,
     responder: Responder,
 ) {
-    let Delivery { head, mut held, rest, mut load } = delivery;
+    let PendingResponse { head, mut buffered, rest, mut load } = delivery;
     upload.commit();
     // From here the client sets the pace, and a slow one says nothing about the backend.
-    load.lift();
-    let is_empty = match (&held.pieces[..], &rest) {
+    load.stop_counting();
+    let is_empty = match (&buffered.chunks[..], &rest) {
         ([], Some(rest)) => rest.is_finished(),
-        ([Piece::Last(data)], _) => data.is_empty(),
+        ([Chunk::Last(data)], _) => data.is_empty(),
         _ => false,
     };
     let (sink, mut record) = responder.begin(proxy, call, &load.target, head, is_empty);
     if let Some(mut sink) = sink {
         // A log cannot be picked up elsewhere, so it stays even with a backend that is out.
-        let gives_up_with_backend = rest.is_some() && call.api.kind == Kind::Plain;
-        let (mut pieces, mut rest, mut stall) = (held.pieces.drain(..), rest, None);
+        let gives_up_with_backend = rest.is_some() && call.info.kind == RequestKind::Plain;
+        let (mut chunks, mut rest, mut stall) = (buffered.chunks.drain(..), rest, None);
         // It has no deadline: the apiserver times out what it should, and a log may be silent for days.
         let copy = poll_fn(|cx| {
             rest.iter_mut().for_each(|rest| rest.keep_uploading(cx, &mut upload));
             loop {
-                ready!(proxy.stalls.poll_room(cx, &mut sink, &call.client, &mut stall))?;
-                let piece = match (pieces.next(), &mut rest) {
-                    (Some(piece), _) => piece,
-                    (None, Some(rest)) => match rest.poll_piece(cx) {
-                        Poll::Ready(piece) => piece?,
+                ready!(proxy.slow_readers.poll_room(cx, &mut sink, &call.client, &mut stall))?;
+                let chunk = match (chunks.next(), &mut rest) {
+                    (Some(chunk), _) => chunk,
+                    (None, Some(rest)) => match rest.poll_chunk(cx) {
+                        Poll::Ready(chunk) => chunk?,
                         Poll::Pending => return sink.poll_closed(cx).map(|()| Err(Broken)),
                     },
-                    (None, None) => Piece::END,
+                    (None, None) => Chunk::END,
                 };
-                let is_end = piece.is_end();
-                record.sent(piece.data().len() as u64);
-                sink.send(piece)?;
+                let is_end = chunk.is_end();
+                record.sent(chunk.data().len() as u64);
+                sink.send(chunk)?;
                 if is_end {
                     return Poll::Ready(Ok(()));
                 }
@@ -70,7 +70,7 @@ pub async fn relay_response(
         };
         drop((rest, stall));
         match copied {
-            Some(Ok(())) => proxy.stalls.flush(sink, &call.client).await,
+            Some(Ok(())) => proxy.slow_readers.flush(sink, &call.client).await,
             // A list or a log that is cut short must not look complete.
             _ => sink.abort(),
         }

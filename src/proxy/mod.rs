@@ -9,4 +9,4 @@ mod serve;
 mod tunnel;
 
 pub use self::forward::relay_response;
-pub use self::serve::{Call, Proxy, Shared, View};
+pub use self::serve::{Call, ClusterView, Proxy, SharedState};

@@ -6,15 +6,15 @@ use std::time::Duration;
 use http::StatusCode;
 use tokio::time::Instant;
 
-use super::dispatcher::Delivery;
+use super::dispatcher::PendingResponse;
 use super::serve::{Call, Proxy};
-use crate::auth::{Caller, Standing, TokenHash};
-use crate::kube::request_info::Kind;
+use crate::auth::{Caller, TokenHash, TokenStatus};
+use crate::kube::request_info::RequestKind;
 use crate::kube::responses::{self, NotFound};
-use crate::upstream::Target;
+use crate::upstream::BackendHandle;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum TurnedAway {
+pub enum RetryReason {
     ShuttingDown,
     /// It cannot verify the caller's token.
     Token(TokenHash),
@@ -29,57 +29,64 @@ pub fn needs_a_look(status: StatusCode) -> bool {
 }
 
 impl Proxy {
-    pub async fn judge(&self, call: &Call, delivery: &Delivery) -> Option<TurnedAway> {
+    pub async fn judge(&self, call: &Call, delivery: &PendingResponse) -> Option<RetryReason> {
         let (head, target) = (&delivery.head, &*delivery.load.target);
-        if !delivery.held.is_whole() || responses::is_aggregated(&call.api, &head.headers) {
+        if !delivery.buffered.is_whole() || responses::is_aggregated(&call.info, &head.headers) {
             return None;
         }
         // Where this holds, a missing mark proves that no handler ran. Elsewhere a pod can forge anything.
-        let is_handled_here = matches!(call.api.kind, Kind::Plain | Kind::Watch);
-        let marked = is_handled_here && target.member().marks_flow_control;
+        let is_handled_here = matches!(call.info.kind, RequestKind::Plain | RequestKind::Watch);
+        let marked = is_handled_here && target.state().marks_flow_control;
         match head.status {
             StatusCode::UNAUTHORIZED if responses::passed_flow_control(&head.headers) => None,
             StatusCode::UNAUTHORIZED => self.judge_401(call, target, marked).await,
             StatusCode::NOT_FOUND if is_handled_here => {
-                let not_found = NotFound::of(&delivery.held.to_vec());
-                self.lacks_api(call, target, not_found).await.then_some(TurnedAway::MissingApi)
+                let not_found = NotFound::of(&delivery.buffered.to_vec());
+                self.lacks_api(call, target, not_found).await.then_some(RetryReason::MissingApi)
             }
-            status if marked || call.api.is_read() => {
-                responses::says_shutting_down(status, &head.headers, &delivery.held.to_vec())
-                    .then_some(TurnedAway::ShuttingDown)
+            status if marked || call.info.is_read() => {
+                responses::says_shutting_down(status, &head.headers, &delivery.buffered.to_vec())
+                    .then_some(RetryReason::ShuttingDown)
             }
             _ => None,
         }
     }
 
     /// Unless it is `certain` that the apiserver wrote the 401, the credential is tried by itself.
-    async fn judge_401(&self, call: &Call, target: &Target, certain: bool) -> Option<TurnedAway> {
+    async fn judge_401(&self, call: &Call, target: &BackendHandle, certain: bool) -> Option<RetryReason> {
         match call.caller {
             Caller::Anonymous => None,
             Caller::Token(token) if certain => {
-                self.tokens.borrow_mut().note(token, target.backend.id, Standing::Rejected, Instant::now());
-                Some(TurnedAway::Token(token))
+                self.tokens.borrow_mut().note(
+                    token,
+                    target.backend.id,
+                    TokenStatus::Rejected,
+                    Instant::now(),
+                );
+                Some(RetryReason::Token(token))
             }
-            Caller::Token(token) => (self.try_token(target, call, token).await == Standing::Rejected)
-                .then_some(TurnedAway::Token(token)),
+            Caller::Token(token) => (self.try_token(target, call, token).await == TokenStatus::Rejected)
+                .then_some(RetryReason::Token(token)),
             Caller::Certificate(_) => {
-                let mut vetted = target.backend.vet_again();
-                let closed = async { vetted.changed().await.is_ok() && !*vetted.borrow() };
-                let rejected = certain || tokio::time::timeout(VETTING, closed).await == Ok(true);
-                rejected.then_some(TurnedAway::FrontProxy)
+                let mut front_proxy_checked = target.backend.recheck_front_proxy();
+                let closed =
+                    async { front_proxy_checked.changed().await.is_ok() && !*front_proxy_checked.borrow() };
+                let rejected =
+                    certain || tokio::time::timeout(FRONT_PROXY_CHECK_TIMEOUT, closed).await == Ok(true);
+                rejected.then_some(RetryReason::FrontProxy)
             }
         }
     }
 
     /// An aggregated server can answer in the apiserver's very words, so discovery has to agree.
-    async fn lacks_api(&self, call: &Call, target: &Target, not_found: NotFound) -> bool {
+    async fn lacks_api(&self, call: &Call, target: &BackendHandle, not_found: NotFound) -> bool {
         if not_found == NotFound::Object || self.able_targets(call).len() < 2 {
             return false;
         }
         // A write goes elsewhere only with proof that no handler ran.
-        let is_convincing = not_found == NotFound::Path || call.api.is_read();
-        let resource = match call.api.resource() {
-            None => return call.api.is_read(),
+        let is_convincing = not_found == NotFound::Path || call.info.is_read();
+        let resource = match call.info.resource() {
+            None => return call.info.is_read(),
             Some(resource) if resource.is_built_in() && is_convincing => return true,
             Some(resource) => resource,
         };
@@ -87,20 +94,20 @@ impl Proxy {
             "" => format!("/api/{}", resource.version),
             group => format!("/apis/{group}/{}", resource.version),
         };
-        let Some(request) = call.head.errand(&path, "application/json") else { return false };
-        match tokio::time::timeout(DISCOVERY_TIMEOUT, self.errand(target, call, request)).await.ok().flatten()
+        let Some(request) = call.head.internal_get(&path, "application/json") else { return false };
+        match tokio::time::timeout(DISCOVERY_TIMEOUT, self.fetch(target, call, request)).await.ok().flatten()
         {
             Some((StatusCode::NOT_FOUND, _)) => true,
             Some((StatusCode::OK, discovery)) => {
                 !responses::is_served_elsewhere(&discovery, resource.plural)
                     && (is_convincing || responses::is_unlisted(&discovery, resource.plural))
             }
-            _ => call.api.is_read(),
+            _ => call.info.is_read(),
         }
     }
 }
 
-impl TurnedAway {
+impl RetryReason {
     /// The metric label.
     pub fn as_str(self) -> &'static str {
         match self {
@@ -114,4 +121,4 @@ impl TurnedAway {
 
 /// The client has an answer already, and must not wait long for a second opinion on it.
 const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(3);
-const VETTING: Duration = Duration::from_secs(6);
+const FRONT_PROXY_CHECK_TIMEOUT: Duration = Duration::from_secs(6);

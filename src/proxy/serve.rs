@@ -13,26 +13,26 @@ use tokio::task::spawn_local;
 use tokio::time::Instant;
 
 use super::dispatcher::read_replays;
-use super::rule_enforcer::{Grant, Owners};
+use super::rule_enforcer::{Grant, TokenUserCache};
 use super::{forward, tunnel};
-use crate::auth::{Caller, StripList, Tokens};
-use crate::cluster::{PROBE_HEADER, Roster};
+use crate::auth::{Caller, StripList, TokenCache};
+use crate::cluster::{ClusterSnapshot, PROBE_HEADER};
 use crate::config::Config;
-use crate::downstream::{Client, Head, Homes, Refusal, Reply, Responder, Stalls};
+use crate::downstream::{Client, ConnectionRegistry, Head, Refusal, Reply, Responder, SlowReaders};
 use crate::io::{RequestBody, Source, Upload};
-use crate::kube::request_info::{ApiCall, Kind};
-use crate::limits::{Allowance, Budget};
+use crate::kube::request_info::{RequestInfo, RequestKind};
+use crate::limits::{Budget, TokenBucket};
 use crate::policy::Policy;
 use crate::telemetry::callers::Callers;
 use crate::telemetry::client_certificates::ClientCertificates;
 use crate::telemetry::{Metrics, Record, SeriesCache};
-use crate::upstream::Target;
+use crate::upstream::BackendHandle;
 use crate::watch::{Registry, keep_rebalancing, start_watch};
 
 /// What all workers share.
-pub struct Shared {
+pub struct SharedState {
     pub metrics: Arc<Metrics>,
-    pub homes: Arc<Homes>,
+    pub connections: Arc<ConnectionRegistry>,
     pub callers: Callers,
     pub client_certificates: ClientCertificates,
     /// Workers take it up with the next roster.
@@ -45,26 +45,26 @@ pub struct Shared {
 /// One worker's gateway. An ordinary request takes no lock that another worker could hold, unless its caller
 /// is not the one before it on its connection.
 pub struct Proxy {
-    pub shared: Arc<Shared>,
-    rosters: RefCell<Receiver<Arc<Roster>>>,
-    pub view: RefCell<Rc<View>>,
-    pub roster_changed: Notify,
+    pub shared: Arc<SharedState>,
+    snapshots: RefCell<Receiver<Arc<ClusterSnapshot>>>,
+    pub view: RefCell<Rc<ClusterView>>,
+    pub snapshot_changed: Notify,
     pub turn: Cell<u64>,
-    pub tokens: RefCell<Tokens>,
-    pub owners: RefCell<Owners>,
-    pub read_replays: RefCell<Allowance>,
+    pub tokens: RefCell<TokenCache>,
+    pub owners: RefCell<TokenUserCache>,
+    pub read_replays: RefCell<TokenBucket>,
     /// For the requests that no backend has answered.
     pub series: SeriesCache,
     pub watches: Registry,
-    pub stalls: Stalls,
+    pub slow_readers: SlowReaders,
     /// Each open request holds a clone.
     open: Rc<()>,
 }
 
 /// The current roster, with this worker's side of each member.
-pub struct View {
-    pub roster: Arc<Roster>,
-    pub targets: Vec<Rc<Target>>,
+pub struct ClusterView {
+    pub snapshot: Arc<ClusterSnapshot>,
+    pub targets: Vec<Rc<BackendHandle>>,
     pub strip: StripList,
     /// `None` where there are no rules.
     policy: Option<Arc<Policy>>,
@@ -74,18 +74,18 @@ pub struct View {
 pub struct Call {
     pub client: Rc<Client>,
     pub caller: Caller,
-    pub api: ApiCall,
+    pub info: RequestInfo,
     pub head: Head,
     pub grant: Option<Box<Grant>>,
     _counted: Rc<()>,
 }
 
-impl Shared {
+impl SharedState {
     pub fn new(metrics: Arc<Metrics>) -> Arc<Self> {
-        let homes = Homes::new(metrics.client_connections.clone());
+        let connections = ConnectionRegistry::new(metrics.client_connections.clone());
         Arc::new(Self {
             metrics,
-            homes,
+            connections,
             callers: Callers::new(Instant::now()),
             client_certificates: ClientCertificates::default(),
             policy: RwLock::default(),
@@ -105,19 +105,19 @@ impl Shared {
 }
 
 impl Proxy {
-    pub fn new(shared: Arc<Shared>, mut rosters: Receiver<Arc<Roster>>) -> Rc<Self> {
-        let (roster, now) = (rosters.borrow_and_update().clone(), Instant::now());
+    pub fn new(shared: Arc<SharedState>, mut snapshots: Receiver<Arc<ClusterSnapshot>>) -> Rc<Self> {
+        let (snapshot, now) = (snapshots.borrow_and_update().clone(), Instant::now());
         Rc::new(Self {
-            view: RefCell::new(Rc::new(View::new(roster, &shared, &[]))),
-            rosters: RefCell::new(rosters),
-            roster_changed: Notify::new(),
+            view: RefCell::new(Rc::new(ClusterView::new(snapshot, &shared, &[]))),
+            snapshots: RefCell::new(snapshots),
+            snapshot_changed: Notify::new(),
             turn: Cell::new(0),
-            tokens: RefCell::new(Tokens::new(now)),
+            tokens: RefCell::new(TokenCache::new(now)),
             owners: RefCell::default(),
             read_replays: RefCell::new(read_replays(now)),
             series: SeriesCache::new(shared.metrics.requests.of_backend("none")),
             watches: Registry::default(),
-            stalls: Stalls::default(),
+            slow_readers: SlowReaders::default(),
             open: Rc::default(),
             shared,
         })
@@ -129,29 +129,29 @@ impl Proxy {
         self.update();
         let view = self.view();
         let (request, body) = request.map(RequestBody).into_parts();
-        let api = ApiCall::classify(&request.method, &request.uri, &request.headers);
-        let caller = match api.path() == "/readyz" && request.headers.contains_key(PROBE_HEADER) {
+        let info = RequestInfo::classify(&request.method, &request.uri, &request.headers);
+        let caller = match info.path() == "/readyz" && request.headers.contains_key(PROBE_HEADER) {
             true => Err(Refusal::NotAnApiserver),
-            false => client.identify(&request.headers, &view.roster.pki, &self.shared),
+            false => client.identify(&request.headers, &view.snapshot.pki, &self.shared),
         };
-        client.count_request(&view.roster.config.balance);
+        client.count_request(&view.snapshot.config.balance);
 
         let mut record = Record::start(Instant::now());
-        if view.roster.config.log.access {
+        if view.snapshot.config.log.access {
             let user = caller.as_ref().map_or("(rejected)".into(), Caller::describe);
-            record.log_access(client.address, &user, &request.method, &api, &request.headers);
+            record.log_access(client.address, &user, &request.method, &info, &request.headers);
         }
         let responder = Responder::new(reply, record, request.method == http::Method::HEAD);
         let (caller, head) = match self
-            .admit(client, &view.roster.config)
+            .admit(client, &view.snapshot.config)
             .and(caller)
-            .and_then(|caller| Ok((caller, Head::new(request, &api, client)?)))
+            .and_then(|caller| Ok((caller, Head::new(request, &info, client)?)))
         {
             Ok(admitted) => admitted,
-            Err(refusal) => return responder.refuse(self, &api, &refusal),
+            Err(refusal) => return responder.refuse(self, &info, &refusal),
         };
         let call =
-            Call { client: client.clone(), caller, api, head, grant: None, _counted: self.open.clone() };
+            Call { client: client.clone(), caller, info, head, grant: None, _counted: self.open.clone() };
         match &view.policy {
             None => self.relay(call, body, responder),
             Some(policy) => {
@@ -167,7 +167,7 @@ impl Proxy {
         body: RequestBody,
         mut responder: Responder,
     ) {
-        let granted = responder.unless_gone(pin!(self.govern(&policy, &call))).await;
+        let granted = responder.unless_gone(pin!(self.apply_rules(&policy, &call))).await;
         match granted {
             Ok(grant) => self.relay(Call { grant: Some(Box::new(grant)), ..call }, body, responder),
             Err(stop) => responder.stop(&self, &call, stop),
@@ -176,34 +176,34 @@ impl Proxy {
 
     fn relay(self: &Rc<Self>, call: Call, body: RequestBody, responder: Responder) {
         let upload = Upload::new(body, &call.client.replay_quota);
-        match call.api.kind {
+        match call.info.kind {
             // A future that is not boxed is copied several times on its way into a task and out of it.
-            Kind::Plain | Kind::LongRunning => {
+            RequestKind::Plain | RequestKind::LongRunning => {
                 drop(spawn_local(Box::pin(forward::forward(self.clone(), call, upload, responder))))
             }
-            Kind::Watch => start_watch(self.clone(), call, responder),
-            Kind::Upgrade => drop(spawn_local(tunnel::open(self.clone(), call, upload, responder))),
+            RequestKind::Watch => start_watch(self.clone(), call, responder),
+            RequestKind::Upgrade => drop(spawn_local(tunnel::open(self.clone(), call, upload, responder))),
         }
     }
 
-    pub fn roster(&self) -> Arc<Roster> {
-        self.view.borrow().roster.clone()
+    pub fn snapshot(&self) -> Arc<ClusterSnapshot> {
+        self.view.borrow().snapshot.clone()
     }
 
     /// Takes up a new roster, if there is one.
     pub fn update(&self) {
-        if !self.rosters.borrow().has_changed().unwrap_or(false) {
+        if !self.snapshots.borrow().has_changed().unwrap_or(false) {
             return;
         }
-        let (old, roster) = (self.view(), self.rosters.borrow_mut().borrow_and_update().clone());
-        old.targets.iter().for_each(|target| target.update(&roster));
-        *self.view.borrow_mut() = Rc::new(View::new(roster.clone(), &self.shared, &old.targets));
+        let (old, snapshot) = (self.view(), self.snapshots.borrow_mut().borrow_and_update().clone());
+        old.targets.iter().for_each(|target| target.update(&snapshot));
+        *self.view.borrow_mut() = Rc::new(ClusterView::new(snapshot.clone(), &self.shared, &old.targets));
         // When a backend fails, the watches on the others have nothing to do, and would only be in the way.
         let concerns_all =
-            roster.joins != old.roster.joins || !Arc::ptr_eq(&roster.config, &old.roster.config);
+            snapshot.joins != old.snapshot.joins || !Arc::ptr_eq(&snapshot.config, &old.snapshot.config);
         self.watches
-            .nudge(|backend| concerns_all || !roster.member(backend).is_some_and(|member| member.usable));
-        self.roster_changed.notify_waiters();
+            .nudge(|backend| concerns_all || !snapshot.state_of(backend).is_some_and(|state| state.usable));
+        self.snapshot_changed.notify_waiters();
     }
 
     /// Ends this worker's watches one by one within `period`, and turns new ones away.
@@ -216,13 +216,14 @@ impl Proxy {
     }
 
     /// Runs for as long as the worker does.
-    pub async fn keep_house(&self) {
+    pub async fn run_maintenance(&self) {
         let sweep_stalls = async {
             loop {
                 tokio::time::sleep(Duration::from_millis(250)).await;
-                let config = &self.view().roster.config;
-                let most = config.limits.stalled_streams;
-                let cut = self.stalls.sweep(most.div_ceil(config.workers), most.div_ceil(4), Instant::now());
+                let config = &self.view().snapshot.config;
+                let max = config.limits.stalled_streams;
+                let cut =
+                    self.slow_readers.sweep(max.div_ceil(config.workers), max.div_ceil(4), Instant::now());
                 if cut > 0 {
                     self.shared.metrics.limit_hits.with_label_values(&["stalled_streams"]).inc_by(cut as u64);
                 }
@@ -241,7 +242,7 @@ impl Proxy {
         }
     }
 
-    pub fn view(&self) -> Rc<View> {
+    pub fn view(&self) -> Rc<ClusterView> {
         self.view.borrow().clone()
     }
 }
@@ -252,7 +253,7 @@ impl Call {
         Self {
             client: self.client.clone(),
             caller: self.caller.clone(),
-            api: self.api.clone(),
+            info: self.info.clone(),
             head: self.head.duplicate(&self.client),
             grant: None,
             _counted: self._counted.clone(),
@@ -260,21 +261,21 @@ impl Call {
     }
 }
 
-impl View {
-    fn new(roster: Arc<Roster>, shared: &Shared, known: &[Rc<Target>]) -> Self {
+impl ClusterView {
+    fn new(snapshot: Arc<ClusterSnapshot>, shared: &SharedState, known: &[Rc<BackendHandle>]) -> Self {
         let policy = shared.policy.read().unwrap_or_else(PoisonError::into_inner).clone();
-        let targets = roster.members.iter().map(|member| {
-            known.iter().find(|target| target.backend.id == member.backend.id).cloned().unwrap_or_else(|| {
-                let target = Target::new(member, &roster);
-                target.update(&roster);
+        let targets = snapshot.backends.iter().map(|state| {
+            known.iter().find(|target| target.backend.id == state.backend.id).cloned().unwrap_or_else(|| {
+                let target = BackendHandle::new(state, &snapshot);
+                target.update(&snapshot);
                 target
             })
         });
         Self {
             targets: targets.collect(),
             policy: Some(policy).filter(|policy| !policy.is_empty()),
-            strip: StripList::default().with_configured(&roster.config.identity),
-            roster,
+            strip: StripList::default().with_configured(&snapshot.config.identity),
+            snapshot,
         }
     }
 }

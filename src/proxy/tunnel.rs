@@ -9,12 +9,12 @@ use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::dispatcher::Delivery;
+use super::dispatcher::PendingResponse;
 use super::forward::relay_response;
 use super::serve::{Call, Proxy};
 use crate::downstream::{Refusal, Responder};
 use crate::io::Upload;
-use crate::telemetry::{Gauged, Record};
+use crate::telemetry::{GaugeGuard, Record};
 
 pub async fn open(proxy: Rc<Proxy>, call: Call, mut upload: Upload, mut responder: Responder) {
     let sent =
@@ -28,19 +28,19 @@ pub async fn open(proxy: Rc<Proxy>, call: Call, mut upload: Upload, mut responde
     if delivery.head.status != StatusCode::SWITCHING_PROTOCOLS {
         return relay_response(&proxy, &call, delivery, upload, responder).await;
     }
-    let Delivery { mut head, rest: _link, mut load, .. } = delivery;
-    load.lift();
+    let PendingResponse { mut head, rest: _link, mut load, .. } = delivery;
+    load.stop_counting();
     let (Some(client), Some(backend)) = (responder.take_upgrade(), head.extensions.remove::<OnUpgrade>())
     else {
         return responder.refuse(
             &proxy,
-            &call.api,
+            &call.info,
             &Refusal::BadRequest("an upgrade needs HTTP/1.1 and an Upgrade header"),
         );
     };
     let (_, mut record) = responder.begin(&proxy, &call, &load.target, head, true);
     if let Ok((client, backend)) = tokio::try_join!(client, backend) {
-        let _counted = Gauged::new(&proxy.shared.metrics.tunnels);
+        let _counted = GaugeGuard::new(&proxy.shared.metrics.tunnels);
         splice(client, backend, &mut record).await;
     }
 }
@@ -51,8 +51,8 @@ async fn splice(client: Upgraded, backend: Upgraded, record: &mut Record) {
     let (from_backend, to_backend) = tokio::io::split(TokioIo::new(backend));
     let (mut received, mut sent) = (0, 0);
     {
-        let mut up = Box::pin(pour(from_client, to_backend, &mut received));
-        let mut down = Box::pin(pour(from_backend, to_client, &mut sent));
+        let mut up = Box::pin(copy(from_client, to_backend, &mut received));
+        let mut down = Box::pin(copy(from_backend, to_client, &mut sent));
         tokio::select! {
             () = &mut up => down.await,
             () = &mut down => drop(tokio::time::timeout(LINGER, up).await),
@@ -63,7 +63,7 @@ async fn splice(client: Upgraded, backend: Upgraded, record: &mut Record) {
 }
 
 /// An error ends the direction as an end of file does; many peers close without a TLS alert.
-async fn pour(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin, count: &mut u64) {
+async fn copy(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin, count: &mut u64) {
     let mut buffer = vec![0; 16 * 1024];
     while let Ok(length @ 1..) = from.read(&mut buffer).await {
         *count += length as u64;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::cluster::{Api, ApiError, MANAGER};
+use crate::cluster::{ApiClient, ApiError, MANAGER};
 use crate::kube::items;
 
 #[derive(Default)]
@@ -41,7 +41,7 @@ const MARKER: &str = "evenkeel-mark";
 /// It runs every 10 s.
 const RECONCILER_ROUND: Duration = Duration::from_secs(15);
 
-pub async fn read(api: &mut Api) -> Result<Current, ApiError> {
+pub async fn read(api: &mut ApiClient) -> Result<Current, ApiError> {
     Ok(Current { endpoints: api.get(ENDPOINTS).await?, slice: api.get(SLICE).await? })
 }
 
@@ -56,14 +56,14 @@ impl Publisher {
     /// `own` is `None` for a gateway that is withdrawing.
     pub async fn correct(
         &mut self,
-        api: &mut Api,
+        api: &mut ApiClient,
         current: &Current,
         own: Option<SocketAddr>,
         peers: &[SocketAddr],
     ) -> Result<(), ApiError> {
         let listed = in_endpoints(&current.endpoints);
         // An empty list serves nobody, whoever keeps it.
-        if is_the_gateways(&current.endpoints) || listed.is_empty() {
+        if is_managed_by_gateway(&current.endpoints) || listed.is_empty() {
             self.mark = None;
         } else if own.is_none() || self.has_yielded || !self.is_unattended(api, &current.slice).await? {
             return Ok(());
@@ -90,7 +90,7 @@ impl Publisher {
     }
 
     /// Finds out whether an apiserver's reconciler is on, by leaving a label that it would remove.
-    async fn is_unattended(&mut self, api: &mut Api, slice: &Value) -> Result<bool, ApiError> {
+    async fn is_unattended(&mut self, api: &mut ApiClient, slice: &Value) -> Result<bool, ApiError> {
         let seen = if slice.is_null() { Some(&Value::Null) } else { slice["metadata"]["labels"].get(MARK) };
         match (&self.mark, seen) {
             (Some((mark, since)), Some(seen)) if mark == seen => {
@@ -129,7 +129,7 @@ fn wanted(listed: &Addresses, own: Option<SocketAddr>, peers: &[SocketAddr]) -> 
 }
 
 /// Whoever changes the list becomes its manager.
-fn is_the_gateways(endpoints: &Value) -> bool {
+fn is_managed_by_gateway(endpoints: &Value) -> bool {
     let owns_list =
         |entry: &Value| entry["manager"] == MANAGER && entry["fieldsV1"].get("f:subsets").is_some();
     items(&endpoints["metadata"]["managedFields"]).any(owns_list)

@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
 
-use crate::cluster::{Api, ApiError, MANAGER};
+use crate::cluster::{ApiClient, ApiError, MANAGER};
 use crate::kube::items;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,7 +34,7 @@ pub const LIFE: Duration = Duration::from_secs(8);
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/evenkeel/leases";
 const ANNOTATION: &str = "evenkeel/report";
 
-pub async fn renew(api: &mut Api, name: &str, report: &Report) -> Result<(), ApiError> {
+pub async fn renew(api: &mut ApiClient, name: &str, report: &Report) -> Result<(), ApiError> {
     let report = json!({"version": 1, "load": report.load, "address": report.address.map(|address| address.to_string())});
     let now = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
     let lease = json!({
@@ -47,12 +47,12 @@ pub async fn renew(api: &mut Api, name: &str, report: &Report) -> Result<(), Api
 }
 
 /// Those that are malformed, or in a format from the future, are left out.
-pub async fn list(api: &mut Api) -> Result<Vec<Lease>, ApiError> {
+pub async fn list(api: &mut ApiClient) -> Result<Vec<Lease>, ApiError> {
     Ok(items(&api.get(LEASES).await?["items"]).filter_map(parse).collect())
 }
 
 /// With a `version`, only if it has not been renewed since.
-pub async fn delete(api: &mut Api, name: &str, version: Option<&str>) -> Result<(), ApiError> {
+pub async fn delete(api: &mut ApiClient, name: &str, version: Option<&str>) -> Result<(), ApiError> {
     match api
         .delete(&format!("{LEASES}/{name}"), &json!({"preconditions": {"resourceVersion": version}}))
         .await

@@ -14,7 +14,7 @@ use super::lease::{LIFE, Lease, RENEWAL};
 #[derive(Default)]
 pub struct Peers {
     known: BTreeMap<String, Peer>,
-    last_look: Option<Instant>,
+    last_list: Option<Instant>,
 }
 
 struct Peer {
@@ -28,7 +28,7 @@ struct Peer {
 impl Peers {
     pub fn observe(&mut self, leases: impl Iterator<Item = Lease>, now: Instant) {
         let elapsed =
-            self.last_look.replace(now).map_or(Duration::ZERO, |last| (now - last).min(RENEWAL * 5 / 4));
+            self.last_list.replace(now).map_or(Duration::ZERO, |last| (now - last).min(RENEWAL * 5 / 4));
         let peer = |lease: Lease| {
             let (unchanged_for, has_renewed) = match self.known.get(&lease.name) {
                 None => (Duration::ZERO, false),
@@ -43,8 +43,8 @@ impl Peers {
     }
 
     /// Their loads are not to be acted on until they are seen to renew again.
-    pub fn missed_a_look(&mut self) {
-        self.last_look = None;
+    pub fn missed_a_list(&mut self) {
+        self.last_list = None;
         self.known.values_mut().for_each(|peer| peer.has_renewed = false);
     }
 

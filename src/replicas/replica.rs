@@ -11,13 +11,13 @@ use tokio::time::Instant;
 use super::endpoints::{self, Publisher};
 use super::lease::{self, Report};
 use super::peers::Peers;
-use crate::cluster::{Api, ApiError, Roster};
+use crate::cluster::{ApiClient, ApiError, ClusterSnapshot};
 use crate::telemetry::Metrics;
 
 /// This gateway as one of several.
 pub struct Replica {
     name: String,
-    roster: watch::Receiver<Arc<Roster>>,
+    snapshot: watch::Receiver<Arc<ClusterSnapshot>>,
     metrics: Arc<Metrics>,
     /// What to publish, in requests a second.
     pub load: Cell<f64>,
@@ -27,7 +27,7 @@ pub struct Replica {
 }
 
 struct State {
-    api: Api,
+    api: ApiClient,
     peers: Peers,
     publisher: Publisher,
     /// What the Lease says, if there is one.
@@ -42,9 +42,9 @@ enum Role {
 }
 
 impl Replica {
-    pub fn new(roster: watch::Receiver<Arc<Roster>>, metrics: Arc<Metrics>) -> Self {
+    pub fn new(snapshot: watch::Receiver<Arc<ClusterSnapshot>>, metrics: Arc<Metrics>) -> Self {
         let state = State {
-            api: Api::new(roster.clone()),
+            api: ApiClient::new(snapshot.clone()),
             peers: Peers::default(),
             publisher: Publisher::default(),
             reported: None,
@@ -53,7 +53,7 @@ impl Replica {
         let name = format!("gateway-{:016x}", fastrand::u64(..));
         Self {
             name,
-            roster,
+            snapshot,
             metrics,
             load: Cell::new(0.0),
             peer_loads: RefCell::default(),
@@ -66,20 +66,20 @@ impl Replica {
     }
 
     /// Ends only when it is dropped.
-    pub async fn keep_in_touch(&self) {
+    pub async fn keep_renewing(&self) {
         loop {
-            let roster = self.roster.borrow().clone();
-            let settings = &roster.config.replicas;
+            let snapshot = self.snapshot.borrow().clone();
+            let settings = &snapshot.config.replicas;
             if !settings.balance && settings.publish.is_none() {
                 self.leave().await;
-            } else if roster.can_serve() {
+            } else if snapshot.can_serve() {
                 let report =
                     Report { load: settings.balance.then(|| self.load.get()), address: settings.publish };
                 let state = &mut *self.state.lock().await;
-                let outcome = self.exchange(state, report, roster.joins).await;
+                let outcome = self.exchange(state, report, snapshot.joins).await;
                 state.api.note(outcome.as_ref().err());
                 if outcome.is_err() {
-                    state.peers.missed_a_look();
+                    state.peers.missed_a_list();
                 }
                 *self.peer_loads.borrow_mut() = state.peers.loads();
             } else {
@@ -105,7 +105,7 @@ impl Replica {
             }
             outcome
         };
-        let outcome = tokio::time::timeout(LEAVING, leave)
+        let outcome = tokio::time::timeout(LEAVE_TIMEOUT, leave)
             .await
             .unwrap_or(Err(ApiError::Unanswered("it took too long".into())));
         state.api.note(outcome.as_ref().err());
@@ -119,7 +119,8 @@ impl Replica {
         let state = &mut *self.state.lock().await;
         if let Some(report) = state.reported.take() {
             let report = Report { load: None, ..report };
-            let _ = tokio::time::timeout(LEAVING, lease::renew(&mut state.api, &self.name, &report)).await;
+            let _ =
+                tokio::time::timeout(LEAVE_TIMEOUT, lease::renew(&mut state.api, &self.name, &report)).await;
         }
     }
 
@@ -160,4 +161,4 @@ impl Replica {
 }
 
 /// A drain waits no longer than this for the API.
-const LEAVING: Duration = Duration::from_secs(3);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(3);

@@ -3,4 +3,4 @@
 mod router;
 mod sender;
 
-pub use self::router::Wish;
+pub use self::router::PickConstraints;

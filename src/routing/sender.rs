@@ -6,29 +6,29 @@ use bytes::Bytes;
 use http::{Request, StatusCode};
 use tokio::time::{Instant, timeout};
 
-use crate::auth::{Caller, Standing, TokenHash};
+use crate::auth::{Caller, TokenHash, TokenStatus};
 use crate::cluster::{Abandon, DialError};
 use crate::downstream::remove_hop_by_hop;
 use crate::io::Upload;
-use crate::kube::request_info::Kind;
+use crate::kube::request_info::RequestKind;
 use crate::kube::responses::shows_authentication;
 use crate::proxy::{Call, Proxy};
-use crate::upstream::{Answer, Failure, Outbound, Target, Traffic, holding_briefly};
+use crate::upstream::{BackendHandle, BackendResponse, Failure, Outbound, Traffic, hold_permit_briefly};
 
 impl Proxy {
     /// `request` is the call's own, or one derived from it.
     pub async fn attempt(
         &self,
-        target: &Target,
+        target: &BackendHandle,
         call: &Call,
         mut request: Request<()>,
         upload: &mut Upload,
-    ) -> Result<Answer, Failure> {
+    ) -> Result<BackendResponse, Failure> {
         let mut answer = match &call.caller {
             Caller::Certificate(user) => {
-                let pass = target.member().pass.clone().map_err(|_| DialError::Refused)?;
-                let outbound = Outbound::FrontProxy(pass.dialect.assert(user, request));
-                target.send(outbound, traffic(call), upload, call.given_up_at()).await?
+                let trust = target.state().trust.clone().map_err(|_| DialError::Refused)?;
+                let outbound = Outbound::FrontProxy(trust.identity_headers.assert(user, request));
+                target.send(outbound, traffic(call), upload, call.abandon_level()).await?
             }
             Caller::Token(_) | Caller::Anonymous => {
                 self.view().strip.apply(request.headers_mut());
@@ -44,9 +44,9 @@ impl Proxy {
     }
 
     /// A short call on the caller's behalf, whose answer is for the gateway. The caller sets the deadline.
-    pub async fn errand(
+    pub async fn fetch(
         &self,
-        target: &Target,
+        target: &BackendHandle,
         call: &Call,
         request: Request<()>,
     ) -> Option<(StatusCode, Bytes)> {
@@ -58,10 +58,10 @@ impl Proxy {
     }
 
     /// Asks the backend whether it knows the call's token, with a call that does nothing else.
-    pub async fn try_token(&self, target: &Target, call: &Call, token: TokenHash) -> Standing {
+    pub async fn try_token(&self, target: &BackendHandle, call: &Call, token: TokenHash) -> TokenStatus {
         // Priority and Fairness never queues this path, and without that check it needs no etcd.
-        let Some(mut request) = call.head.errand("/livez?exclude=etcd", "*/*") else {
-            return Standing::Unknown;
+        let Some(mut request) = call.head.internal_get("/livez?exclude=etcd", "*/*") else {
+            return TokenStatus::Unknown;
         };
         self.view().strip.apply(request.headers_mut());
         let ask = async {
@@ -72,9 +72,9 @@ impl Proxy {
             Some(answer.head)
         };
         let standing = match timeout(TOKEN_TRIAL_TIMEOUT, Box::pin(ask)).await {
-            Ok(Some(head)) if head.status == StatusCode::UNAUTHORIZED => Standing::Rejected,
-            Ok(Some(head)) if shows_authentication(head.status, &head.headers) => Standing::Accepted,
-            _ => return Standing::Unknown,
+            Ok(Some(head)) if head.status == StatusCode::UNAUTHORIZED => TokenStatus::Rejected,
+            Ok(Some(head)) if shows_authentication(head.status, &head.headers) => TokenStatus::Accepted,
+            _ => return TokenStatus::Unknown,
         };
         self.tokens.borrow_mut().note(token, target.backend.id, standing, Instant::now());
         standing
@@ -82,44 +82,44 @@ impl Proxy {
 
     async fn send_unvouched(
         &self,
-        target: &Target,
+        target: &BackendHandle,
         call: &Call,
         request: Request<()>,
         upload: &mut Upload,
-    ) -> Result<Answer, Failure> {
+    ) -> Result<BackendResponse, Failure> {
         let token = if let Caller::Token(token) = call.caller { Some(token) } else { None };
         let known =
             || token.map(|token| self.tokens.borrow().standing(token, target.backend.id, Instant::now()));
         let (mut standing, mut turn) = (known(), None);
-        if standing != Some(Standing::Accepted) {
+        if standing != Some(TokenStatus::Accepted) {
             // The wait is for this client's own earlier calls, one of which may prove the token.
             let waited = timeout(SLOW_UPLOAD, call.client.unproven_turns.acquire()).await;
             turn = waited.map_err(|_| DialError::Crowded)?.ok();
             standing = known();
         }
-        if standing != Some(Standing::Accepted) && !upload.is_whole() {
+        if standing != Some(TokenStatus::Accepted) && !upload.is_whole() {
             timeout(GATHER, upload.gather()).await.unwrap_or(Ok(())).map_err(|_| Failure::Abandoned)?;
         }
         // A stream or a slow upload would hold an HTTP/1.1 connection for its whole life.
-        let lasts = call.api.kind != Kind::Plain || !upload.is_whole();
-        if let (Some(token), Some(Standing::Unknown), true) = (token, standing, lasts) {
+        let lasts = call.info.kind != RequestKind::Plain || !upload.is_whole();
+        if let (Some(token), Some(TokenStatus::Unknown), true) = (token, standing, lasts) {
             standing = Some(self.try_token(target, call, token).await);
         }
-        let (traffic, given_up_at) = (traffic(call), call.given_up_at());
-        let answer = if standing == Some(Standing::Accepted) {
+        let (traffic, abandon_level) = (traffic(call), call.abandon_level());
+        let answer = if standing == Some(TokenStatus::Accepted) {
             drop(turn);
-            target.send(Outbound::Proven(request), traffic, upload, given_up_at).await?
+            target.send(Outbound::Proven(request), traffic, upload, abandon_level).await?
         } else if upload.is_whole() {
-            let sent = target.send(Outbound::Unproven(request), traffic, upload, given_up_at);
-            Box::pin(holding_briefly(turn, sent)).await?
+            let sent = target.send(Outbound::Unproven(request), traffic, upload, abandon_level);
+            Box::pin(hold_permit_briefly(turn, sent)).await?
         } else {
-            let sent = target.send(Outbound::UnprovenAndSlow(request), traffic, upload, given_up_at);
+            let sent = target.send(Outbound::UnprovenAndSlow(request), traffic, upload, abandon_level);
             timeout(SLOW_UPLOAD, sent).await.map_err(|_| Failure::Abandoned)??
         };
         let seen = match answer.head.status {
-            status if shows_authentication(status, &answer.head.headers) => Some(Standing::Accepted),
+            status if shows_authentication(status, &answer.head.headers) => Some(TokenStatus::Accepted),
             // Whose 401 it is gets decided later. Until then the token stays off shared connections.
-            StatusCode::UNAUTHORIZED if standing == Some(Standing::Accepted) => Some(Standing::Unknown),
+            StatusCode::UNAUTHORIZED if standing == Some(TokenStatus::Accepted) => Some(TokenStatus::Unknown),
             _ => None,
         };
         if let (Some(token), Some(seen)) = (token, seen) {
@@ -130,22 +130,22 @@ impl Proxy {
 }
 
 fn traffic(call: &Call) -> Traffic {
-    match call.api.kind {
-        Kind::Upgrade => Traffic::Upgrade,
-        Kind::Watch | Kind::LongRunning => Traffic::Lasting,
-        Kind::Plain if call.api.is_bulky() => Traffic::Bulk,
-        Kind::Plain => Traffic::Prompt,
+    match call.info.kind {
+        RequestKind::Upgrade => Traffic::Upgrade,
+        RequestKind::Watch | RequestKind::LongRunning => Traffic::Streaming,
+        RequestKind::Plain if call.info.is_bulky() => Traffic::Bulk,
+        RequestKind::Plain => Traffic::Short,
     }
 }
 
 impl Call {
     /// Whether running it twice does no harm.
     pub fn is_repeatable(&self) -> bool {
-        self.api.is_read() || self.api.is_log()
+        self.info.is_read() || self.info.is_log()
     }
 
     /// A call that cannot be sent elsewhere loses nothing by waiting for its backend.
-    pub fn given_up_at(&self) -> Abandon {
+    pub fn abandon_level(&self) -> Abandon {
         if self.is_repeatable() { Abandon::Repeatable } else { Abandon::Everything }
     }
 }

@@ -6,7 +6,7 @@ use http::{HeaderValue, header, response};
 
 use super::callers::Account;
 use crate::auth::{Caller, TokenHash, claimed_service_account};
-use crate::kube::request_info::Kind;
+use crate::kube::request_info::RequestKind;
 use crate::kube::responses::shows_authentication;
 use crate::proxy::{Call, Proxy};
 
@@ -33,7 +33,7 @@ impl Proxy {
             Caller::Certificate(_) => Proof::Certificate,
             // An upgrade can carry two tokens, and its answer does not say which was accepted.
             Caller::Token(token)
-                if call.api.kind != Kind::Upgrade && answer.is_some_and(is_authenticated) =>
+                if call.info.kind != RequestKind::Upgrade && answer.is_some_and(is_authenticated) =>
             {
                 Proof::AcceptedToken(token)
             }
@@ -41,7 +41,7 @@ impl Proxy {
             Caller::Anonymous => Proof::None,
         };
         let agent = call.head.headers.get(header::USER_AGENT).map_or(&[][..], HeaderValue::as_bytes);
-        let agent = &agent[..agent.len().min(LONGEST_AGENT)];
+        let agent = &agent[..agent.len().min(MAX_AGENT_LENGTH)];
         let mut last = call.client.last_caller.borrow_mut();
         last.take_if(|last| (last.proof, &*last.agent) != (proof, agent));
         let last = last.get_or_insert_with(|| {
@@ -57,4 +57,4 @@ impl Proxy {
     }
 }
 
-const LONGEST_AGENT: usize = 256;
+const MAX_AGENT_LENGTH: usize = 256;

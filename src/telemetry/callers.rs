@@ -40,12 +40,12 @@ impl Callers {
 
     /// Anyone can make up user agents, so those give way first when room is short.
     pub fn account(&self, user: &str, agent: &str) -> Account {
-        let mut key = (clip(user, LONGEST).into(), clip(agent, LONGEST).into());
+        let mut key = (clip(user, MAX_LENGTH).into(), clip(agent, MAX_LENGTH).into());
         let accounts = &mut self.table().accounts;
-        if accounts.len() >= MOST / 2 && !accounts.contains_key(&key) {
+        if accounts.len() >= MAX / 2 && !accounts.contains_key(&key) {
             key.1 = OTHERS.into();
         }
-        if accounts.len() >= MOST && !accounts.contains_key(&key) {
+        if accounts.len() >= MAX && !accounts.contains_key(&key) {
             key.0 = OTHERS.into();
         }
         accounts.entry(key).or_default().clone()
@@ -100,8 +100,8 @@ impl Account {
 
 const PERIOD: Duration = Duration::from_secs(30);
 /// Half of it holds every node of the largest cluster.
-const MOST: usize = 16_384;
-const LONGEST: usize = 160;
+const MAX: usize = 16_384;
+const MAX_LENGTH: usize = 160;
 const OTHERS: &str = "(others)";
 
 #[cfg(test)]
@@ -129,10 +129,10 @@ mod tests {
     #[test]
     fn made_up_user_agents_cannot_hide_a_user_or_fill_the_memory() {
         let callers = Callers::new(Instant::now());
-        (0..MOST).for_each(|agent| callers.account("mallory", &agent.to_string()).count_request());
+        (0..MAX).for_each(|agent| callers.account("mallory", &agent.to_string()).count_request());
         (0..2).for_each(|_| callers.account("alice", "kubectl").count_request());
         assert_eq!(names(&callers, Instant::now()), ["mallory (others)", "alice (others)"]);
-        (0..MOST).for_each(|user| drop(callers.account(&user.to_string(), "")));
-        assert_eq!(callers.table().accounts.len(), MOST + 1);
+        (0..MAX).for_each(|user| drop(callers.account(&user.to_string(), "")));
+        assert_eq!(callers.table().accounts.len(), MAX + 1);
     }
 }

@@ -68,7 +68,7 @@ pub struct BackendMetrics {
 
 /// Adds one to a gauge for as long as it lives.
 #[derive(Debug)]
-pub struct Gauged(IntGauge);
+pub struct GaugeGuard(IntGauge);
 
 impl Metrics {
     pub fn new() -> prometheus::Result<Self> {
@@ -278,14 +278,14 @@ pub fn total(counters: &IntCounterVec) -> u64 {
         .sum()
 }
 
-impl Gauged {
+impl GaugeGuard {
     pub fn new(gauge: &IntGauge) -> Self {
         gauge.inc();
         Self(gauge.clone())
     }
 }
 
-impl Drop for Gauged {
+impl Drop for GaugeGuard {
     fn drop(&mut self) {
         self.0.dec();
     }

@@ -9,6 +9,6 @@ mod record;
 mod series;
 
 pub use self::attribution::LastCaller;
-pub use self::metrics::{BackendMetrics, Gauged, Metrics, total};
+pub use self::metrics::{BackendMetrics, GaugeGuard, Metrics, total};
 pub use self::record::Record;
 pub use self::series::SeriesCache;

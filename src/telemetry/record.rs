@@ -8,8 +8,8 @@ use tokio::time::Instant;
 
 use super::log::ACCESS;
 use super::series::{Series, SeriesCache};
-use crate::kube::request_info::ApiCall;
-use crate::text::{LONGEST_FIELD, clip};
+use crate::kube::request_info::RequestInfo;
+use crate::text::{MAX_FIELD_LENGTH, clip};
 
 /// The log line is written on drop, so that a cancelled request has one too.
 pub struct Record {
@@ -42,11 +42,11 @@ impl Record {
         client: SocketAddr,
         user: &str,
         method: &Method,
-        call: &ApiCall,
+        call: &RequestInfo,
         headers: &HeaderMap,
     ) {
         let agent = headers.get(header::USER_AGENT).map(|agent| String::from_utf8_lossy(agent.as_bytes()));
-        let clipped = |text: &str| clip(text, LONGEST_FIELD).to_owned();
+        let clipped = |text: &str| clip(text, MAX_FIELD_LENGTH).to_owned();
         self.line = Some(Box::new(AccessLine {
             client,
             user: clipped(user),
@@ -62,7 +62,7 @@ impl Record {
     }
 
     /// `cache` belongs to the backend that has answered.
-    pub fn answered(&mut self, cache: &SeriesCache, call: &ApiCall, status: StatusCode) {
+    pub fn answered(&mut self, cache: &SeriesCache, call: &RequestInfo, status: StatusCode) {
         let series = self.series.insert(cache.get(call, status));
         series.requests.inc();
         series.latency.observe(self.started.elapsed().as_secs_f64());
@@ -72,7 +72,7 @@ impl Record {
     }
 
     /// Counts a watch's further bytes towards the backend that it has moved to.
-    pub fn moved(&mut self, cache: &SeriesCache, call: &ApiCall) {
+    pub fn moved(&mut self, cache: &SeriesCache, call: &RequestInfo) {
         self.series = Some(cache.get(call, StatusCode::OK));
     }
 

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 use http::StatusCode;
 use prometheus::{Histogram, HistogramVec, IntCounter, IntCounterVec};
 
-use crate::kube::request_info::{ApiCall, Verb};
+use crate::kube::request_info::{RequestInfo, Verb};
 
 /// The four metrics of requests. Their labels are the resource, the verb, the code and the backend.
 #[derive(Debug)]
@@ -118,7 +118,7 @@ impl SeriesCache {
         &self.series.backend
     }
 
-    pub(super) fn get(&self, call: &ApiCall, status: StatusCode) -> Rc<Series> {
+    pub(super) fn get(&self, call: &RequestInfo, status: StatusCode) -> Rc<Series> {
         let mut label = self.scratch.borrow_mut();
         spell(call, &mut label);
         // A pod behind a proxy path can answer with any three digits.
@@ -153,7 +153,7 @@ impl SeriesCache {
             return false;
         }
         let mut resources = self.series.metrics.resources.write().unwrap_or_else(PoisonError::into_inner);
-        if resources.len() < MOST_RESOURCES {
+        if resources.len() < MAX_RESOURCES {
             resources.insert(label.into());
         }
         resources.contains(label)
@@ -161,7 +161,7 @@ impl SeriesCache {
 }
 
 /// `pods`, `deployments.apps/scale`, or for other paths one of a few such as `/openapi`.
-fn spell(call: &ApiCall, label: &mut String) {
+fn spell(call: &RequestInfo, label: &mut String) {
     const PATHS: [&str; 8] =
         ["/apis", "/api", "/healthz", "/livez", "/metrics", "/openapi", "/readyz", "/version"];
     label.clear();
@@ -180,7 +180,7 @@ fn spell(call: &ApiCall, label: &mut String) {
 }
 
 const OTHER: &str = "other";
-const MOST_RESOURCES: usize = 500;
+const MAX_RESOURCES: usize = 500;
 
 #[cfg(test)]
 mod tests {
@@ -191,7 +191,8 @@ mod tests {
         let metrics = Metrics::new().unwrap();
         let cache = SeriesCache::new(metrics.requests.of_backend("a:1"));
         for (path, code) in requests {
-            let call = ApiCall::classify(&http::Method::GET, &path.parse().unwrap(), &http::HeaderMap::new());
+            let call =
+                RequestInfo::classify(&http::Method::GET, &path.parse().unwrap(), &http::HeaderMap::new());
             cache.get(&call, code.try_into().unwrap()).requests.inc();
         }
         let text = String::from_utf8(metrics.render().unwrap()).unwrap();
@@ -201,8 +202,11 @@ mod tests {
     #[test]
     fn the_series_of_a_backend_go_with_the_last_holder_of_its_name() {
         let metrics = Metrics::new().unwrap();
-        let call =
-            ApiCall::classify(&http::Method::GET, &http::Uri::from_static("/api"), &http::HeaderMap::new());
+        let call = RequestInfo::classify(
+            &http::Method::GET,
+            &http::Uri::from_static("/api"),
+            &http::HeaderMap::new(),
+        );
         let [first, second, other] =
             ["a:1", "a:1", "b:1"].map(|name| SeriesCache::new(metrics.requests.of_backend(name)));
         for cache in [&first, &other] {
@@ -225,7 +229,7 @@ mod tests {
     fn a_server_that_accepts_anything_meets_a_cap() {
         assert_eq!(
             series_after((0..2000).map(|n| (format!("/apis/g/v1/things{n}"), 200))),
-            MOST_RESOURCES + 1
+            MAX_RESOURCES + 1
         );
         assert!(series_after((200..1000).map(|code| ("/api/v1/nodes/a/proxy".into(), code))) < 80);
     }

@@ -8,17 +8,17 @@ use std::sync::Arc;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::Instant;
 
-use super::exchange::Answer;
+use super::exchange::BackendResponse;
 use super::failure::Failure;
 use super::lanes::{Lanes, Outbound, Traffic};
-use crate::cluster::{Abandon, Backend, DialError, Member, Roster};
+use crate::cluster::{Abandon, Backend, BackendState, ClusterSnapshot, DialError};
 use crate::io::Upload;
-use crate::limits::Allowance;
+use crate::limits::TokenBucket;
 use crate::telemetry::SeriesCache;
 
-pub struct Target {
+pub struct BackendHandle {
     pub backend: Arc<Backend>,
-    member: RefCell<Member>,
+    state: RefCell<BackendState>,
     lanes: Lanes,
     pub series: SeriesCache,
     pub(super) in_flight: Cell<u64>,
@@ -27,75 +27,78 @@ pub struct Target {
     on_abandon: Notify,
     /// Paces the watches that arrive here together: each takes a seat in the apiserver while it starts.
     pub resumes: Semaphore,
-    pub refreshes: RefCell<Allowance>,
+    pub refreshes: RefCell<TokenBucket>,
 }
 
-impl Target {
-    pub fn new(member: &Member, roster: &Roster) -> Rc<Self> {
+impl BackendHandle {
+    pub fn new(state: &BackendState, snapshot: &ClusterSnapshot) -> Rc<Self> {
         Rc::new(Self {
-            backend: member.backend.clone(),
-            member: RefCell::new(member.clone()),
-            lanes: Lanes::new(member.backend.clone(), roster),
-            series: SeriesCache::new(member.backend.metrics.requests.clone()),
+            backend: state.backend.clone(),
+            state: RefCell::new(state.clone()),
+            lanes: Lanes::new(state.backend.clone(), snapshot),
+            series: SeriesCache::new(state.backend.metrics.requests.clone()),
             in_flight: Cell::new(0),
             last_turn: Cell::new(0),
             abandon: Cell::default(),
             on_abandon: Notify::new(),
-            resumes: Semaphore::new(MOST_RESUMES),
-            refreshes: RefCell::new(Allowance::new(10, 1, Instant::now())),
+            resumes: Semaphore::new(MAX_RESUMES),
+            refreshes: RefCell::new(TokenBucket::new(10, 1, Instant::now())),
         })
     }
 
     /// A backend that the roster lacks has been removed, and finishes what it has.
-    pub fn update(&self, roster: &Roster) {
-        let member = roster.member(self.backend.id);
-        match member {
-            Some(member) => *self.member.borrow_mut() = member.clone(),
+    pub fn update(&self, snapshot: &ClusterSnapshot) {
+        let state = snapshot.state_of(self.backend.id);
+        match state {
+            Some(state) => *self.state.borrow_mut() = state.clone(),
             None => {
-                let mut member = self.member.borrow_mut();
-                (member.usable, member.removed) = (false, member.removed.or(Some(Instant::now())));
+                let mut state = self.state.borrow_mut();
+                (state.usable, state.removed) = (false, state.removed.or(Some(Instant::now())));
             }
         }
-        self.lanes.update(roster, member);
-        let per_worker = roster.config.watches.refresh_rate.div_ceil(roster.config.workers as u32);
+        self.lanes.update(snapshot, state);
+        let per_worker = snapshot.config.watches.refresh_rate.div_ceil(snapshot.config.workers as u32);
         self.refreshes.borrow_mut().set_rate(per_worker);
-        self.abandon.set(member.map_or(Abandon::Nothing, |member| member.abandon));
+        self.abandon.set(state.map_or(Abandon::Nothing, |state| state.abandon));
         if self.abandon.get() != Abandon::Nothing {
             self.on_abandon.notify_waiters();
         }
     }
 
-    pub fn member(&self) -> Ref<'_, Member> {
-        self.member.borrow()
+    pub fn state(&self) -> Ref<'_, BackendState> {
+        self.state.borrow()
     }
 
     pub fn in_flight(&self) -> u64 {
         self.in_flight.get()
     }
 
-    /// Waits as long as the backend takes, unless the backend's requests are abandoned up to `give_up_at`.
+    /// Waits as long as the backend takes, unless the backend's requests are abandoned up to `abandon_level`.
     pub async fn send(
         &self,
         outbound: Outbound,
         traffic: Traffic,
         upload: &mut Upload,
-        give_up_at: Abandon,
-    ) -> Result<Answer, Failure> {
+        abandon_level: Abandon,
+    ) -> Result<BackendResponse, Failure> {
         let unsent = || Failure::Unreachable(Box::new(DialError::TimedOut));
-        let linked =
-            self.unless_abandoned(Abandon::Repeatable, pin!(self.lanes.link(outbound, traffic))).await;
-        let (link, request) = linked.ok_or_else(unsent)??;
-        self.unless_abandoned(give_up_at, pin!(link.exchange(request, upload))).await.ok_or(Failure::Lost)?
+        let reserved = self
+            .unless_abandoned(Abandon::Repeatable, pin!(self.lanes.request_slot(outbound, traffic)))
+            .await;
+        let (request_slot, request) = reserved.ok_or_else(unsent)??;
+        self.unless_abandoned(abandon_level, pin!(request_slot.exchange(request, upload)))
+            .await
+            .ok_or(Failure::Lost)?
     }
 
     /// `work` comes pinned, or the task would hold room for it twice.
     pub async fn unless_abandoned<T>(
         &self,
-        give_up_at: Abandon,
+        abandon_level: Abandon,
         work: Pin<&mut impl Future<Output = T>>,
     ) -> Option<T> {
         let abandoned = async {
-            while self.abandon.get() < give_up_at {
+            while self.abandon.get() < abandon_level {
                 self.on_abandon.notified().await;
             }
         };
@@ -107,4 +110,4 @@ impl Target {
     }
 }
 
-const MOST_RESUMES: usize = 32;
+const MAX_RESUMES: usize = 32;

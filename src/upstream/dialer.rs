@@ -7,9 +7,9 @@ use std::time::Duration;
 use rustls::ClientConfig;
 use tokio::time::{Instant, sleep};
 
-use crate::auth::Pass;
-use crate::cluster::{Backend, BackendStream, CONVINCING_PONGS, DialError, Roster, open_tls};
-use crate::limits::Allowance;
+use crate::auth::FrontProxyTrust;
+use crate::cluster::{Backend, BackendStream, CONVINCING_PONGS, ClusterSnapshot, DialError, open_tls};
+use crate::limits::TokenBucket;
 use crate::tls::{BackendTls, Pki};
 
 pub struct Dialer {
@@ -19,7 +19,7 @@ pub struct Dialer {
     front_proxy: RefCell<Option<Arc<Pki>>>,
     timeout: Cell<Duration>,
     ping_timeout: Cell<Duration>,
-    warnings: RefCell<Allowance>,
+    warnings: RefCell<TokenBucket>,
 }
 
 /// The client certificate on a connection.
@@ -29,33 +29,33 @@ pub enum Credential {
     None,
 }
 
-pub struct Changed {
+pub struct ChangedKeys {
     pub front_proxy: bool,
     pub plain: bool,
 }
 
 impl Dialer {
-    pub fn new(backend: Arc<Backend>, roster: &Roster) -> Self {
+    pub fn new(backend: Arc<Backend>, snapshot: &ClusterSnapshot) -> Self {
         Self {
             backend,
-            plain: RefCell::new(roster.pki.clone()),
+            plain: RefCell::new(snapshot.pki.clone()),
             front_proxy: RefCell::default(),
-            timeout: Cell::new(roster.config.timeouts.dial),
-            ping_timeout: Cell::new(roster.config.health.timeout),
-            warnings: RefCell::new(Allowance::for_warnings(Instant::now())),
+            timeout: Cell::new(snapshot.config.timeouts.dial),
+            ping_timeout: Cell::new(snapshot.config.health.timeout),
+            warnings: RefCell::new(TokenBucket::for_warnings(Instant::now())),
         }
     }
 
-    pub fn update(&self, roster: &Roster, pass: Option<&Pass>) -> Changed {
-        self.timeout.set(roster.config.timeouts.dial);
-        self.ping_timeout.set(roster.config.health.timeout);
-        let vetted = pass.map(|pass| pass.pki.clone());
+    pub fn update(&self, snapshot: &ClusterSnapshot, trust: Option<&FrontProxyTrust>) -> ChangedKeys {
+        self.timeout.set(snapshot.config.timeouts.dial);
+        self.ping_timeout.set(snapshot.config.health.timeout);
+        let front_proxy_checked = trust.map(|trust| trust.pki.clone());
         let (old_plain, old_vetted) =
-            (self.plain.replace(roster.pki.clone()), self.front_proxy.replace(vetted.clone()));
-        Changed {
+            (self.plain.replace(snapshot.pki.clone()), self.front_proxy.replace(front_proxy_checked.clone()));
+        ChangedKeys {
             front_proxy: old_vetted.as_ref().map(|pki| &pki.backend_fingerprint)
-                != vetted.as_ref().map(|pki| &pki.backend_fingerprint),
-            plain: old_plain.backend_fingerprint != roster.pki.backend_fingerprint,
+                != front_proxy_checked.as_ref().map(|pki| &pki.backend_fingerprint),
+            plain: old_plain.backend_fingerprint != snapshot.pki.backend_fingerprint,
         }
     }
 

@@ -8,33 +8,33 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use http::{Request, Response, response};
 
-use super::failure::{Answered, Failure};
+use super::failure::{Failure, ResponseResult};
 use super::{http1, http2};
 use crate::auth::ProbedHeaders;
-use crate::io::{Broken, Piece, Sink, Source, Upload};
+use crate::io::{Broken, Chunk, Sink, Source, Upload};
 
 /// Room for one request. It stays taken until both bodies are done.
 #[derive(Debug)]
-pub enum Link {
-    Http2(http2::Slot),
-    Http1(Box<http1::Lease>),
+pub enum RequestSlot {
+    Http2(http2::StreamSlot),
+    Http1(Box<http1::PooledConnection>),
 }
 
 #[derive(Debug)]
-pub struct Answer {
+pub struct BackendResponse {
     pub head: response::Parts,
-    pub body: Download,
+    pub body: ResponseBody,
 }
 
 #[derive(Debug)]
-pub struct Download {
+pub struct ResponseBody {
     source: Source,
     /// The request's body, if the answer began before it was all sent.
     unfinished: Option<Box<Sink>>,
-    link: Link,
+    request_slot: RequestSlot,
 }
 
-impl Link {
+impl RequestSlot {
     /// What is known of the headers that the process at the other end trusts.
     pub fn probed_headers(&self) -> Rc<ProbedHeaders> {
         match self {
@@ -44,7 +44,11 @@ impl Link {
         }
     }
 
-    pub async fn exchange(mut self, request: Request<()>, upload: &mut Upload) -> Result<Answer, Failure> {
+    pub async fn exchange(
+        mut self,
+        request: Request<()>,
+        upload: &mut Upload,
+    ) -> Result<BackendResponse, Failure> {
         let (response, unfinished) = match &mut self {
             Self::Http2(slot) => {
                 let (response, sink) = slot.send(request, upload.is_empty())?;
@@ -53,19 +57,22 @@ impl Link {
                 slot.awaiting = false;
                 answered
             }
-            Self::Http1(lease) => {
-                let (response, sink) = lease.send(request, upload.is_empty());
+            Self::Http1(pooled) => {
+                let (response, sink) = pooled.send(request, upload.is_empty());
                 while_uploading(Box::pin(response), sink, upload).await?
             }
         };
         let (head, source) = response.into_parts();
-        Ok(Answer { head, body: Download { source, unfinished: unfinished.map(Box::new), link: self } })
+        Ok(BackendResponse {
+            head,
+            body: ResponseBody { source, unfinished: unfinished.map(Box::new), request_slot: self },
+        })
     }
 }
 
 /// A backend may answer before it has read the request, as it does with a 413.
 async fn while_uploading(
-    response: impl Future<Output = Answered>,
+    response: impl Future<Output = ResponseResult>,
     mut sink: Option<Sink>,
     upload: &mut Upload,
 ) -> Result<(Response<Source>, Option<Sink>), Failure> {
@@ -81,39 +88,39 @@ async fn while_uploading(
     Ok((answered.await?, sink))
 }
 
-impl Download {
+impl ResponseBody {
     pub fn is_finished(&self) -> bool {
         self.source.is_finished()
     }
 
     /// Whether a piece may have arrived, and be waiting behind other streams' on its connection.
     pub fn may_be_queued(&self) -> bool {
-        matches!(&self.link, Link::Http2(slot) if slot.is_behind())
+        matches!(&self.request_slot, RequestSlot::Http2(slot) if slot.is_behind())
     }
 
-    pub fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece, Broken>> {
-        self.source.poll_piece(cx)
+    pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Result<Chunk, Broken>> {
+        self.source.poll_chunk(cx)
     }
 
     /// Reads as much of the body as the gateway's own calls ever need. `None` if it breaks off.
     pub async fn read_start(&mut self) -> Option<Bytes> {
         let mut bytes = Vec::new();
         loop {
-            let piece = poll_fn(|cx| self.poll_piece(cx)).await.ok()?;
-            bytes.extend_from_slice(piece.data());
-            if piece.is_end() || bytes.len() > MAX_READ {
+            let chunk = poll_fn(|cx| self.poll_chunk(cx)).await.ok()?;
+            bytes.extend_from_slice(chunk.data());
+            if chunk.is_end() || bytes.len() > MAX_READ {
                 return Some(bytes.into());
             }
         }
     }
 
     /// Gives the link back for a second exchange. `None` if its connection cannot take one.
-    pub async fn into_link(self) -> Option<Link> {
-        let Self { source, unfinished, link } = self;
+    pub async fn into_slot(self) -> Option<RequestSlot> {
+        let Self { source, unfinished, request_slot } = self;
         drop((source, unfinished));
-        match &link {
-            Link::Http1(lease) => lease.until_reusable().await.then_some(link),
-            Link::Http2(_) => Some(link),
+        match &request_slot {
+            RequestSlot::Http1(pooled) => pooled.until_reusable().await.then_some(request_slot),
+            RequestSlot::Http2(_) => Some(request_slot),
         }
     }
 

@@ -19,7 +19,7 @@ pub enum Failure {
     Abandoned,
 }
 
-pub type Answered = Result<Response<Source>, Failure>;
+pub type ResponseResult = Result<Response<Source>, Failure>;
 
 impl From<DialError> for Failure {
     fn from(error: DialError) -> Self {

@@ -14,10 +14,10 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::dialer::{Credential, Dialer};
-use super::failure::{Answered, Failure};
+use super::failure::{Failure, ResponseResult};
 use crate::cluster::DialError;
 use crate::io::{PipeBody, Sink, Source};
-use crate::telemetry::Gauged;
+use crate::telemetry::GaugeGuard;
 
 /// Its connections never carry the front-proxy certificate.
 pub struct Http1Pool {
@@ -37,20 +37,20 @@ pub struct Http1Pool {
 struct Connection {
     sender: RefCell<SendRequest<PipeBody>>,
     uses: Cell<u64>,
-    _counted: Gauged,
+    _counted: GaugeGuard,
 }
 
 /// A connection in use. It goes back to its pool, if it has one, on drop.
 #[derive(Debug)]
-pub struct Lease {
+pub struct PooledConnection {
     connection: Rc<Connection>,
     pool: Weak<Http1Pool>,
-    turn: Option<Turn>,
+    turn: Option<PoolPermit>,
 }
 
 /// A place among the requests that await an answer.
 #[derive(Debug)]
-struct Turn {
+struct PoolPermit {
     permit: OwnedSemaphorePermit,
     /// Whether the client is still sending, and so decides how long the wait lasts.
     slow: bool,
@@ -58,7 +58,7 @@ struct Turn {
 
 /// Runs `request`, and lets `turn` go when that ends or after a second. The turns bound a flood of requests that
 /// an apiserver rejects at once. A request that waits longer, as for etcd, must not keep other callers out.
-pub async fn holding_briefly<T>(turn: impl Sized, request: impl Future<Output = T>) -> T {
+pub async fn hold_permit_briefly<T>(turn: impl Sized, request: impl Future<Output = T>) -> T {
     let mut request = pin!(request);
     let finished = timeout(MAX_TURN, &mut request).await;
     drop(turn);
@@ -70,14 +70,18 @@ pub async fn holding_briefly<T>(turn: impl Sized, request: impl Future<Output = 
 
 /// A connection that takes one request and no second, whatever the answer: bytes that a client sends
 /// after a refused upgrade must never reach a backend as a request.
-pub async fn single_use(dialer: &Dialer, credential: Credential) -> Result<Box<Lease>, DialError> {
-    Ok(Box::new(Lease { connection: connect(dialer, credential).await?, pool: Weak::new(), turn: None }))
+pub async fn single_use(dialer: &Dialer, credential: Credential) -> Result<Box<PooledConnection>, DialError> {
+    Ok(Box::new(PooledConnection {
+        connection: connect(dialer, credential).await?,
+        pool: Weak::new(),
+        turn: None,
+    }))
 }
 
 impl Http1Pool {
     pub fn new(dialer: Rc<Dialer>) -> Rc<Self> {
         let [turns, slow_turns] =
-            [MOST_AWAITING, MOST_AWAITING / 4].map(|count| Arc::new(Semaphore::new(count)));
+            [MAX_AWAITING, MAX_AWAITING / 4].map(|count| Arc::new(Semaphore::new(count)));
         Rc::new(Self {
             dialer,
             idle: RefCell::default(),
@@ -89,7 +93,7 @@ impl Http1Pool {
     }
 
     /// A burst shares the connections that there are: these calls are short, and a handshake is not.
-    pub async fn lease(self: &Rc<Self>, slow: bool) -> Result<Box<Lease>, DialError> {
+    pub async fn checkout(self: &Rc<Self>, slow: bool) -> Result<Box<PooledConnection>, DialError> {
         let turn = self.turn(slow).await?;
         let since = Instant::now();
         let connection = loop {
@@ -105,22 +109,22 @@ impl Http1Pool {
             }
         };
         connection.uses.update(|uses| uses + 1);
-        Ok(Box::new(Lease { connection, pool: Rc::downgrade(self), turn }))
+        Ok(Box::new(PooledConnection { connection, pool: Rc::downgrade(self), turn }))
     }
 
     /// An upgrade waits its turn like any other request, or asking for one would be a way round the queue.
-    pub async fn single_use(&self, slow: bool) -> Result<Box<Lease>, DialError> {
+    pub async fn single_use(&self, slow: bool) -> Result<Box<PooledConnection>, DialError> {
         let turn = self.turn(slow).await?;
-        let mut lease = single_use(&self.dialer, Credential::None).await?;
-        lease.turn = turn;
-        Ok(lease)
+        let mut pooled = single_use(&self.dialer, Credential::None).await?;
+        pooled.turn = turn;
+        Ok(pooled)
     }
 
-    async fn turn(&self, slow: bool) -> Result<Option<Turn>, DialError> {
+    async fn turn(&self, slow: bool) -> Result<Option<PoolPermit>, DialError> {
         let turns = if slow { &self.slow_turns } else { &self.turns };
-        timeout(LONGEST_QUEUE, turns.clone().acquire_owned())
+        timeout(MAX_QUEUE, turns.clone().acquire_owned())
             .await
-            .map(|permit| permit.ok().map(|permit| Turn { permit, slow }))
+            .map(|permit| permit.ok().map(|permit| PoolPermit { permit, slow }))
             .map_err(|_| DialError::Crowded)
     }
 
@@ -129,7 +133,7 @@ impl Http1Pool {
     }
 
     fn should_dial(&self, waiting_since: Instant) -> bool {
-        let is_alone = self.turns.available_permits() >= MOST_AWAITING - 1;
+        let is_alone = self.turns.available_permits() >= MAX_AWAITING - 1;
         let is_due = self.last_dial.get().is_none_or(|at| at.elapsed() >= DIAL_GAP);
         is_alone || (is_due && waiting_since.elapsed() >= DIAL_GAP)
     }
@@ -139,17 +143,17 @@ async fn connect(dialer: &Dialer, credential: Credential) -> Result<Rc<Connectio
     let handshake = async |stream| {
         let mut builder = Builder::new();
         let handshake =
-            builder.title_case_headers(true).max_headers(MOST_HEADERS).handshake(TokioIo::new(stream));
+            builder.title_case_headers(true).max_headers(MAX_HEADERS).handshake(TokioIo::new(stream));
         handshake.await.map_err(|error| DialError::Broken(error.to_string()))
     };
     let (sender, driver) = dialer.connect(credential, |tls| &tls.http1, handshake).await?;
     // It ends when the sender and the last body are dropped, or at an upgrade.
     tokio::task::spawn_local(driver.with_upgrades());
-    let _counted = Gauged::new(&dialer.backend.metrics.connections);
+    let _counted = GaugeGuard::new(&dialer.backend.metrics.connections);
     Ok(Rc::new(Connection { sender: RefCell::new(sender), uses: Cell::new(0), _counted }))
 }
 
-impl Lease {
+impl PooledConnection {
     /// Waits until the connection has finished its exchange. False if it has closed.
     pub async fn until_reusable(&self) -> bool {
         std::future::poll_fn(|cx| self.connection.sender.borrow_mut().poll_ready(cx)).await.is_ok()
@@ -159,7 +163,7 @@ impl Lease {
         &mut self,
         request: Request<()>,
         without_body: bool,
-    ) -> (impl Future<Output = Answered> + use<>, Option<Sink>) {
+    ) -> (impl Future<Output = ResponseResult> + use<>, Option<Sink>) {
         let (sink, body) = (!without_body).then(Sink::http1).unzip();
         let response = self
             .connection
@@ -170,7 +174,7 @@ impl Lease {
         let turn = self.turn.take();
         let response = async move {
             let answer = match turn {
-                Some(Turn { permit, slow: false }) => holding_briefly(permit, response).await,
+                Some(PoolPermit { permit, slow: false }) => hold_permit_briefly(permit, response).await,
                 _held_until_the_answer => response.await,
             };
             answer.map(|response| response.map(Source::Http1)).map_err(|mut error| {
@@ -184,7 +188,7 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for PooledConnection {
     fn drop(&mut self) {
         if self.pool.strong_count() > 0 {
             tokio::task::spawn_local(rest(self.connection.clone(), self.pool.clone()));
@@ -227,10 +231,10 @@ fn origin_form(request: Request<()>, body: PipeBody) -> Request<PipeBody> {
     Request::from_parts(head, body)
 }
 
-const MOST_AWAITING: usize = 32;
+const MAX_AWAITING: usize = 32;
 const MAX_TURN: Duration = Duration::from_secs(1);
-const LONGEST_QUEUE: Duration = Duration::from_secs(10);
-const MOST_HEADERS: usize = 1000;
+const MAX_QUEUE: Duration = Duration::from_secs(10);
+const MAX_HEADERS: usize = 1000;
 /// A caller waits this long for a busy connection, and the pool grows by one in this time at most.
 const DIAL_GAP: Duration = Duration::from_millis(100);
 const SPARE_IDLE: Duration = Duration::from_millis(500);

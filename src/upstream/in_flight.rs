@@ -3,55 +3,55 @@
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::backend_handle::Target;
+use super::backend_handle::BackendHandle;
 
 /// Counts a request or a watch against a backend for as long as it lives.
-pub struct Load {
-    pub target: Rc<Target>,
-    share: Share,
+pub struct InFlightGuard {
+    pub target: Rc<BackendHandle>,
+    weight: Weight,
 }
 
-enum Share {
+enum Weight {
     Request,
     Watch,
     Nothing,
 }
 
-impl Load {
-    pub fn request(target: Rc<Target>) -> Self {
+impl InFlightGuard {
+    pub fn request(target: Rc<BackendHandle>) -> Self {
         target.in_flight.update(|count| count + 1);
         target.backend.requests.fetch_add(1, Relaxed);
-        Self::new(target, Share::Request)
+        Self::new(target, Weight::Request)
     }
 
-    pub fn watch(target: Rc<Target>) -> Self {
+    pub fn watch(target: Rc<BackendHandle>) -> Self {
         target.backend.metrics.watches.inc();
-        Self::new(target, Share::Watch)
+        Self::new(target, Weight::Watch)
     }
 
     /// For a call of the gateway's own, which must not sway the balancing.
-    pub fn weightless(target: Rc<Target>) -> Self {
-        Self::new(target, Share::Nothing)
+    pub fn uncounted(target: Rc<BackendHandle>) -> Self {
+        Self::new(target, Weight::Nothing)
     }
 
-    fn new(target: Rc<Target>, share: Share) -> Self {
+    fn new(target: Rc<BackendHandle>, weight: Weight) -> Self {
         target.backend.metrics.open_requests.inc();
-        Self { target, share }
+        Self { target, weight }
     }
 
     /// Stops weighing on the balancing. A followed log says nothing about how busy its backend is.
-    pub fn lift(&mut self) {
-        match std::mem::replace(&mut self.share, Share::Nothing) {
-            Share::Request => self.target.in_flight.update(|count| count - 1),
-            Share::Watch => self.target.backend.metrics.watches.dec(),
-            Share::Nothing => {}
+    pub fn stop_counting(&mut self) {
+        match std::mem::replace(&mut self.weight, Weight::Nothing) {
+            Weight::Request => self.target.in_flight.update(|count| count - 1),
+            Weight::Watch => self.target.backend.metrics.watches.dec(),
+            Weight::Nothing => {}
         }
     }
 }
 
-impl Drop for Load {
+impl Drop for InFlightGuard {
     fn drop(&mut self) {
-        self.lift();
+        self.stop_counting();
         self.target.backend.metrics.open_requests.dec();
     }
 }

@@ -7,17 +7,17 @@ use http::Request;
 use tokio::time::Instant;
 
 use super::dialer::{Credential, Dialer};
-use super::exchange::Link;
+use super::exchange::RequestSlot;
 use super::failure::Failure;
 use super::http1::{self, Http1Pool};
 use super::http2::Http2Pool;
 use super::tuning::Tuning;
-use crate::auth::{Asserted, HeaderProber};
-use crate::cluster::{Backend, DialError, Member, Roster};
+use crate::auth::{AssertedRequest, HeaderProber};
+use crate::cluster::{Backend, BackendState, ClusterSnapshot, DialError};
 
 /// A request, and the only kind of connection that it may travel on.
 pub enum Outbound {
-    FrontProxy(Asserted),
+    FrontProxy(AssertedRequest),
     /// It carries a token that this backend has accepted lately.
     Proven(Request<()>),
     /// It is anonymous, or its token may be bad. The apiserver retires an HTTP/2 connection after either.
@@ -29,11 +29,11 @@ pub enum Outbound {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Traffic {
     /// Small and urgent, such as a Lease renewal.
-    Prompt,
+    Short,
     /// Lists and other large answers.
     Bulk,
     /// Watches and logs, which stay open and are mostly silent.
-    Lasting,
+    Streaming,
     /// It may take over its connection.
     Upgrade,
 }
@@ -48,10 +48,10 @@ pub struct Lanes {
 }
 
 impl Lanes {
-    pub fn new(backend: Arc<Backend>, roster: &Roster) -> Self {
-        let dialer = Rc::new(Dialer::new(backend, roster));
+    pub fn new(backend: Arc<Backend>, snapshot: &ClusterSnapshot) -> Self {
+        let dialer = Rc::new(Dialer::new(backend, snapshot));
         let pools = |credential| {
-            [Tuning::PROMPT, Tuning::BULK, Tuning::LASTING]
+            [Tuning::SHORT, Tuning::BULK, Tuning::STREAMING]
                 .map(|tuning| Http2Pool::new(dialer.clone(), credential, tuning))
         };
         Self {
@@ -65,9 +65,9 @@ impl Lanes {
 
     /// Retires connections whose keys are out of date, and all of a backend that is not usable: its
     /// process waits for them before it exits. Their open streams go on.
-    pub fn update(&self, roster: &Roster, member: Option<&Member>) {
-        let changed = self.dialer.update(roster, member.and_then(|member| member.pass.as_deref().ok()));
-        let unusable = !member.is_some_and(Member::keeps_its_watches);
+    pub fn update(&self, snapshot: &ClusterSnapshot, state: Option<&BackendState>) {
+        let changed = self.dialer.update(snapshot, state.and_then(|state| state.trust.as_deref().ok()));
+        let unusable = !state.is_some_and(BackendState::keeps_its_watches);
         if unusable || changed.front_proxy {
             self.front_proxy.iter().for_each(|pool| pool.retire_all());
         }
@@ -78,56 +78,60 @@ impl Lanes {
     }
 
     /// Finds room for a request. None of it has been sent when this returns, or if it is cancelled.
-    pub async fn link(&self, outbound: Outbound, traffic: Traffic) -> Result<(Link, Request<()>), Failure> {
+    pub async fn request_slot(
+        &self,
+        outbound: Outbound,
+        traffic: Traffic,
+    ) -> Result<(RequestSlot, Request<()>), Failure> {
         // The rare futures are boxed so that the usual request does not pay for their size.
         let (credential, request) = match outbound {
             Outbound::FrontProxy(asserted) if asserted.withheld().next().is_some() => {
-                return Box::pin(self.link_with_unusual_headers(asserted, traffic)).await;
+                return Box::pin(self.slot_with_unusual_headers(asserted, traffic)).await;
             }
             Outbound::FrontProxy(asserted) => (Credential::FrontProxy, asserted.into_request()),
             Outbound::Proven(request) => (Credential::None, request),
             Outbound::Unproven(request) => {
-                return Ok((Box::pin(self.unproven_link(traffic, false)).await?, request));
+                return Ok((Box::pin(self.unproven_slot(traffic, false)).await?, request));
             }
             Outbound::UnprovenAndSlow(request) => {
-                return Ok((Box::pin(self.unproven_link(traffic, true)).await?, request));
+                return Ok((Box::pin(self.unproven_slot(traffic, true)).await?, request));
             }
         };
-        Ok((self.shared_link(credential, traffic).await?, request))
+        Ok((self.shared_slot(credential, traffic).await?, request))
     }
 
-    async fn link_with_unusual_headers(
+    async fn slot_with_unusual_headers(
         &self,
-        asserted: Asserted,
+        asserted: AssertedRequest,
         traffic: Traffic,
-    ) -> Result<(Link, Request<()>), Failure> {
-        let link = self.shared_link(Credential::FrontProxy, traffic).await?;
-        match self.header_prober.release(&self.dialer.backend, link, asserted).await {
-            (Some(link), request) => Ok((link, request)),
-            (None, request) => Ok((self.shared_link(Credential::FrontProxy, traffic).await?, request)),
+    ) -> Result<(RequestSlot, Request<()>), Failure> {
+        let request_slot = self.shared_slot(Credential::FrontProxy, traffic).await?;
+        match self.header_prober.release(&self.dialer.backend, request_slot, asserted).await {
+            (Some(request_slot), request) => Ok((request_slot, request)),
+            (None, request) => Ok((self.shared_slot(Credential::FrontProxy, traffic).await?, request)),
         }
     }
 
-    async fn shared_link(&self, credential: Credential, traffic: Traffic) -> Result<Link, DialError> {
-        let [prompt, bulk, lasting] = match credential {
+    async fn shared_slot(&self, credential: Credential, traffic: Traffic) -> Result<RequestSlot, DialError> {
+        let [short, bulk, streaming] = match credential {
             Credential::FrontProxy => &self.front_proxy,
             Credential::None => &self.proven,
         };
         let pool = match traffic {
-            Traffic::Prompt => prompt,
+            Traffic::Short => short,
             Traffic::Bulk => bulk,
-            Traffic::Lasting => lasting,
+            Traffic::Streaming => streaming,
             Traffic::Upgrade => {
-                return Box::pin(http1::single_use(&self.dialer, credential)).await.map(Link::Http1);
+                return Box::pin(http1::single_use(&self.dialer, credential)).await.map(RequestSlot::Http1);
             }
         };
-        pool.slot().await.map(Link::Http2)
+        pool.slot().await.map(RequestSlot::Http2)
     }
 
-    async fn unproven_link(&self, traffic: Traffic, slow: bool) -> Result<Link, DialError> {
+    async fn unproven_slot(&self, traffic: Traffic, slow: bool) -> Result<RequestSlot, DialError> {
         match traffic {
-            Traffic::Upgrade => self.unproven.single_use(slow).await.map(Link::Http1),
-            _ => self.unproven.lease(slow).await.map(Link::Http1),
+            Traffic::Upgrade => self.unproven.single_use(slow).await.map(RequestSlot::Http1),
+            _ => self.unproven.checkout(slow).await.map(RequestSlot::Http1),
         }
     }
 }

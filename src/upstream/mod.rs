@@ -10,9 +10,9 @@ mod in_flight;
 mod lanes;
 mod tuning;
 
-pub use self::backend_handle::Target;
-pub use self::exchange::{Answer, Download, Link};
+pub use self::backend_handle::BackendHandle;
+pub use self::exchange::{BackendResponse, RequestSlot, ResponseBody};
 pub use self::failure::Failure;
-pub use self::http1::holding_briefly;
-pub use self::in_flight::Load;
+pub use self::http1::hold_permit_briefly;
+pub use self::in_flight::InFlightGuard;
 pub use self::lanes::{Outbound, Traffic};

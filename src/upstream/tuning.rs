@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use crate::io::{Buffer, Helping, Portion};
+use crate::io::{Buffer, FrameLimit, ReadLimit};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Tuning {
     pub largest_frame: u32,
     /// HPACK's, for the answers.
     pub header_table: u32,
-    pub helping: Helping,
+    pub read_limit: ReadLimit,
     /// Further requests of a burst let the connection's task send these first.
     pub opened_at_once: usize,
     /// A connection with open streams is pinged when it has received nothing for this long.
@@ -17,11 +17,11 @@ pub struct Tuning {
 }
 
 impl Tuning {
-    pub const PROMPT: Self = Self {
+    pub const SHORT: Self = Self {
         // HTTP/2's default. h2's read buffer grows to the largest frame, and any slice keeps all of it alive.
         largest_frame: 16 * 1024,
         header_table: 4096,
-        helping: Helping { bytes: Buffer::SIZE, portion: Portion::Unlimited },
+        read_limit: ReadLimit { bytes: Buffer::SIZE, frame_limit: FrameLimit::Unlimited },
         opened_at_once: usize::MAX,
         ping_after: Duration::from_millis(250),
     };
@@ -30,25 +30,25 @@ impl Tuning {
     pub const BULK: Self = Self {
         // With the headers of frames and records, it still fits one buffer and one segment of TCP's offload.
         largest_frame: Buffer::SIZE as u32 - 1024,
-        helping: Helping { bytes: 4 * Buffer::SIZE, portion: Portion::Unlimited },
-        ..Self::PROMPT
+        read_limit: ReadLimit { bytes: 4 * Buffer::SIZE, frame_limit: FrameLimit::Unlimited },
+        ..Self::SHORT
     };
 
     /// There is a connection for every hundred watches. A burst over them would lengthen its queues in h2
     /// for good, and those of the clients' connections, which start with room for four frames.
-    pub const LASTING: Self = Self {
+    pub const STREAMING: Self = Self {
         // It holds the headers that answers share. More would only fill up with audit ids.
         header_table: 1024,
-        helping: Helping { bytes: Buffer::SIZE, portion: Portion::Runs(4) },
+        read_limit: ReadLimit { bytes: Buffer::SIZE, frame_limit: FrameLimit::Runs(4) },
         opened_at_once: 4,
         // Silence is usual here, and a large cluster has a thousand of these connections.
         ping_after: Duration::from_millis(900),
-        ..Self::PROMPT
+        ..Self::SHORT
     };
 
     /// At least 1 MiB. h2 divides this by the largest frame to find how many frames of headers to allow, and
     /// Go puts only 16 KiB in each.
-    pub fn most_header_bytes(&self) -> u32 {
+    pub fn max_header_bytes(&self) -> u32 {
         64 * self.largest_frame
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::kube::version::Version;
+use crate::kube::version::ResourceVersion;
 use crate::kube::watch::{Event, EventKind, Start};
 
 #[derive(Debug)]
@@ -11,7 +11,7 @@ pub struct Cursor {
     /// Why the watch can never be resumed.
     lost: Option<Unresumable>,
     /// The version that the current stream was asked to start after, if it is a resumed one.
-    resumed_after: Option<Version>,
+    resumed_after: Option<ResourceVersion>,
     /// Present on a watch of Events.
     batch: Option<Box<Batch>>,
 }
@@ -27,8 +27,8 @@ enum Position {
         marked: bool,
     },
     /// Unknown until the next event.
-    Adrift,
-    At(Version),
+    Unknown,
+    At(ResourceVersion),
 }
 
 /// Events expire together and are then deleted at one version, so a stream can break in the middle of
@@ -55,7 +55,7 @@ pub enum Step {
 pub enum Resume {
     /// Nothing has been forwarded, so the first request can be made again.
     Afresh,
-    After(Version),
+    After(ResourceVersion),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,7 +75,7 @@ impl Cursor {
             Start::After(version) => Position::At(version),
             Start::Snapshot => Position::BeforeSnapshot { marked: false },
             Start::WatchList => Position::BeforeSnapshot { marked: true },
-            Start::Live | Start::Opaque => Position::Adrift,
+            Start::Live | Start::Opaque => Position::Unknown,
         };
         let lost = (start == Start::Opaque).then_some(Unresumable::NoCursor);
         Self { position, lost, resumed_after: None, batch: of_events.then(Box::default) }
@@ -90,7 +90,7 @@ impl Cursor {
         let version = event.version();
         if let Position::BeforeSnapshot { marked } | Position::InSnapshot { marked } = self.position {
             let is_over = if marked { event.ends_snapshot() } else { event.kind != EventKind::Added };
-            self.position = if is_over { Position::Adrift } else { Position::InSnapshot { marked } };
+            self.position = if is_over { Position::Unknown } else { Position::InSnapshot { marked } };
             if !is_over {
                 return Step::Forward;
             }
@@ -115,12 +115,12 @@ impl Cursor {
             Position::BeforeSnapshot { marked } | Position::InSnapshot { marked } => {
                 Position::InSnapshot { marked }
             }
-            Position::Adrift | Position::At(_) => Position::Adrift,
+            Position::Unknown | Position::At(_) => Position::Unknown,
         };
     }
 
     /// Moves up to a version before which every event has been forwarded. A cursor never goes down.
-    pub fn adopt(&mut self, version: Version) {
+    pub fn adopt(&mut self, version: ResourceVersion) {
         if self.version().is_none_or(|cursor| cursor < version) {
             self.position = Position::At(version);
             self.batch.iter_mut().for_each(|batch| **batch = Batch::default());
@@ -136,11 +136,12 @@ impl Cursor {
         match (self.position, self.batch.as_deref()) {
             (Position::BeforeSnapshot { .. }, _) => Ok(Resume::Afresh),
             (Position::InSnapshot { .. }, _) => Err(Unresumable::InSnapshot),
-            (Position::Adrift, _) | (_, Some(Batch { blind: true, .. })) => Err(Unresumable::NoCursor),
-            (Position::At(Version(cursor)), Some(batch)) if !batch.deleted.is_empty() => match cursor {
-                // Version 0 would ask for a snapshot.
+            (Position::Unknown, _) | (_, Some(Batch { blind: true, .. })) => Err(Unresumable::NoCursor),
+            (Position::At(ResourceVersion(cursor)), Some(batch)) if !batch.deleted.is_empty() => match cursor
+            {
+                // ResourceVersion 0 would ask for a snapshot.
                 1 => Err(Unresumable::NoCursor),
-                _ => Ok(Resume::After(Version(cursor - 1))),
+                _ => Ok(Resume::After(ResourceVersion(cursor - 1))),
             },
             (Position::At(cursor), _) => Ok(Resume::After(cursor)),
         }
@@ -159,15 +160,15 @@ impl Cursor {
     }
 
     /// The version that a bookmark of the gateway's own may carry.
-    pub fn bookmark(&self) -> Option<Version> {
+    pub fn bookmark(&self) -> Option<ResourceVersion> {
         self.version().filter(|_| self.lost.is_none())
     }
 
-    fn version(&self) -> Option<Version> {
+    fn version(&self) -> Option<ResourceVersion> {
         if let Position::At(version) = self.position { Some(version) } else { None }
     }
 
-    fn change(&mut self, event: &Event<'_>, version: Version) -> Step {
+    fn change(&mut self, event: &Event<'_>, version: ResourceVersion) -> Step {
         if self.resumed_after.is_some_and(|after| version <= after) {
             return Step::Rewound;
         }
@@ -178,7 +179,7 @@ impl Cursor {
         if let Some(batch) = self.batch.as_mut().filter(|_| event.kind == EventKind::Deleted) {
             match event.uid() {
                 Some(uid) if batch.deleted.contains(uid) => return Step::Drop,
-                Some(uid) if batch.deleted.len() < LARGEST_BATCH => drop(batch.deleted.insert(uid.into())),
+                Some(uid) if batch.deleted.len() < MAX_BATCH => drop(batch.deleted.insert(uid.into())),
                 _ => batch.blind = true,
             }
         }
@@ -200,7 +201,7 @@ impl Unresumable {
 }
 
 /// An etcd lease holds 1,000 objects unless the apiserver is told otherwise.
-const LARGEST_BATCH: usize = 4096;
+const MAX_BATCH: usize = 4096;
 
 #[cfg(test)]
 mod tests {
@@ -225,8 +226,8 @@ mod tests {
 
     #[test]
     fn a_cursor_is_valid_exactly_when_history_can_be_picked_up_from_it() {
-        let after = |version| Ok(Resume::After(Version(version)));
-        let five = Start::After(Version(5));
+        let after = |version| Ok(Resume::After(ResourceVersion(version)));
+        let five = Start::After(ResourceVersion(5));
         for (start, events, expected) in [
             (five, &[][..], after(5)),
             (five, &["ADDED 7", "BOOKMARK 9", "BOOKMARK 8"], after(9)),
@@ -251,20 +252,20 @@ mod tests {
 
     #[test]
     fn a_batch_of_expired_events_is_finished_without_repeats() {
-        let mut cursor = Cursor::new(Start::After(Version(5)), true);
+        let mut cursor = Cursor::new(Start::After(ResourceVersion(5)), true);
         feed(&mut cursor, &["DELETED 9 a", "DELETED 9 b"]);
         let resume = cursor.resume().unwrap();
-        assert_eq!(resume, Resume::After(Version(8)));
+        assert_eq!(resume, Resume::After(ResourceVersion(8)));
         cursor.resumed(resume);
         let steps = feed(&mut cursor, &["DELETED 9 a", "DELETED 9 b", "DELETED 9 c", "ADDED 10 a"]);
         assert_eq!(steps, [Step::Drop, Step::Drop, Step::Forward, Step::Forward]);
-        assert_eq!(cursor.resume(), Ok(Resume::After(Version(10))));
+        assert_eq!(cursor.resume(), Ok(Resume::After(ResourceVersion(10))));
     }
 
     #[test]
     fn a_resumed_stream_that_starts_too_early_is_not_forwarded() {
-        let mut cursor = Cursor::new(Start::After(Version(5)), false);
-        cursor.resumed(Resume::After(Version(5)));
+        let mut cursor = Cursor::new(Start::After(ResourceVersion(5)), false);
+        cursor.resumed(Resume::After(ResourceVersion(5)));
         assert_eq!(feed(&mut cursor, &["BOOKMARK 5", "ADDED 5"]), [Step::Forward, Step::Rewound]);
     }
 }

@@ -8,7 +8,7 @@ use http::StatusCode;
 
 use super::cursor::{Cursor, Unresumable};
 use super::session::Watch;
-use crate::io::{Piece, Sink};
+use crate::io::{Chunk, Sink};
 use crate::kube::status::Status;
 use crate::kube::watch::Encoding;
 use crate::telemetry::Record;
@@ -43,7 +43,7 @@ impl Outlet {
     pub fn send(&mut self, bytes: Bytes) {
         self.owes_newline = false;
         self.record.sent(bytes.len() as u64);
-        let _ = self.sink.send(Piece::Data(bytes));
+        let _ = self.sink.send(Chunk::Data(bytes));
     }
 
     /// For bytes with which an event ends.
@@ -87,15 +87,15 @@ impl Outlet {
             (Ending::Natural(_), _) => {}
             (Ending::Forced(_) | Ending::Drained, _) => {
                 self.send_bookmark(watch, cursor);
-                let old_enough = tokio::time::sleep_until((watch.started + YOUNGEST).min(watch.deadline));
+                let old_enough = tokio::time::sleep_until((watch.started + MIN_AGE).min(watch.deadline));
                 tokio::select! {
                     () = old_enough => {}
                     () = poll_fn(|cx| self.sink.poll_closed(cx)) => {}
                 }
             }
         }
-        if self.sink.send(Piece::END).is_ok() {
-            watch.proxy.stalls.flush(self.sink, &watch.call.client).await;
+        if self.sink.send(Chunk::END).is_ok() {
+            watch.proxy.slow_readers.flush(self.sink, &watch.call.client).await;
         }
     }
 
@@ -123,4 +123,4 @@ impl From<Unresumable> for Ending {
 }
 
 /// A reflector takes a watch that ends within a second, with no event, for a fault and relists.
-const YOUNGEST: Duration = Duration::from_secs(2);
+const MIN_AGE: Duration = Duration::from_secs(2);

@@ -9,23 +9,23 @@ use crate::proxy::Proxy;
 pub async fn keep_rebalancing(proxy: &Proxy) {
     let (mut joins_swept, mut unswept) = (0, 0);
     loop {
-        if !proxy.roster().config.watches.rebalance {
+        if !proxy.snapshot().config.watches.rebalance {
             proxy.watches.changed.notified().await;
             continue;
         }
         tokio::time::sleep(ROUND).await;
-        let roster = proxy.roster();
-        let usable: Vec<_> = roster.members.iter().filter(|member| member.usable).collect();
+        let snapshot = proxy.snapshot();
+        let usable: Vec<_> = snapshot.backends.iter().filter(|state| state.usable).collect();
         // By the end of a slow start the cursors have been refreshed, and can go to the newcomer.
         if usable
             .iter()
-            .any(|member| member.joined.is_some_and(|at| at.elapsed() < roster.config.balance.slow_start))
+            .any(|state| state.joined.is_some_and(|at| at.elapsed() < snapshot.config.balance.slow_start))
         {
             continue;
         }
-        if roster.config.balance.mode == Mode::Source {
+        if snapshot.config.balance.mode == Mode::Source {
             // Each watch has one right place, and goes there once after every join.
-            if std::mem::replace(&mut joins_swept, roster.joins) != roster.joins {
+            if std::mem::replace(&mut joins_swept, snapshot.joins) != snapshot.joins {
                 unswept = proxy.watches.len();
             }
             proxy.watches.ask_to_move(None, unswept.min(SWEPT_PER_ROUND));

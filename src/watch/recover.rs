@@ -18,8 +18,8 @@ use super::session::Watch;
 use super::stream::Stream;
 use crate::cluster::{Abandon, Condition, DialError};
 use crate::config::Mode;
-use crate::routing::Wish;
-use crate::upstream::Load;
+use crate::routing::PickConstraints;
+use crate::upstream::InFlightGuard;
 
 type Recovery<'a> = Pin<Box<dyn Future<Output = Result<Stream, Ending>> + 'a>>;
 
@@ -52,7 +52,7 @@ impl Relay {
         }
         self.refresher.review(&self.watch);
         self.leg.retry_at.take_if(|retry| now >= *retry);
-        let may_stay = stream.load.target.member().keeps_its_watches();
+        let may_stay = stream.load.target.state().keeps_its_watches();
         match may_stay {
             false => self.evacuate(stream),
             true if mail.rebalance => Box::pin(self.rebalance(stream)),
@@ -63,13 +63,12 @@ impl Relay {
     /// Where a clean end might lose something, a moment of silence from a healthy backend has to show
     /// first that it would not.
     fn drain(&mut self, now: Instant, stream: &Stream) -> Result<(), Ending> {
-        let was_silent =
-            self.leg.is_silent() && !stream.may_be_queued() && stream.load.target.member().usable;
+        let was_silent = self.leg.is_silent() && !stream.may_be_queued() && stream.load.target.state().usable;
         if !self.cursor.may_be_midway() || was_silent {
             return Err(Ending::Drained);
         }
         self.leg.listens += 1;
-        if self.leg.listens > MOST_LISTENS {
+        if self.leg.listens > MAX_LISTENS {
             return Err(Ending::Forced("drain"));
         }
         (self.leg.silent, self.end_at) = (true, Some(now + LISTEN));
@@ -77,18 +76,18 @@ impl Relay {
     }
 
     fn evacuate(&mut self, stream: Stream) -> Recovery<'_> {
-        let condition = stream.load.target.member().condition.clone();
+        let condition = stream.load.target.state().condition.clone();
         // A stopping apiserver waits a minute for its watches, so they leave even with nowhere to go.
         let is_exiting = condition == Condition::Down(DialError::Refused);
         // A drain has to end too.
-        let may_stay = !is_exiting && !stream.load.target.member().drained;
+        let may_stay = !is_exiting && !stream.load.target.state().drained;
         if may_stay && self.watch.proxy.able_targets(&self.watch.call).is_empty() {
             return at_once(Ok(stream));
         }
         // A reload ends nothing, so a watch that cannot leave a removed backend stays there.
         let has_to_go =
-            self.leg.failed_moves >= MOST_FAILED_MOVES && stream.load.target.member().removed.is_none();
-        let is_stuck = stream.load.target.member().abandon != Abandon::Nothing;
+            self.leg.failed_moves >= MAX_FAILED_MOVES && stream.load.target.state().removed.is_none();
+        let is_stuck = stream.load.target.state().abandon != Abandon::Nothing;
         if is_exiting || is_stuck || has_to_go {
             return self.fail_over(stream, "unready");
         }
@@ -107,7 +106,7 @@ impl Relay {
         }
         if self.leg.retry_at.is_none() {
             self.leg.failed_moves = self.leg.failed_moves.saturating_add(1);
-            let pause = if self.leg.failed_moves > MOST_FAILED_MOVES { 30 } else { 1 };
+            let pause = if self.leg.failed_moves > MAX_FAILED_MOVES { 30 } else { 1 };
             self.leg.retry_at = Some(Instant::now() + Duration::from_secs(pause));
         }
         Ok(stream)
@@ -117,20 +116,20 @@ impl Relay {
     async fn rebalance(&mut self, mut stream: Stream) -> Result<Stream, Ending> {
         let (watch, own) = (self.watch.clone(), stream.load.target.clone());
         let Ok(resume @ Resume::After(cursor)) = self.cursor.resume() else { return Ok(stream) };
-        let wish = Wish { not: &[], cursor: Some(cursor), rebalancing: true };
-        let by_source = watch.proxy.roster().config.balance.mode == Mode::Source;
-        let is_better = |load: &Load| {
+        let wish = PickConstraints { not: &[], cursor: Some(cursor), rebalancing: true };
+        let by_source = watch.proxy.snapshot().config.balance.mode == Mode::Source;
+        let is_better = |load: &InFlightGuard| {
             load.target.backend.id != own.backend.id
                 && (by_source || load.target.backend.watches() < own.backend.watches())
         };
         let Some(load) = watch.proxy.route(&watch.call, wish).filter(is_better) else { return Ok(stream) };
-        stream.load.lift();
+        stream.load.stop_counting();
         let search = search(&watch, resume, &stream);
         let found = self.await_search(pin!(search.ask(load)), PLANNED).await?;
         match found {
             Ok(next) => Ok(self.switch_to(next, resume, "rebalance")),
             Err(_) => {
-                stream.load = Load::watch(own);
+                stream.load = InFlightGuard::watch(own);
                 Ok(stream)
             }
         }
@@ -139,15 +138,15 @@ impl Relay {
     fn fail_over(&mut self, stream: Stream, reason: &'static str) -> Recovery<'_> {
         let (watch, resume) = (self.watch.clone(), self.resume_after(&stream));
         // Only the connection may have failed, and then the watch stays where it was.
-        let own = Some(stream.load.target.clone()).filter(|own| own.member().usable);
+        let own = Some(stream.load.target.clone()).filter(|own| own.state().usable);
         let Stream { release, outages, .. } = stream;
         Box::pin(async move {
-            let (resume, window) = (resume?, watch.proxy.roster().config.watches.resume_window);
+            let (resume, window) = (resume?, watch.proxy.snapshot().config.watches.resume_window);
             let mut search =
                 Search { watch: &watch, resume, excluded: Vec::new(), expired: None, release, outages };
             let find = async {
                 if let Some(own) = own
-                    && let Ok(next) = search.ask(Load::watch(own)).await
+                    && let Ok(next) = search.ask(InFlightGuard::watch(own)).await
                 {
                     return Ok(next);
                 }
@@ -194,17 +193,17 @@ impl Relay {
     /// Where to go on from, unless streams keep ending as soon as they are opened.
     fn resume_after(&mut self, stream: &Stream) -> Result<Resume, Ending> {
         self.short_streams = if stream.opened.elapsed() < SHORT { self.short_streams + 1 } else { 0 };
-        if self.short_streams > MOST_SHORT_STREAMS {
+        if self.short_streams > MAX_SHORT_STREAMS {
             return Err(Ending::Forced("unstable"));
         }
         Ok(self.cursor.resume()?)
     }
 
-    /// Gives a search up after `patience`, and the watch if its client leaves or its time is over.
+    /// Gives a search up after `max_wait`, and the watch if its client leaves or its time is over.
     async fn await_search(
         &mut self,
         search: Pin<&mut impl Future<Output = Result<Stream, NotFound>>>,
-        patience: Duration,
+        max_wait: Duration,
     ) -> Result<Result<Stream, NotFound>, Ending> {
         self.refresher.interrupt();
         tokio::select! {
@@ -212,7 +211,7 @@ impl Relay {
             () = poll_fn(|cx| self.outlet.sink.poll_closed(cx)) => Err(Ending::ClientLeft),
             () = sleep_until(self.watch.deadline) => Err(Ending::Forced("timeout")),
             found = search => Ok(found),
-            () = tokio::time::sleep(patience) => Ok(Err(NotFound::Unavailable)),
+            () = tokio::time::sleep(max_wait) => Ok(Err(NotFound::Unavailable)),
         }
     }
 
@@ -220,14 +219,14 @@ impl Relay {
         let (proxy, backend) = (&self.watch.proxy, &stream.load.target.backend);
         proxy.shared.metrics.watch_moves.with_label_values(&[reason]).inc();
         tracing::debug!(
-            path = self.watch.call.api.path(),
+            path = self.watch.call.info.path(),
             to = &*backend.name,
             after = if let Resume::After(version) = resume { Some(version.0) } else { None },
             reason,
             "watch moved"
         );
         self.outlet.finish_line();
-        self.outlet.record.moved(&stream.load.target.series, &self.watch.call.api);
+        self.outlet.record.moved(&stream.load.target.series, &self.watch.call.info);
         self.registration.moved_to(backend.id);
         self.cursor.resumed(resume);
         (self.leg, self.refresher) = (Leg::resumed(), Refresher::default());
@@ -248,7 +247,7 @@ impl From<NotFound> for Ending {
 /// An apiserver that has ended a watch because it is stopping soon shows that.
 async fn stays_healthy(stream: &Stream) -> bool {
     tokio::time::sleep(Duration::from_millis(250)).await;
-    stream.load.target.member().keeps_its_watches()
+    stream.load.target.state().keeps_its_watches()
 }
 
 fn at_once<'a>(outcome: Result<Stream, Ending>) -> Recovery<'a> {
@@ -270,8 +269,8 @@ fn search<'a>(watch: &'a Rc<Watch>, resume: Resume, from: &Stream) -> Search<'a>
 const PLANNED: Duration = Duration::from_secs(5);
 /// `--min-request-timeout` is a second at least, and the apiserver starts its clock a little before the gateway.
 const MIN_DRAWN_TIMEOUT: Duration = Duration::from_millis(750);
-const MOST_FAILED_MOVES: u8 = 5;
+const MAX_FAILED_MOVES: u8 = 5;
 const LISTEN: Duration = Duration::from_millis(500);
-const MOST_LISTENS: u8 = 3;
+const MAX_LISTENS: u8 = 3;
 const SHORT: Duration = Duration::from_secs(2);
-const MOST_SHORT_STREAMS: u8 = 8;
+const MAX_SHORT_STREAMS: u8 = 8;

@@ -13,10 +13,10 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::cursor::{Cursor, Resume};
 use super::session::Watch;
-use super::warm::Untold;
-use crate::kube::version::Version;
+use super::warm::LookupError;
+use crate::kube::version::ResourceVersion;
 use crate::kube::watch::WatchRequest;
-use crate::upstream::Target;
+use crate::upstream::BackendHandle;
 
 /// It never ends a watch: a cursor that stays stale costs a relist at worst, and only after a failure.
 #[derive(Default)]
@@ -31,7 +31,7 @@ enum Outcome {
     /// The cursor is high enough, or as high as it can be made.
     Fresh,
     /// No event lies between the cursor that the round began with and `version`.
-    Advanced { version: Version, enough: bool },
+    Advanced { version: ResourceVersion, enough: bool },
     /// An event came first, or something failed.
     Stale,
 }
@@ -39,11 +39,13 @@ enum Outcome {
 impl Refresher {
     /// Call it when the roster may have changed.
     pub(super) fn review(&mut self, watch: &Watch) {
-        let roster = watch.proxy.roster();
+        let snapshot = watch.proxy.snapshot();
         // Events are served from etcd, where an old version works until the next compaction.
-        if roster.config.watches.refresh && !watch.resource().is_events() && self.joins != Some(roster.joins)
+        if snapshot.config.watches.refresh
+            && !watch.resource().is_events()
+            && self.joins != Some(snapshot.joins)
         {
-            (self.joins, self.rounds_left) = (Some(roster.joins), ROUNDS);
+            (self.joins, self.rounds_left) = (Some(snapshot.joins), ROUNDS);
         }
     }
 
@@ -56,7 +58,7 @@ impl Refresher {
         &mut self,
         cx: &mut Context<'_>,
         watch: &Rc<Watch>,
-        target: &Rc<Target>,
+        target: &Rc<BackendHandle>,
         cursor: &mut Cursor,
     ) {
         loop {
@@ -85,48 +87,56 @@ impl Refresher {
 }
 
 /// When a backend joins, every quiet watch waits in one of these for its turn, so its calls are boxed.
-async fn round(watch: Rc<Watch>, own: Rc<Target>, cursor: Version, pause: Duration) -> Outcome {
+async fn round(
+    watch: Rc<Watch>,
+    own: Rc<BackendHandle>,
+    cursor: ResourceVersion,
+    pause: Duration,
+) -> Outcome {
     if !pause.is_zero() {
         sleep(pause).await;
     }
     let (floor, untold) = highest_floor(&watch, &own).await;
     match untold {
         None if cursor >= floor => return Outcome::Fresh,
-        Some(Untold::NotNow) if cursor >= floor => return Outcome::Stale,
+        Some(LookupError::Transient) if cursor >= floor => return Outcome::Stale,
         // With no way to list, the next best is to wait for etcd to report its progress by itself.
-        Some(Untold::Never) => sleep(ETCD_PROGRESS).await,
+        Some(LookupError::Permanent) => sleep(ETCD_PROGRESS).await,
         // A bookmark is only as new as the cache that sends it.
         _ => drop(watch.current_version(&own, floor).await),
     }
-    let turn = own.refreshes.borrow_mut().book(Instant::now());
+    let turn = own.refreshes.borrow_mut().reserve(Instant::now());
     sleep(turn).await;
     let path = WatchRequest::refresh_target(&watch.call.head.uri, cursor);
     let bookmark = timeout(Duration::from_secs(5), Box::pin(watch.first_bookmark(&own, &path)))
         .await
-        .unwrap_or(Err(Untold::NotNow));
+        .unwrap_or(Err(LookupError::Transient));
     let result = if bookmark.is_ok_and(|version| version >= floor) { "fresh" } else { "stale" };
     watch.proxy.shared.metrics.watch_refreshes.with_label_values(&[result]).inc();
     match bookmark {
         Ok(version) => {
-            Outcome::Advanced { version, enough: untold != Some(Untold::NotNow) && version >= floor }
+            Outcome::Advanced { version, enough: untold != Some(LookupError::Transient) && version >= floor }
         }
-        Err(Untold::NotNow) => Outcome::Stale,
-        Err(Untold::Never) => Outcome::Fresh,
+        Err(LookupError::Transient) => Outcome::Stale,
+        Err(LookupError::Permanent) => Outcome::Fresh,
     }
 }
 
 /// Warms the other backends where need be. It also says why one of them has not told its floor.
-async fn highest_floor(watch: &Watch, own: &Target) -> (Version, Option<Untold>) {
-    let (mut highest, mut untold, resource) = (Version(0), None, watch.resource());
+async fn highest_floor(watch: &Watch, own: &BackendHandle) -> (ResourceVersion, Option<LookupError>) {
+    let (mut highest, mut untold, resource) = (ResourceVersion(0), None, watch.resource());
     for other in watch.proxy.able_targets(&watch.call) {
         // A built-in cache that has run since before the gateway started is taken to be old enough.
-        if other.backend.id == own.backend.id || (resource.is_built_in() && other.member().joined.is_none()) {
+        if other.backend.id == own.backend.id || (resource.is_built_in() && other.state().joined.is_none()) {
             continue;
         }
-        let cache = other.member().caches.of(&resource);
+        let cache = other.state().caches.of(&resource);
         let floor = match cache.floor() {
             Some(known) => Ok(known),
-            None => watch.current_version(&other, Version(0)).await.map(|listed| cache.assume_floor(listed)),
+            None => watch
+                .current_version(&other, ResourceVersion(0))
+                .await
+                .map(|listed| cache.assume_floor(listed)),
         };
         highest = highest.max(floor.unwrap_or(highest));
         untold = untold.or(floor.err());

@@ -65,7 +65,7 @@ impl Registry {
     pub fn end_all(&self, now: Instant, period: Duration) {
         self.ending.set(true);
         let mut boxes = self.boxes.borrow_mut();
-        let gap = (period / boxes.len().max(1) as u32).min(WIDEST_GAP);
+        let gap = (period / boxes.len().max(1) as u32).min(MAX_GAP);
         for (place, (_, mailbox)) in (1..).zip(boxes.iter_mut()) {
             mailbox.post(|mail| mail.end_at = Some(now + gap * place));
         }
@@ -133,4 +133,4 @@ impl Drop for Registration {
     }
 }
 
-const WIDEST_GAP: Duration = Duration::from_millis(250);
+const MAX_GAP: Duration = Duration::from_millis(250);

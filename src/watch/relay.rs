@@ -127,7 +127,8 @@ impl Relay {
         loop {
             let (proxy, client) = (&self.watch.proxy, &self.watch.call.client);
             let blocked_since = self.leg.stall.as_ref().map(Stall::since);
-            if ready!(proxy.stalls.poll_room(cx, &mut self.outlet.sink, client, &mut self.leg.stall)).is_err()
+            if ready!(proxy.slow_readers.poll_room(cx, &mut self.outlet.sink, client, &mut self.leg.stall))
+                .is_err()
             {
                 return Poll::Ready(Interruption::ClientLeft);
             }

@@ -12,16 +12,16 @@ use tokio::time::{Instant, sleep, timeout};
 use super::cursor::Resume;
 use super::session::Watch;
 use super::stream::{Item, Stream};
-use super::warm::Untold;
+use super::warm::LookupError;
 use crate::balance::BackendId;
 use crate::cluster::Abandon;
 use crate::io::Upload;
 use crate::kube::responses;
 use crate::kube::status::Status;
-use crate::kube::version::{Release, Version};
+use crate::kube::version::{Release, ResourceVersion};
 use crate::kube::watch::Event;
-use crate::routing::Wish;
-use crate::upstream::{Load, Target};
+use crate::routing::PickConstraints;
+use crate::upstream::{BackendHandle, InFlightGuard};
 
 pub struct Search<'a> {
     pub(super) watch: &'a Watch,
@@ -65,8 +65,9 @@ impl Search<'_> {
     pub async fn ask_each(&mut self) -> Result<Stream, NotFound> {
         let cursor = if let Resume::After(version) = self.resume { Some(version) } else { None };
         let (mut asked, mut hope) = (self.excluded.clone(), false);
-        let route =
-            |not: &[_]| self.watch.proxy.route(&self.watch.call, Wish { not, cursor, rebalancing: false });
+        let route = |not: &[_]| {
+            self.watch.proxy.route(&self.watch.call, PickConstraints { not, cursor, rebalancing: false })
+        };
         while let Some(load) = route(&asked) {
             let backend = load.target.backend.id;
             asked.push(backend);
@@ -89,14 +90,14 @@ impl Search<'_> {
         }
     }
 
-    pub async fn ask(&self, load: Load) -> Result<Stream, NotFound> {
+    pub async fn ask(&self, load: InFlightGuard) -> Result<Stream, NotFound> {
         let (watch, target) = (self.watch, load.target.clone());
         // A Table's columns can differ between releases, and the client has been given them already.
-        if !watch.caller_is_current() || (watch.request.table && target.member().release() != self.release) {
+        if !watch.caller_is_current() || (watch.request.table && target.state().release() != self.release) {
             return Err(NotFound::Refused);
         }
         if let (Resume::After(cursor), Some(encoding)) = (self.resume, watch.encoding)
-            && watch.proxy.roster().outages != self.outages
+            && watch.proxy.snapshot().outages != self.outages
             && let Some(current) =
                 self.current_version(&target, cursor).await?.filter(|current| *current < cursor)
         {
@@ -131,16 +132,16 @@ impl Search<'_> {
     /// `None` if the caller has no way to learn it, and the watch has to go on unchecked.
     async fn current_version(
         &self,
-        target: &Rc<Target>,
-        cursor: Version,
-    ) -> Result<Option<Version>, NotFound> {
+        target: &Rc<BackendHandle>,
+        cursor: ResourceVersion,
+    ) -> Result<Option<ResourceVersion>, NotFound> {
         match self.watch.current_version(target, cursor).await {
-            Err(Untold::NotNow) => Err(NotFound::Unavailable),
+            Err(LookupError::Transient) => Err(NotFound::Unavailable),
             told => Ok(told.ok()),
         }
     }
 
-    async fn open(&self, load: Load) -> Result<Stream, NotFound> {
+    async fn open(&self, load: InFlightGuard) -> Result<Stream, NotFound> {
         let (watch, target) = (self.watch, load.target.clone());
         // Those ahead hold their turns only until they have an answer's head. Tens of thousands may wait
         // here, so what comes after is boxed.
@@ -164,7 +165,7 @@ impl Search<'_> {
         }
         if !watch.has_content_type_of(headers)
             || headers.contains_key(header::CONTENT_ENCODING)
-            || responses::is_aggregated(&watch.call.api, headers)
+            || responses::is_aggregated(&watch.call.info, headers)
         {
             return Err(NotFound::Refused);
         }
@@ -179,10 +180,10 @@ impl Search<'_> {
 
 impl Watch {
     /// What an `ERROR` event says. The floor that a 410 names is noted for later choices.
-    pub(super) fn error_in(&self, frame: &[u8], from: &Target) -> Option<Status> {
+    pub(super) fn error_in(&self, frame: &[u8], from: &BackendHandle) -> Option<Status> {
         let status = Event::parse(self.encoding?, frame)?.status()?;
         if let Some(floor) = status.floor() {
-            from.member().caches.of(&self.resource()).set_floor(floor);
+            from.state().caches.of(&self.resource()).set_floor(floor);
         }
         Some(status)
     }

@@ -55,7 +55,7 @@ pub fn start_watch(proxy: Rc<Proxy>, mut call: Call, mut responder: Responder) {
     spawn_local(async move {
         let client = call.client.clone();
         let waited =
-            responder.unless_gone(pin!(timeout(LONGEST_WAIT, client.watch_turns.acquire()).map(Ok))).await;
+            responder.unless_gone(pin!(timeout(MAX_WAIT, client.watch_turns.acquire()).map(Ok))).await;
         let Ok(turn) = waited else { return responder.stop(&proxy, &call, Stop::Abandoned) };
         let starting =
             Starting { _counted: proxy.watches.starting.clone(), _turn: turn.ok().and_then(Result::ok) };
@@ -66,7 +66,7 @@ pub fn start_watch(proxy: Rc<Proxy>, mut call: Call, mut responder: Responder) {
 /// Opens the watch, then leaves it to a task of its own, which is much smaller than this one.
 async fn open(proxy: Rc<Proxy>, mut call: Call, mut responder: Responder, starting: Starting<'_>) {
     if proxy.watches.is_ending() {
-        return responder.refuse(&proxy, &call.api, &Refusal::Draining);
+        return responder.refuse(&proxy, &call.info, &Refusal::Draining);
     }
     let (request, started) = (WatchRequest::parse(&call.head.uri, &call.head.headers), Instant::now());
     let with_bookmarks = request.first_target(&call.head.uri).and_then(|target| call.head.get(&target));
@@ -86,10 +86,10 @@ async fn open(proxy: Rc<Proxy>, mut call: Call, mut responder: Responder, starti
     head.headers.remove(header::CONTENT_LENGTH);
     let encoding = Encoding::of(&head.headers);
     let mut cursor =
-        Cursor::new(request.start, call.api.resource().is_some_and(|resource| resource.is_events()));
+        Cursor::new(request.start, call.info.resource().is_some_and(|resource| resource.is_events()));
     if encoding.is_none() {
         cursor.give_up(Unresumable::Unparsed);
-    } else if responses::is_aggregated(&call.api, &head.headers) {
+    } else if responses::is_aggregated(&call.info, &head.headers) {
         cursor.give_up(Unresumable::Aggregated);
     }
     // A copy, because the original would keep all the response's headers alive.
@@ -116,7 +116,7 @@ async fn open(proxy: Rc<Proxy>, mut call: Call, mut responder: Responder, starti
 
 impl Watch {
     pub fn resource(&self) -> Resource<'_> {
-        self.call.api.resource().unwrap_or_default()
+        self.call.info.resource().unwrap_or_default()
     }
 
     pub fn has_content_type_of(&self, answer: &HeaderMap) -> bool {
@@ -131,7 +131,7 @@ impl Watch {
 
     /// To be asked before every further request in the caller's name.
     pub fn caller_is_current(&self) -> bool {
-        self.call.client.still_is(&self.call.caller, &self.proxy.roster().pki)
+        self.call.client.is_still_valid(&self.call.caller, &self.proxy.snapshot().pki)
     }
 }
 
@@ -139,7 +139,7 @@ impl Watch {
 const CROWD: usize = 1000;
 /// For a client whose earlier watches hang, as on an aggregated server that is down. A watch's timeout counts
 /// from the end of the wait, as it does after a wait for Priority and Fairness.
-const LONGEST_WAIT: Duration = Duration::from_secs(10);
+const MAX_WAIT: Duration = Duration::from_secs(10);
 
 /// What an apiserver draws by default for a watch that has no timeout. No series of moves makes one last longer.
 const DRAWN_TIMEOUT: std::ops::Range<Duration> = Duration::from_mins(30)..Duration::from_mins(60);

@@ -6,21 +6,21 @@ use bytes::{Bytes, BytesMut};
 use tokio::time::Instant;
 
 use super::session::Watch;
-use crate::io::Piece;
+use crate::io::Chunk;
 use crate::kube::version::Release;
 use crate::kube::watch::{Boundary, Framer};
 use crate::limits::Reservation;
-use crate::upstream::{Download, Load};
+use crate::upstream::{InFlightGuard, ResponseBody};
 
 pub struct Stream {
-    pub load: Load,
+    pub load: InFlightGuard,
     /// Whether bookmarks were asked for that the client did not ask for.
     pub hides_bookmarks: bool,
     pub opened: Instant,
     /// The backend's release and the roster's count of outages when it was opened.
     pub release: Option<Release>,
     pub outages: u64,
-    body: Download,
+    body: ResponseBody,
     /// `None` once the stream has turned out not to be one that the gateway can take apart.
     framer: Option<Framer>,
     /// Read from the backend and not looked at yet.
@@ -58,14 +58,14 @@ pub enum Item {
 }
 
 impl Stream {
-    pub(super) fn new(watch: &Watch, body: Download, load: Load, hides_bookmarks: bool) -> Self {
-        let release = load.target.member().release();
+    pub(super) fn new(watch: &Watch, body: ResponseBody, load: InFlightGuard, hides_bookmarks: bool) -> Self {
+        let release = load.target.state().release();
         Self {
             load,
             release,
             hides_bookmarks,
             opened: Instant::now(),
-            outages: watch.proxy.roster().outages,
+            outages: watch.proxy.snapshot().outages,
             body,
             framer: watch.encoding.map(Framer::new),
             unread: Bytes::new(),
@@ -104,10 +104,10 @@ impl Stream {
                 });
             }
             // Reading returns credit to the backend, so an event may be larger than the stream's window.
-            match ready!(self.body.poll_piece(cx)) {
-                Ok(Piece::Data(data)) => self.unread = data,
-                Ok(Piece::Last(data)) => (self.unread, self.ended) = (data, true),
-                Ok(Piece::Trailers(_)) => self.ended = true,
+            match ready!(self.body.poll_chunk(cx)) {
+                Ok(Chunk::Data(data)) => self.unread = data,
+                Ok(Chunk::Last(data)) => (self.unread, self.ended) = (data, true),
+                Ok(Chunk::Trailers(_)) => self.ended = true,
                 Err(_) => return Poll::Ready(Item::Broken),
             }
         }
@@ -135,7 +135,7 @@ impl Stream {
         if last {
             self.reservation.release();
             Some(Item::Event(gathered.freeze()))
-        } else if self.reservation.grow(bytes.len(), LARGEST_EVENT) {
+        } else if self.reservation.grow(bytes.len(), MAX_EVENT) {
             self.partial = Partial::Gathering(gathered);
             None
         } else {
@@ -160,4 +160,4 @@ impl Stream {
 }
 
 /// client-go reads no larger event either.
-const LARGEST_EVENT: usize = 16 << 20;
+const MAX_EVENT: usize = 16 << 20;

@@ -15,68 +15,77 @@ use super::stream::{Item, Stream};
 use crate::cluster::Listing;
 use crate::io::Upload;
 use crate::kube::responses::AUDIT_ID;
-use crate::kube::version::Version;
+use crate::kube::version::ResourceVersion;
 use crate::kube::watch::{Event, EventKind, WatchRequest, list_version};
-use crate::upstream::{Load, Target};
+use crate::upstream::{BackendHandle, InFlightGuard};
 
 /// Why a version could not be learned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Untold {
-    NotNow,
+pub enum LookupError {
+    Transient,
     /// This caller is not allowed, or the backend does not serve the resource.
-    Never,
+    Permanent,
 }
 
 impl Watch {
     /// The backend's version as of now, or an earlier finding if that was `enough`.
     pub(super) async fn current_version(
         &self,
-        target: &Rc<Target>,
-        enough: Version,
-    ) -> Result<Version, Untold> {
-        let (cache, asked) = (target.member().caches.of(&self.resource()), Instant::now());
+        target: &Rc<BackendHandle>,
+        enough: ResourceVersion,
+    ) -> Result<ResourceVersion, LookupError> {
+        let (cache, asked) = (target.state().caches.of(&self.resource()), Instant::now());
         // Whoever holds the lock has a deadline.
         let mut listing = cache.listing.lock().await;
         if let Some(known) = listing.filter(|known| known.version >= enough || known.asked >= asked) {
             return Ok(known.version);
         }
         // Lists that fail are not shared, and are made one after another at the pace of refreshes.
-        let turn = target.refreshes.borrow_mut().book(Instant::now());
+        let turn = target.refreshes.borrow_mut().reserve(Instant::now());
         tokio::time::sleep(turn.min(Duration::from_millis(20))).await;
         let asked = Instant::now();
-        let version = tokio::time::timeout(PATIENCE, Box::pin(self.list(target)))
+        let version = tokio::time::timeout(TIMEOUT, Box::pin(self.list(target)))
             .await
-            .map_err(|_| Untold::NotNow)??;
+            .map_err(|_| LookupError::Transient)??;
         *listing = Some(Listing { version, asked });
         Ok(version)
     }
 
     /// Opens a watch for the gateway's own use, and gives the version of its first event if that is a
     /// bookmark. No event lies between where that watch started and there.
-    pub(super) async fn first_bookmark(&self, target: &Rc<Target>, path: &str) -> Result<Version, Untold> {
+    pub(super) async fn first_bookmark(
+        &self,
+        target: &Rc<BackendHandle>,
+        path: &str,
+    ) -> Result<ResourceVersion, LookupError> {
         let mut request =
-            self.call.head.get(path).filter(|_| self.caller_is_current()).ok_or(Untold::Never)?;
+            self.call.head.get(path).filter(|_| self.caller_is_current()).ok_or(LookupError::Permanent)?;
         request.headers_mut().remove(AUDIT_ID);
         let answer = self
             .proxy
             .attempt(target, &self.call, request, &mut Upload::none())
             .await
-            .map_err(|_| Untold::NotNow)?;
+            .map_err(|_| LookupError::Transient)?;
         if answer.head.status != StatusCode::OK || !self.has_content_type_of(&answer.head.headers) {
             return Err(answer.head.status.into());
         }
-        let mut stream = Stream::new(self, answer.body, Load::weightless(target.clone()), false);
-        let Item::Event(frame) = poll_fn(|cx| stream.poll_item(cx)).await else { return Err(Untold::NotNow) };
-        let event = self.encoding.and_then(|encoding| Event::parse(encoding, &frame)).ok_or(Untold::Never)?;
+        let mut stream = Stream::new(self, answer.body, InFlightGuard::uncounted(target.clone()), false);
+        let Item::Event(frame) = poll_fn(|cx| stream.poll_item(cx)).await else {
+            return Err(LookupError::Transient);
+        };
+        let event = self
+            .encoding
+            .and_then(|encoding| Event::parse(encoding, &frame))
+            .ok_or(LookupError::Permanent)?;
         match event.kind {
             EventKind::Bookmark => self.learn_type(&event),
-            EventKind::Error => return Err(Untold::Never),
-            _ => return Err(Untold::NotNow),
+            EventKind::Error => return Err(LookupError::Permanent),
+            _ => return Err(LookupError::Transient),
         }
-        event.version().ok_or(Untold::Never)
+        event.version().ok_or(LookupError::Permanent)
     }
 
-    async fn list(&self, target: &Rc<Target>) -> Result<Version, Untold> {
+    async fn list(&self, target: &Rc<BackendHandle>) -> Result<ResourceVersion, LookupError> {
         const METADATA: &str =
             "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
         let (uri, resource) = (&self.call.head.uri, self.resource());
@@ -85,11 +94,11 @@ impl Watch {
             let request = self
                 .call
                 .head
-                .errand(&path, METADATA)
+                .internal_get(&path, METADATA)
                 .filter(|_| self.caller_is_current())
-                .ok_or(Untold::Never)?;
-            match self.proxy.errand(target, &self.call, request).await.ok_or(Untold::NotNow)? {
-                (StatusCode::OK, list) => return list_version(&list).ok_or(Untold::Never),
+                .ok_or(LookupError::Permanent)?;
+            match self.proxy.fetch(target, &self.call, request).await.ok_or(LookupError::Transient)? {
+                (StatusCode::OK, list) => return list_version(&list).ok_or(LookupError::Permanent),
                 (StatusCode::FORBIDDEN, _) => {
                     let path = WatchRequest::empty_watch_list_target(uri, &resource);
                     return self.first_bookmark(target, &path).await;
@@ -102,11 +111,11 @@ impl Watch {
     }
 }
 
-impl From<StatusCode> for Untold {
+impl From<StatusCode> for LookupError {
     /// A definition reaches each server a moment apart, so a 404 may pass.
     fn from(status: StatusCode) -> Self {
-        if matches!(status.as_u16(), 404 | 429 | 500..) { Self::NotNow } else { Self::Never }
+        if matches!(status.as_u16(), 404 | 429 | 500..) { Self::Transient } else { Self::Permanent }
     }
 }
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);

@@ -4,8 +4,8 @@
 use evenkeel::auth::Subject;
 use evenkeel::config::Sources;
 use evenkeel::kube::query::Query;
-use evenkeel::kube::request_info::{ApiCall, Kind};
-use evenkeel::kube::version::Version;
+use evenkeel::kube::request_info::{RequestInfo, RequestKind};
+use evenkeel::kube::version::ResourceVersion;
 use evenkeel::kube::watch::{Boundary, Encoding, Event, Framer, Start, WatchRequest};
 use http::{HeaderMap, Method, Uri};
 use x509_parser::prelude::{FromDer, X509Name};
@@ -30,7 +30,7 @@ pub fn watch_framing(input: &[u8]) {
             let Ok(value) = serde_json::from_slice::<serde_json::Value>(frame) else { continue };
             let expected = value["object"]["metadata"]["resourceVersion"]
                 .as_str()
-                .and_then(|text| Version::parse(text.as_bytes()));
+                .and_then(|text| ResourceVersion::parse(text.as_bytes()));
             if let Some(event) = Event::parse(Encoding::Json, value.to_string().as_bytes()) {
                 assert_eq!(event.version(), expected);
             }
@@ -41,9 +41,9 @@ pub fn watch_framing(input: &[u8]) {
 fn split(encoding: Encoding, stream: &[u8], step: usize) -> Vec<&[u8]> {
     let (mut framer, mut frames, mut start, mut at) = (Framer::new(encoding), Vec::new(), 0, 0);
     while at < stream.len() {
-        let piece = &stream[at..stream.len().min((at / step + 1) * step)];
-        match framer.advance(piece) {
-            Boundary::Partial => at += piece.len(),
+        let chunk = &stream[at..stream.len().min((at / step + 1) * step)];
+        match framer.advance(chunk) {
+            Boundary::Partial => at += chunk.len(),
             Boundary::Filler(length) => (start, at) = (at + length, at + length),
             Boundary::Event(length) => {
                 let frame = &stream[start..at + length];
@@ -61,24 +61,27 @@ fn split(encoding: Encoding, stream: &[u8], step: usize) -> Vec<&[u8]> {
 pub fn request_class(input: &[u8]) {
     let Ok(uri) = http::uri::PathAndQuery::try_from(input).map(Uri::from) else { return };
     let (headers, classify) =
-        (HeaderMap::new(), |uri: &Uri| ApiCall::classify(&Method::GET, uri, &HeaderMap::new()));
-    assert!(!ApiCall::classify(&Method::POST, &uri, &headers).is_read());
+        (HeaderMap::new(), |uri: &Uri| RequestInfo::classify(&Method::GET, uri, &HeaderMap::new()));
+    assert!(!RequestInfo::classify(&Method::POST, &uri, &headers).is_read());
     let call = classify(&uri);
-    if call.kind != Kind::Watch {
+    if call.kind != RequestKind::Watch {
         return;
     }
     let target = WatchRequest::parse(&uri, &headers).resume_target(
         &uri,
-        Version(7),
+        ResourceVersion(7),
         std::time::Duration::from_secs(9),
     );
     let Ok(resumed) = target.parse::<Uri>() else { return };
     let request = WatchRequest::parse(&resumed, &headers);
     assert_eq!(
         (request.start, request.timeout().map(|timeout| timeout.as_secs())),
-        (Start::After(Version(7)), request.timeout().map(|_| 10))
+        (Start::After(ResourceVersion(7)), request.timeout().map(|_| 10))
     );
-    assert_eq!((classify(&resumed).kind, classify(&resumed).resource()), (Kind::Watch, call.resource()));
+    assert_eq!(
+        (classify(&resumed).kind, classify(&resumed).resource()),
+        (RequestKind::Watch, call.resource())
+    );
     assert_eq!(Query::of(&resumed).first("labelSelector"), Query::of(&uri).first("labelSelector"));
 
     let resource = call.resource().unwrap();
@@ -86,7 +89,7 @@ pub fn request_class(input: &[u8]) {
     if let (Ok(list), true) =
         (WatchRequest::list_target(&uri, &resource).parse::<Uri>(), is_plausible(resource.plural))
     {
-        assert_ne!(classify(&list).kind, Kind::Watch);
+        assert_ne!(classify(&list).kind, RequestKind::Watch);
     }
 }
 

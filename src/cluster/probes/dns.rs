@@ -6,17 +6,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::cluster::backend::Backend;
-use crate::cluster::publisher::Board;
+use crate::cluster::publisher::SnapshotPublisher;
 
 /// It makes one lookup at a time and sets no deadline, because a lookup holds a thread until it ends.
-pub async fn keep_resolving(board: Rc<Board>, backend: Arc<Backend>) {
+pub async fn keep_resolving(publisher: Rc<SnapshotPublisher>, backend: Arc<Backend>) {
     let endpoint = &backend.config.endpoint;
     if endpoint.host.parse::<IpAddr>().is_ok() {
         return;
     }
     let mut has_warned = false;
     loop {
-        let is_ready = board.amend(&backend, |member| member.is_ready()) == Some(true);
+        let is_ready = publisher.update_backend(&backend, |state| state.is_ready()) == Some(true);
         tokio::time::sleep(if is_ready { INTERVAL } else { INTERVAL_WHILE_OUT }).await;
         match backend.addresses.resolve(endpoint).await {
             Ok(()) => has_warned = false,

@@ -6,61 +6,62 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use crate::auth::{Failed, Pass, vet};
+use crate::auth::{CheckError, FrontProxyTrust, check_front_proxy};
 use crate::cluster::backend::Backend;
-use crate::cluster::backend_state::{Member, NoPass};
+use crate::cluster::backend_state::{BackendState, NoTrust};
 use crate::cluster::condition::Condition;
-use crate::cluster::publisher::Board;
+use crate::cluster::publisher::SnapshotPublisher;
 
-pub async fn keep_vetting(board: Rc<Board>, backend: Arc<Backend>) {
-    let mut complaint = None;
-    while let Some(member) = board.member(&backend) {
-        if member.condition.may_hide_a_restart() && !member.usable {
+pub async fn keep_checking_front_proxy(publisher: Rc<SnapshotPublisher>, backend: Arc<Backend>) {
+    let mut error = None;
+    while let Some(state) = publisher.state_of(&backend) {
+        if state.condition.may_hide_a_restart() && !state.usable {
             // A change of condition rings this.
-            let _ = tokio::time::timeout(Duration::from_secs(1), backend.vet_now.notified()).await;
+            let _ =
+                tokio::time::timeout(Duration::from_secs(1), backend.check_front_proxy_now.notified()).await;
             continue;
         }
-        let settled = renew(&board, &member, &mut complaint).await;
-        let is_new = member.condition == Condition::Unknown || member.since.elapsed() < YOUNG;
+        let settled = renew(&publisher, &state, &mut error).await;
+        let is_new = state.condition == Condition::Unknown || state.since.elapsed() < YOUNG;
         let pause = match (settled, is_new) {
             (true, _) => Duration::from_secs(10),
             (false, true) => Duration::from_millis(250),
             (false, false) => Duration::from_secs(1),
         };
-        sleep(SHORTEST_GAP).await;
+        sleep(MIN_GAP).await;
         tokio::select! {
             () = sleep(pause) => {}
-            () = backend.vet_now.notified() => {}
+            () = backend.check_front_proxy_now.notified() => {}
         }
     }
 }
 
 /// Returns whether there is nothing left to wait for.
-async fn renew(board: &Board, member: &Member, last_complaint: &mut Option<String>) -> bool {
-    let (backend, (config, pki)) = (&member.backend, board.settings());
-    let mut outcome = vet(backend, &config, &pki, member.pass.as_deref().ok()).await;
-    let complaint = outcome.as_ref().err().map(|failed| failed.reason().to_owned());
-    if let (Err(Failed::Rejected(_)), Ok(earlier)) = (&outcome, &member.pass)
+async fn renew(publisher: &SnapshotPublisher, state: &BackendState, last_error: &mut Option<String>) -> bool {
+    let (backend, (config, pki)) = (&state.backend, publisher.settings());
+    let mut outcome = check_front_proxy(backend, &config, &pki, state.trust.as_deref().ok()).await;
+    let error = outcome.as_ref().err().map(|failed| failed.reason().to_owned());
+    if let (Err(CheckError::Rejected(_)), Ok(earlier)) = (&outcome, &state.trust)
         && earlier.pki.backend_fingerprint != pki.backend_fingerprint
     {
         // A bad rotation need not be an outage while the certificate before it still works.
-        outcome = vet(backend, &config, &earlier.pki, Some(earlier)).await;
+        outcome = check_front_proxy(backend, &config, &earlier.pki, Some(earlier)).await;
     }
-    let settled = outcome.as_ref().is_ok_and(|pass| pass.is_complete);
-    let open = board.amend(backend, |current| {
+    let settled = outcome.as_ref().is_ok_and(|trust| trust.is_complete);
+    let open = publisher.update_backend(backend, |current| {
         // The answer may have come from a process that has since been replaced.
-        if current.restarts == member.restarts {
-            record(&mut current.pass, outcome);
+        if current.restarts == state.restarts {
+            record(&mut current.trust, outcome);
         }
-        current.pass.is_ok()
+        current.trust.is_ok()
     });
-    board.publish();
-    backend.vetted.send_replace(open == Some(true));
+    publisher.publish();
+    backend.front_proxy_checked.send_replace(open == Some(true));
 
     // A backend that has gone out in the meantime has been reported already.
-    if complaint != *last_complaint && board.member(backend).is_some_and(|member| member.usable) {
+    if error != *last_error && publisher.state_of(backend).is_some_and(|state| state.usable) {
         let backend = &*backend.name;
-        match (complaint.as_deref(), open) {
+        match (error.as_deref(), open) {
             (None, _) => tracing::info!(backend, "backend accepts the front-proxy certificate"),
             (Some(reason), Some(true)) => {
                 tracing::warn!(backend, reason, "front-proxy check failed; the last good one stands")
@@ -69,25 +70,27 @@ async fn renew(board: &Board, member: &Member, last_complaint: &mut Option<Strin
                 tracing::error!(backend, reason, "backend cannot serve users with certificates")
             }
         }
-        *last_complaint = complaint;
+        *last_error = error;
     }
     settled
 }
 
-fn record(pass: &mut Result<Arc<Pass>, NoPass>, outcome: Result<Pass, Failed>) {
-    let unchanged = |a: &Pass, b: &Pass| {
-        (&a.dialect, a.release, &a.pki.backend_fingerprint)
-            == (&b.dialect, b.release, &b.pki.backend_fingerprint)
+fn record(trust: &mut Result<Arc<FrontProxyTrust>, NoTrust>, outcome: Result<FrontProxyTrust, CheckError>) {
+    let unchanged = |a: &FrontProxyTrust, b: &FrontProxyTrust| {
+        (&a.identity_headers, a.release, &a.pki.backend_fingerprint)
+            == (&b.identity_headers, b.release, &b.pki.backend_fingerprint)
     };
-    *pass = match (outcome, &*pass) {
+    *trust = match (outcome, &*trust) {
         (Ok(new), Ok(old)) if unchanged(&new, old) => return,
-        (Err(Failed::Unanswered(_)), _) | (Err(Failed::Inconclusive(_)), Ok(_)) => return,
+        (Err(CheckError::Unanswered(_)), _) | (Err(CheckError::Inconclusive(_)), Ok(_)) => return,
         (Ok(new), _) => Ok(Arc::new(new)),
-        (Err(Failed::Rejected(why) | Failed::Inconclusive(why)), _) => Err(NoPass::Refused(why.into())),
+        (Err(CheckError::Rejected(why) | CheckError::Inconclusive(why)), _) => {
+            Err(NoTrust::Refused(why.into()))
+        }
     };
 }
 
 /// For this long after a change of condition, a check that is not settled is repeated sooner.
 const YOUNG: Duration = Duration::from_secs(10);
 /// Bounds the checks that a stream of 401s from a pod can cause.
-const SHORTEST_GAP: Duration = Duration::from_millis(100);
+const MIN_GAP: Duration = Duration::from_millis(100);

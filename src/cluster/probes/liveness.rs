@@ -15,54 +15,56 @@ use crate::cluster::backend::Backend;
 use crate::cluster::condition::Condition;
 use crate::cluster::dial::open_tls;
 use crate::cluster::heartbeat::CONVINCING_PONGS;
-use crate::cluster::publisher::Board;
+use crate::cluster::publisher::SnapshotPublisher;
 use crate::config::Config;
-use crate::telemetry::Gauged;
+use crate::telemetry::GaugeGuard;
 
-pub async fn keep_checking_liveness(board: Rc<Board>, backend: Arc<Backend>) {
-    tokio::join!(keep_pinging(&board, &backend), keep_listening(&board, &backend));
+pub async fn keep_checking_liveness(publisher: Rc<SnapshotPublisher>, backend: Arc<Backend>) {
+    tokio::join!(keep_pinging(&publisher, &backend), keep_listening(&publisher, &backend));
 }
 
 /// It counts steps and not time, so that a stall of the gateway's own is not held against the backend.
-async fn keep_listening(board: &Board, backend: &Backend) {
+async fn keep_listening(publisher: &SnapshotPublisher, backend: &Backend) {
     let (mut last_heard, mut quiet_steps) = (Instant::now(), 0u32);
     loop {
-        sleep(ping_interval(&board.settings().0)).await;
+        sleep(ping_interval(&publisher.settings().0)).await;
         if backend.heartbeat.take_received() {
             (last_heard, quiet_steps) = (Instant::now(), 0);
         } else {
             quiet_steps = quiet_steps.saturating_add(1);
         }
-        let config = board.settings().0;
+        let config = publisher.settings().0;
         // The first quiet step only shows that a ping is on its way.
         let is_silent = ping_interval(&config) * quiet_steps.saturating_sub(1) >= config.health.timeout;
-        board.amend(backend, |member| member.evidence.silent_since = is_silent.then_some(last_heard));
-        board.publish();
+        publisher
+            .update_backend(backend, |state| state.evidence.silent_since = is_silent.then_some(last_heard));
+        publisher.publish();
     }
 }
 
-async fn keep_pinging(board: &Board, backend: &Backend) {
+async fn keep_pinging(publisher: &SnapshotPublisher, backend: &Backend) {
     // When each of the last few answered pings was sent, oldest first.
     let mut answered = VecDeque::new();
     loop {
         // The readiness probe finds out when such a backend is back.
-        let is_down = board.amend(backend, |member| matches!(member.condition, Condition::Down(_)));
+        let is_down =
+            publisher.update_backend(backend, |state| matches!(state.condition, Condition::Down(_)));
         if is_down == Some(false) {
-            ping_until_failure(board, backend, &mut answered).await;
+            ping_until_failure(publisher, backend, &mut answered).await;
         }
-        sleep(ping_interval(&board.settings().0)).await;
+        sleep(ping_interval(&publisher.settings().0)).await;
     }
 }
 
 async fn ping_until_failure(
-    board: &Board,
+    publisher: &SnapshotPublisher,
     backend: &Backend,
     answered: &mut VecDeque<Instant>,
 ) -> Option<()> {
-    let (config, pki) = board.settings();
+    let (config, pki) = publisher.settings();
     let stream =
         within(MAX_WAIT, open_tls(backend, pki.plain.http2.clone(), config.timeouts.dial)).await?.ok()?;
-    let _counted = Gauged::new(&backend.metrics.connections);
+    let _counted = GaugeGuard::new(&backend.metrics.connections);
     let (_sender, mut connection) = h2::client::handshake(stream).await.ok()?;
     let mut pings = connection.ping_pong()?;
     let ping = async {
@@ -76,9 +78,9 @@ async fn ping_until_failure(
             answered.push_back(sent);
             if answered.len() as u64 >= CONVINCING_PONGS {
                 let oldest = answered.pop_front();
-                board.amend(backend, |member| member.evidence.answering_since = oldest);
+                publisher.update_backend(backend, |state| state.evidence.answering_since = oldest);
             }
-            let config = board.settings().0;
+            let config = publisher.settings().0;
             limit = config.health.timeout;
             sleep(ping_interval(&config)).await;
         }

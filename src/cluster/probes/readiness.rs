@@ -9,33 +9,33 @@ use bytes::Bytes;
 use http::{HeaderName, Method, Response, StatusCode, Uri};
 use tokio::time::{Instant, sleep};
 
-use crate::auth::{Dialect, StripList, User};
+use crate::auth::{IdentityHeaders, StripList, User};
 use crate::clock::within;
 use crate::cluster::backend::Backend;
 use crate::cluster::condition::Condition;
-use crate::cluster::control_connection::Line;
+use crate::cluster::control_connection::ControlConnection;
 use crate::cluster::dial::DialError;
-use crate::cluster::publisher::Board;
+use crate::cluster::publisher::SnapshotPublisher;
 use crate::config::Config;
 use crate::kube::responses;
 use crate::tls::Pki;
 
-pub async fn keep_probing(board: Rc<Board>, backend: Arc<Backend>) {
-    let mut prober = Prober { backend: &backend, line: None, anonymous: false };
+pub async fn keep_probing(publisher: Rc<SnapshotPublisher>, backend: Arc<Backend>) {
+    let mut prober = Prober { backend: &backend, connection: None, anonymous: false };
     let mut findings =
-        Findings { board: &board, backend: &backend, condition: Condition::Unknown, passes: 0 };
+        Findings { publisher: &publisher, backend: &backend, condition: Condition::Unknown, passes: 0 };
     loop {
-        let (config, pki) = board.settings();
+        let (config, pki) = publisher.settings();
         probe(&mut prober, &mut findings, &config, &pki).await;
 
         let interval = config.health.interval;
         let interval =
             if findings.condition == Condition::Ready { interval } else { interval.min(WHILE_OUT) };
         let into_interval =
-            Duration::from_nanos((board.epoch.elapsed().as_nanos() % interval.as_nanos()) as u64);
+            Duration::from_nanos((publisher.epoch.elapsed().as_nanos() % interval.as_nanos()) as u64);
         tokio::select! {
             () = sleep(interval - into_interval) => {}
-            () = async { sleep(SHORTEST_GAP).await; prober.alarm().await } => {}
+            () = async { sleep(MIN_GAP).await; prober.alarm().await } => {}
         }
     }
 }
@@ -72,7 +72,7 @@ enum Timing {
 
 /// Turns the answers to one backend's probes into its condition on the board.
 struct Findings<'a> {
-    board: &'a Board,
+    publisher: &'a SnapshotPublisher,
     backend: &'a Backend,
     condition: Condition,
     /// The probes in a row that have passed in time.
@@ -86,7 +86,7 @@ impl Findings<'_> {
             Err(DialError::Local(_)) => return,
             Err(error) => {
                 let answering_since =
-                    self.board.amend(self.backend, |member| member.evidence.answering_since);
+                    self.publisher.update_backend(self.backend, |state| state.evidence.answering_since);
                 return self
                     .enter(Condition::from_dial_error(error, answering_since.flatten() > Some(sent)))
                     .await;
@@ -95,13 +95,13 @@ impl Findings<'_> {
         let found = Condition::from_readyz(answer.status(), answer.body());
         let marks_flow_control = responses::passed_flow_control(answer.headers());
         self.backend.heartbeat.note_received();
-        self.board.amend(self.backend, |member| {
-            member.evidence.silent_since = None;
+        self.publisher.update_backend(self.backend, |state| {
+            state.evidence.silent_since = None;
             if found == Condition::Ready {
-                member.evidence.passed_at = Some(sent);
+                state.evidence.passed_at = Some(sent);
             }
             if found == Condition::Ready || marks_flow_control {
-                member.marks_flow_control = marks_flow_control;
+                state.marks_flow_control = marks_flow_control;
             }
         });
         self.enter(if found == Condition::Ready && timing == Timing::Late { Condition::Slow } else { found })
@@ -123,21 +123,21 @@ impl Findings<'_> {
             {
                 // It is left out only once another backend has passed a later probe. A healthy one does so
                 // within this wait, and the workers then see one change and not two.
-                self.board.probe_others(self.backend);
-                sleep(3 * SHORTEST_GAP).await;
+                self.publisher.probe_others(self.backend);
+                sleep(3 * MIN_GAP).await;
             }
-            self.board.amend(self.backend, |member| member.enter(found.clone(), found_at));
-            self.backend.vet_now.notify_one();
+            self.publisher.update_backend(self.backend, |state| state.enter(found.clone(), found_at));
+            self.backend.check_front_proxy_now.notify_one();
             self.condition = found;
         }
-        self.board.publish();
+        self.publisher.publish();
     }
 }
 
 struct Prober<'a> {
     backend: &'a Backend,
     /// With the keys that it was opened with.
-    line: Option<(Line, Arc<Pki>)>,
+    connection: Option<(ControlConnection, Arc<Pki>)>,
     /// A probe names the gateway's user, which works where anonymous calls are off. If the backend
     /// rejects the front-proxy certificate, token users can still be served, so it tries without.
     anonymous: bool,
@@ -149,7 +149,7 @@ impl Prober<'_> {
         if !matches!(answer.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
             return Ok(answer);
         }
-        (self.line, self.anonymous) = (None, !self.anonymous);
+        (self.connection, self.anonymous) = (None, !self.anonymous);
         self.ask_once(config, pki).await
     }
 
@@ -157,33 +157,43 @@ impl Prober<'_> {
     async fn ask_once(&mut self, config: &Config, pki: &Arc<Pki>) -> Result<Response<Bytes>, DialError> {
         let request = || {
             // Without the etcd check, a lost etcd fails `etcd-readiness` in 2 s; with it, in 4.
-            let mut request =
-                Line::request(self.backend, Method::GET, Uri::from_static("/readyz?exclude=etcd"));
+            let mut request = ControlConnection::request(
+                self.backend,
+                Method::GET,
+                Uri::from_static("/readyz?exclude=etcd"),
+            );
             request.headers_mut().insert(PROBE_HEADER, 1.into());
-            let dialect = Dialect::new(&config.identity, None, StripList::default());
-            if self.anonymous { request } else { dialect.assert(&User::gateway(), request).into_request() }
+            let identity_headers = IdentityHeaders::new(&config.identity, None, StripList::default());
+            if self.anonymous {
+                request
+            } else {
+                identity_headers.assert(&User::gateway(), request).into_request()
+            }
         };
-        if let Some((mut line, keys)) = self.line.take()
+        if let Some((mut connection, keys)) = self.connection.take()
             && keys.backend_fingerprint == pki.backend_fingerprint
-            && let Ok(answer) = line.call(request(), "").await
+            && let Ok(answer) = connection.call(request(), "").await
         {
-            self.line = Some((line, keys));
+            self.connection = Some((connection, keys));
             return Ok(answer);
         }
         let tls = if self.anonymous { &pki.plain } else { &pki.front_proxy };
-        let mut line = Line::open(self.backend, tls.http1.clone(), config.timeouts.dial).await?;
-        let answer = line.call(request(), "").await?;
-        self.line = Some((line, pki.clone()));
+        let mut connection =
+            ControlConnection::open(self.backend, tls.http1.clone(), config.timeouts.dial).await?;
+        let answer = connection.call(request(), "").await?;
+        self.connection = Some((connection, pki.clone()));
         // Another process may be at the end of a new connection.
-        self.backend.vet_now.notify_one();
+        self.backend.check_front_proxy_now.notify_one();
         Ok(answer)
     }
 
     /// With default flags a stopping apiserver never fails a probe: it just closes its connections.
     async fn alarm(&mut self) {
-        let Some((line, _)) = &mut self.line else { return self.backend.probe_now.notified().await };
+        let Some((connection, _)) = &mut self.connection else {
+            return self.backend.probe_now.notified().await;
+        };
         tokio::select! {
-            () = line.closed() => self.line = None,
+            () = connection.closed() => self.connection = None,
             () = self.backend.probe_now.notified() => {}
         }
     }
@@ -195,6 +205,6 @@ pub const PROBE_HEADER: HeaderName = HeaderName::from_static("evenkeel-probe");
 /// Probes come faster while a backend is out, so that it is back soon after it is ready.
 const WHILE_OUT: Duration = Duration::from_millis(250);
 /// Bounds the probes that a stream of GOAWAYs or errors can cause.
-const SHORTEST_GAP: Duration = Duration::from_millis(50);
+const MIN_GAP: Duration = Duration::from_millis(50);
 /// A KMS plugin takes 3 s to fail its check, and each etcd 2 s.
 const MAX_WAIT: Duration = Duration::from_secs(15);

@@ -9,7 +9,7 @@ pub struct Buffer {
     filled: Range<usize>,
 }
 
-struct Lender {
+struct BufferPool {
     /// A buffer is nearly always emptied in the poll that filled it, so all of a thread's connections take
     /// turns with a few, which stay in the processor's cache.
     spares: RefCell<Vec<Box<[u8]>>>,
@@ -17,7 +17,7 @@ struct Lender {
 }
 
 thread_local! {
-    static LENDER: Lender = const { Lender { spares: RefCell::new(Vec::new()), lent: Cell::new(0) } };
+    static BUFFER_POOL: BufferPool = const { BufferPool { spares: RefCell::new(Vec::new()), lent: Cell::new(0) } };
 }
 
 impl Buffer {
@@ -38,7 +38,7 @@ impl Buffer {
 
     /// `write` gets the free room, which may hold another connection's old bytes, and says how much it filled.
     pub fn fill(&mut self, write: impl FnOnce(&mut [u8]) -> usize) -> usize {
-        let memory = self.memory.get_or_insert_with(|| LENDER.with(Lender::lend));
+        let memory = self.memory.get_or_insert_with(|| BUFFER_POOL.with(BufferPool::lend));
         let length = write(&mut memory[self.filled.end..]);
         self.filled.end += length;
         self.consume(0);
@@ -56,7 +56,7 @@ impl Buffer {
         self.filled = 0..0;
         if let Some(memory) = self.memory.take().filter(|memory| memory.len() == Self::SIZE) {
             // It fails only while the thread is ending.
-            let _ = LENDER.try_with(|lender| lender.take_back(memory));
+            let _ = BUFFER_POOL.try_with(|buffer_pool| buffer_pool.take_back(memory));
         }
     }
 }
@@ -67,9 +67,9 @@ impl Drop for Buffer {
     }
 }
 
-impl Lender {
+impl BufferPool {
     fn lend(&self) -> Box<[u8]> {
-        if self.lent.get() >= MOST_LENT {
+        if self.lent.get() >= MAX_LENT {
             return vec![0; SMALL].into();
         }
         self.lent.update(|lent| lent + 1);
@@ -79,7 +79,7 @@ impl Lender {
     fn take_back(&self, memory: Box<[u8]>) {
         self.lent.update(|lent| lent.saturating_sub(1));
         let mut spares = self.spares.borrow_mut();
-        if spares.len() < MOST_SPARES {
+        if spares.len() < MAX_SPARES {
             spares.push(memory);
         }
     }
@@ -87,9 +87,9 @@ impl Lender {
 
 /// A peer that does not read keeps its buffers. Such peers can hold 16 MiB of a thread's, and beyond that
 /// everyone makes do with small ones.
-const MOST_LENT: usize = 256;
+const MAX_LENT: usize = 256;
 const SMALL: usize = 4096;
-const MOST_SPARES: usize = 16;
+const MAX_SPARES: usize = 16;
 
 #[cfg(test)]
 mod tests {
@@ -101,9 +101,9 @@ mod tests {
             let mut buffer = Buffer::default();
             (buffer.fill(|room| room.len()), buffer)
         };
-        let held: Vec<_> = (0..MOST_LENT).map(|_| filled()).collect();
-        assert_eq!((held[MOST_LENT - 1].0, filled().0), (Buffer::SIZE, SMALL));
-        drop(held);
+        let buffered: Vec<_> = (0..MAX_LENT).map(|_| filled()).collect();
+        assert_eq!((buffered[MAX_LENT - 1].0, filled().0), (Buffer::SIZE, SMALL));
+        drop(buffered);
         assert_eq!(filled().0, Buffer::SIZE);
     }
 }

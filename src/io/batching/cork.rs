@@ -11,37 +11,37 @@ use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Instant;
 
 use super::buffer::Buffer;
-use super::read_limiter::Helpings;
+use super::read_limiter::ReadLimiter;
 
 /// What h2 is given. Its flushes do nothing, and it reads in helpings.
-pub struct Corked<T>(Rc<RefCell<Bottle<T>>>);
+pub struct Corked<T>(Rc<RefCell<CorkState<T>>>);
 
 /// The connection has to be polled through this, or what it writes is not sent.
-pub struct Cork<T>(Rc<RefCell<Bottle<T>>>);
+pub struct Cork<T>(Rc<RefCell<CorkState<T>>>);
 
-struct Bottle<T> {
+struct CorkState<T> {
     io: T,
     unsent: Buffer,
     unflushed: bool,
     /// Whether bytes have been read since `take_received` was last called.
     received: bool,
-    helpings: Helpings,
+    read_limiter: ReadLimiter,
     /// Why writing has failed. h2 is told only when there is nothing more to read, because the peer's last
     /// answers and its GOAWAY say which requests have run.
     failure: Option<ErrorKind>,
 }
 
 impl<T: AsyncWrite + Unpin> Cork<T> {
-    pub fn new(io: T, helpings: Helpings) -> (Self, Corked<T>) {
-        let bottle = Rc::new(RefCell::new(Bottle {
+    pub fn new(io: T, read_limiter: ReadLimiter) -> (Self, Corked<T>) {
+        let state = Rc::new(RefCell::new(CorkState {
             io,
             unsent: Buffer::default(),
             unflushed: false,
             received: false,
-            helpings,
+            read_limiter,
             failure: None,
         }));
-        (Self(bottle.clone()), Corked(bottle))
+        (Self(state.clone()), Corked(state))
     }
 
     /// Whoever gets `Ready` has to come back, as one who accepts requests does, or be done with the connection.
@@ -60,7 +60,7 @@ impl<T: AsyncWrite + Unpin> Cork<T> {
 
     /// Whether the last poll left something unread.
     pub fn is_behind(&self) -> bool {
-        self.0.borrow().helpings.is_paused()
+        self.0.borrow().read_limiter.is_paused()
     }
 
     /// Whether bytes have been read since the last call.
@@ -73,7 +73,7 @@ impl<T: AsyncWrite + Unpin> Cork<T> {
     }
 }
 
-impl<T: AsyncWrite + Unpin> Bottle<T> {
+impl<T: AsyncWrite + Unpin> CorkState<T> {
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         if self.failure.is_none()
             && let Err(error) = ready!(self.poll_write_all(cx))
@@ -107,23 +107,23 @@ impl<T: AsyncWrite + Unpin> Bottle<T> {
 
 impl<T: AsyncBufRead + AsyncWrite + Unpin> AsyncRead for Corked<T> {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let bottle = &mut *self.0.borrow_mut();
-        let Poll::Ready(available) = Pin::new(&mut bottle.io).poll_fill_buf(cx)? else {
-            bottle.helpings.catch_up();
-            bottle.check()?;
+        let state = &mut *self.0.borrow_mut();
+        let Poll::Ready(available) = Pin::new(&mut state.io).poll_fill_buf(cx)? else {
+            state.read_limiter.catch_up();
+            state.check()?;
             return Poll::Pending;
         };
-        if bottle.helpings.is_over() {
-            bottle.helpings.pause(Instant::now());
+        if state.read_limiter.is_over() {
+            state.read_limiter.pause(Instant::now());
             cx.waker().wake_by_ref();
             return Poll::Pending;
-        } else if bottle.helpings.is_paused() {
-            bottle.helpings.resume(Instant::now());
+        } else if state.read_limiter.is_paused() {
+            state.read_limiter.resume(Instant::now());
         }
-        let taken = bottle.helpings.take(&available[..available.len().min(into.remaining())]);
+        let taken = state.read_limiter.take(&available[..available.len().min(into.remaining())]);
         into.put_slice(&available[..taken]);
-        bottle.received |= taken > 0;
-        Pin::new(&mut bottle.io).consume(taken);
+        state.received |= taken > 0;
+        Pin::new(&mut state.io).consume(taken);
         Poll::Ready(Ok(()))
     }
 }
@@ -138,12 +138,12 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Corked<T> {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let mut bottle = self.0.borrow_mut();
+        let mut state = self.0.borrow_mut();
         // While the socket is full, h2 keeps its frames, and can still drop those of a stream that is reset.
-        if bottle.unsent.is_full() || bottle.unflushed {
-            ready!(bottle.poll_send(cx));
+        if state.unsent.is_full() || state.unflushed {
+            ready!(state.poll_send(cx));
         }
-        Poll::Ready(Ok(bottle.unsent.fill(|mut room| room.write_vectored(slices).unwrap_or(0))))
+        Poll::Ready(Ok(state.unsent.fill(|mut room| room.write_vectored(slices).unwrap_or(0))))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -155,10 +155,10 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Corked<T> {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let mut bottle = self.0.borrow_mut();
-        ready!(bottle.poll_send(cx));
-        bottle.check()?;
-        Pin::new(&mut bottle.io).poll_shutdown(cx)
+        let mut state = self.0.borrow_mut();
+        ready!(state.poll_send(cx));
+        state.check()?;
+        Pin::new(&mut state.io).poll_shutdown(cx)
     }
 }
 
@@ -168,12 +168,12 @@ mod tests {
     use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, duplex};
 
     use super::*;
-    use crate::io::batching::frames::{FrameHeader, Frames, frame};
-    use crate::io::batching::read_limiter::{Helping, Portion};
+    use crate::io::batching::frames::{FrameHeader, FrameScanner, frame};
+    use crate::io::batching::read_limiter::{FrameLimit, ReadLimit};
 
     fn cork<T: AsyncRead + AsyncWrite + Unpin>(io: T) -> (Cork<BufReader<T>>, Corked<BufReader<T>>) {
-        let size = Helping { bytes: Buffer::SIZE, portion: Portion::Request };
-        Cork::new(BufReader::new(io), Helpings::new(Frames::of_a_server(), size))
+        let size = ReadLimit { bytes: Buffer::SIZE, frame_limit: FrameLimit::Request };
+        Cork::new(BufReader::new(io), ReadLimiter::new(FrameScanner::of_a_server(), size))
     }
 
     #[tokio::test]

@@ -1,7 +1,7 @@
 //! Follows the frames of an HTTP/2 connection as its bytes go by. It holds no payload.
 
 #[derive(Debug)]
-pub struct Frames {
+pub struct FrameScanner {
     header: [u8; 9],
     filled: usize,
     /// What is left of the payload.
@@ -23,7 +23,7 @@ impl FrameHeader {
     pub const CONTINUATION: u8 = 9;
 }
 
-impl Frames {
+impl FrameScanner {
     /// They begin after the 24 bytes of its preface.
     pub fn of_a_client() -> Self {
         Self { left: 24, ..Self::of_a_server() }
@@ -70,11 +70,12 @@ mod tests {
     fn every_header_is_seen_once_and_no_piece_spans_two_frames() {
         let bytes = [vec![9; 24], frame(1, 0, 3, b"ab"), frame(4, 0, 0, b""), frame(0, 0, 5, b"c")].concat();
         for step in 1..=bytes.len() {
-            let (mut frames, mut seen, mut ends, mut at) = (Frames::of_a_client(), Vec::new(), Vec::new(), 0);
-            for mut piece in bytes.chunks(step) {
-                while !piece.is_empty() {
-                    let (taken, header) = frames.take(piece);
-                    (piece, at) = (&piece[taken..], at + taken);
+            let (mut frames, mut seen, mut ends, mut at) =
+                (FrameScanner::of_a_client(), Vec::new(), Vec::new(), 0);
+            for mut chunk in bytes.chunks(step) {
+                while !chunk.is_empty() {
+                    let (taken, header) = frames.take(chunk);
+                    (chunk, at) = (&chunk[taken..], at + taken);
                     seen.extend(header.map(|header| (header.kind, header.stream)));
                     ends.extend(frames.is_between_frames().then_some(at));
                 }

@@ -14,6 +14,6 @@ pub use self::buffer::Buffer;
 pub use self::cork::{Cork, Corked};
 #[cfg(test)]
 pub use self::frames::frame;
-pub use self::frames::{FrameHeader, Frames};
+pub use self::frames::{FrameHeader, FrameScanner};
 pub use self::read_ahead::ReadAhead;
-pub use self::read_limiter::{BUSY_ROUND, Helping, Helpings, Portion};
+pub use self::read_limiter::{BUSY_ROUND, FrameLimit, ReadLimit, ReadLimiter};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::frames::{FrameHeader, Frames};
+use super::frames::{FrameHeader, FrameScanner};
 
 /// A worker that takes longer than this to come round again is busy. Many small helpings would then hold
 /// their connection up, which is worse than long queues.
@@ -13,14 +13,14 @@ pub const BUSY_ROUND: Duration = Duration::from_millis(2);
 
 /// A helping ends at whichever of these comes first.
 #[derive(Clone, Copy, Debug)]
-pub struct Helping {
+pub struct ReadLimit {
     pub bytes: usize,
-    pub portion: Portion,
+    pub frame_limit: FrameLimit,
 }
 
 /// It does not apply while the worker is busy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Portion {
+pub enum FrameLimit {
     Unlimited,
     /// Up to the end of a request's headers.
     Request,
@@ -29,17 +29,17 @@ pub enum Portion {
 }
 
 #[derive(Debug)]
-pub struct Helpings {
-    frames: Frames,
-    size: Helping,
-    left: Helping,
+pub struct ReadLimiter {
+    frames: FrameScanner,
+    size: ReadLimit,
+    left: ReadLimit,
     /// Of the current run. Zero at the start of a helping.
     stream: u32,
     paused_at: Option<Instant>,
 }
 
-impl Helpings {
-    pub fn new(frames: Frames, size: Helping) -> Self {
+impl ReadLimiter {
+    pub fn new(frames: FrameScanner, size: ReadLimit) -> Self {
         Self { frames, size, left: size, stream: 0, paused_at: None }
     }
 
@@ -59,12 +59,13 @@ impl Helpings {
 
     pub fn resume(&mut self, now: Instant) {
         if self.paused_at.take().is_some_and(|at| now - at > BUSY_ROUND) {
-            self.left.portion = Portion::Unlimited;
+            self.left.frame_limit = FrameLimit::Unlimited;
         }
     }
 
     pub fn is_over(&self) -> bool {
-        self.left.bytes == 0 || (self.left.portion == Portion::Runs(0) && self.frames.is_between_frames())
+        self.left.bytes == 0
+            || (self.left.frame_limit == FrameLimit::Runs(0) && self.frames.is_between_frames())
     }
 
     /// How many of these bytes belong to the current helping.
@@ -79,10 +80,10 @@ impl Helpings {
     }
 
     fn count(&mut self, FrameHeader { kind, stream, .. }: FrameHeader) {
-        match (self.left.portion, kind) {
-            (Portion::Request, FrameHeader::HEADERS) => self.left.portion = Portion::Runs(0),
-            (Portion::Runs(runs), FrameHeader::HEADERS | FrameHeader::DATA) if stream != self.stream => {
-                (self.left.portion, self.stream) = (Portion::Runs(runs.saturating_sub(1)), stream);
+        match (self.left.frame_limit, kind) {
+            (FrameLimit::Request, FrameHeader::HEADERS) => self.left.frame_limit = FrameLimit::Runs(0),
+            (FrameLimit::Runs(runs), FrameHeader::HEADERS | FrameHeader::DATA) if stream != self.stream => {
+                (self.left.frame_limit, self.stream) = (FrameLimit::Runs(runs.saturating_sub(1)), stream);
             }
             _ => {}
         }
@@ -96,25 +97,26 @@ mod tests {
 
     /// Frames of ten bytes, in helpings of 60 at most. A capital is a stream's headers, its small letter its
     /// data, and a dot a ping.
-    fn divide(portion: Portion, frames: &str, round: Duration) -> String {
+    fn divide(frame_limit: FrameLimit, frames: &str, round: Duration) -> String {
         let encode = |letter: u8| match letter {
             b'.' => frame(6, 0, 0, b"x"),
             _ => frame(letter.is_ascii_uppercase().into(), 0, letter.to_ascii_lowercase(), b"x"),
         };
         let (bytes, now): (Vec<_>, _) = (frames.bytes().flat_map(encode).collect(), Instant::now());
         let in_steps = |step| {
-            let mut helpings = Helpings::new(Frames::of_a_server(), Helping { bytes: 60, portion });
+            let mut read_limiter =
+                ReadLimiter::new(FrameScanner::of_a_server(), ReadLimit { bytes: 60, frame_limit });
             let (mut divided, mut read) = (frames.to_owned(), 0);
-            for mut piece in bytes.chunks(step) {
-                while !piece.is_empty() {
-                    if helpings.is_over() {
+            for mut chunk in bytes.chunks(step) {
+                while !chunk.is_empty() {
+                    if read_limiter.is_over() {
                         assert_eq!(read % 10, 0);
                         divided.insert(divided.len() - frames.len() + read / 10, ' ');
-                        helpings.pause(now);
-                        helpings.resume(now + round);
+                        read_limiter.pause(now);
+                        read_limiter.resume(now + round);
                     }
-                    let taken = helpings.take(piece);
-                    (piece, read) = (&piece[taken..], read + taken);
+                    let taken = read_limiter.take(chunk);
+                    (chunk, read) = (&chunk[taken..], read + taken);
                 }
             }
             divided
@@ -125,17 +127,17 @@ mod tests {
 
     #[test]
     fn a_burst_over_many_streams_is_divided_and_a_flood_on_one_only_by_its_bytes() {
-        assert_eq!(divide(Portion::Runs(2), "AbC..deea", BUSY_ROUND), "Ab C..d eea");
-        assert_eq!(divide(Portion::Runs(2), "aaaaaaaa", BUSY_ROUND), "aaaaaa aa");
+        assert_eq!(divide(FrameLimit::Runs(2), "AbC..deea", BUSY_ROUND), "Ab C..d eea");
+        assert_eq!(divide(FrameLimit::Runs(2), "aaaaaaaa", BUSY_ROUND), "aaaaaa aa");
     }
 
     #[test]
     fn a_client_is_stopped_after_each_request_but_not_within_its_uploads() {
-        assert_eq!(divide(Portion::Request, "ABabab.Cc", BUSY_ROUND), "A B abab.C c");
+        assert_eq!(divide(FrameLimit::Request, "ABabab.Cc", BUSY_ROUND), "A B abab.C c");
     }
 
     #[test]
     fn a_busy_worker_takes_all_that_the_bytes_allow() {
-        assert_eq!(divide(Portion::Runs(2), "abcdefghij", 2 * BUSY_ROUND), "ab cdefgh ij");
+        assert_eq!(divide(FrameLimit::Runs(2), "abcdefghij", 2 * BUSY_ROUND), "ab cdefgh ij");
     }
 }

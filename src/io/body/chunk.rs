@@ -5,7 +5,7 @@ use http::HeaderMap;
 
 /// A part of a body.
 #[derive(Clone, Debug)]
-pub enum Piece {
+pub enum Chunk {
     Data(Bytes),
     /// The end, with whatever data came with it.
     Last(Bytes),
@@ -19,7 +19,7 @@ pub enum Piece {
 #[error("the stream broke off")]
 pub struct Broken;
 
-impl Piece {
+impl Chunk {
     pub const END: Self = Self::Last(Bytes::new());
 
     pub fn data(&self) -> &[u8] {
@@ -39,7 +39,7 @@ impl Piece {
         let cost = self.data().len() + size_of::<Self>();
         match self {
             Self::Data(data) if data.len() < 2048 => (Self::Data(Bytes::copy_from_slice(&data)), cost),
-            piece => (piece, cost),
+            chunk => (chunk, cost),
         }
     }
 }

@@ -8,7 +8,7 @@ mod sink;
 mod source;
 mod upload;
 
-pub use self::chunk::{Broken, Piece};
+pub use self::chunk::{Broken, Chunk};
 pub use self::pipe::PipeBody;
 pub use self::request_body::RequestBody;
 pub use self::sink::Sink;

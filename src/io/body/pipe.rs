@@ -9,7 +9,7 @@ use std::task::{Context, Poll, Waker};
 use bytes::Bytes;
 use hyper::body::{Body, Frame, SizeHint};
 
-use super::chunk::{Broken, Piece};
+use super::chunk::{Broken, Chunk};
 
 /// The default is a body with nothing in it.
 #[derive(Debug, Default)]
@@ -20,7 +20,7 @@ pub struct PipeWriter(Rc<RefCell<Pipe>>);
 
 #[derive(Debug, Default)]
 struct Pipe {
-    queue: VecDeque<Piece>,
+    queue: VecDeque<Chunk>,
     /// Whether either end has been dropped.
     closed: bool,
     reader: Option<Waker>,
@@ -33,12 +33,12 @@ pub fn pipe() -> (PipeWriter, PipeBody) {
 }
 
 impl PipeWriter {
-    pub fn send(&mut self, piece: Piece) -> Result<(), Broken> {
+    pub fn send(&mut self, chunk: Chunk) -> Result<(), Broken> {
         let mut pipe = self.0.borrow_mut();
         if pipe.closed {
             return Err(Broken);
         }
-        pipe.queue.push_back(piece);
+        pipe.queue.push_back(chunk);
         wake(&mut pipe.reader);
         Ok(())
     }
@@ -68,17 +68,17 @@ impl Body for PipeBody {
     ) -> Poll<Option<Result<Frame<Bytes>, Broken>>> {
         let Some(shared) = self.0.clone() else { return Poll::Ready(None) };
         let mut pipe = shared.borrow_mut();
-        let Some(piece) = pipe.queue.pop_front() else {
+        let Some(chunk) = pipe.queue.pop_front() else {
             pipe.reader = Some(cx.waker().clone());
             return if pipe.closed { Poll::Ready(Some(Err(Broken))) } else { Poll::Pending };
         };
         wake(&mut pipe.writer);
-        if piece.is_end() {
+        if chunk.is_end() {
             self.0 = None;
         }
-        Poll::Ready(Some(Ok(match piece {
-            Piece::Data(data) | Piece::Last(data) => Frame::data(data),
-            Piece::Trailers(trailers) => Frame::trailers(*trailers),
+        Poll::Ready(Some(Ok(match chunk {
+            Chunk::Data(data) | Chunk::Last(data) => Frame::data(data),
+            Chunk::Trailers(trailers) => Frame::trailers(*trailers),
         })))
     }
 

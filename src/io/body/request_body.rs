@@ -17,7 +17,7 @@ impl Drop for RequestBody {
         if matches!(self.0, Source::Http2(_)) && !self.0.is_finished() {
             let mut source = std::mem::replace(&mut self.0, Source::Empty);
             tokio::task::spawn_local(tokio::time::timeout(LINGER, async move {
-                while poll_fn(|cx| source.poll_piece(cx)).await.is_ok_and(|piece| !piece.is_end()) {}
+                while poll_fn(|cx| source.poll_chunk(cx)).await.is_ok_and(|chunk| !chunk.is_end()) {}
             }));
         }
     }

@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use tokio::sync::oneshot;
 
-use super::chunk::{Broken, Piece};
+use super::chunk::{Broken, Chunk};
 use super::pipe::{self, PipeBody, PipeWriter};
 
 /// Dropping a sink before its last piece cuts the body off in a way that the peer can see.
@@ -38,21 +38,21 @@ impl Sink {
     }
 
     /// Queues a piece however far behind the peer is. `poll_ready` is what bounds the queue.
-    pub fn send(&mut self, piece: Piece) -> Result<(), Broken> {
+    pub fn send(&mut self, chunk: Chunk) -> Result<(), Broken> {
         match &mut self.0 {
-            Inner::Http1(writer) => writer.send(piece),
+            Inner::Http1(writer) => writer.send(chunk),
             Inner::Http2 { stream, unchecked, is_large, flushed } => {
-                *unchecked += piece.data().len() + FRAME_COST;
+                *unchecked += chunk.data().len() + FRAME_COST;
                 *is_large |= *unchecked > SMALL;
-                match piece {
-                    Piece::Last(data) if *is_large => {
+                match chunk {
+                    Chunk::Last(data) if *is_large => {
                         let (_dropped, receiver) = oneshot::channel();
                         *flushed = Some(receiver);
                         stream.send_data(Bytes::from_owner(Tracked { data, _dropped }), true)
                     }
-                    Piece::Data(data) => stream.send_data(data, false),
-                    Piece::Last(data) => stream.send_data(data, true),
-                    Piece::Trailers(trailers) => stream.send_trailers(*trailers),
+                    Chunk::Data(data) => stream.send_data(data, false),
+                    Chunk::Last(data) => stream.send_data(data, true),
+                    Chunk::Trailers(trailers) => stream.send_trailers(*trailers),
                 }
                 .map_err(|_| Broken)
             }

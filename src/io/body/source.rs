@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 
 use hyper::body::{Body, Incoming};
 
-use super::chunk::{Broken, Piece};
+use super::chunk::{Broken, Chunk};
 
 #[derive(Debug)]
 pub enum Source {
@@ -25,11 +25,11 @@ impl Source {
     }
 
     /// Reading a piece lets the peer send as much again, so not reading is the back-pressure.
-    pub fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece, Broken>> {
+    pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Result<Chunk, Broken>> {
         let with_trailers =
-            |trailers: Option<_>| trailers.map_or(Piece::END, |trailers| Piece::Trailers(Box::new(trailers)));
+            |trailers: Option<_>| trailers.map_or(Chunk::END, |trailers| Chunk::Trailers(Box::new(trailers)));
         let data = match self {
-            Self::Empty => return Poll::Ready(Ok(Piece::END)),
+            Self::Empty => return Poll::Ready(Ok(Chunk::END)),
             Self::Http2(stream) => match ready!(stream.poll_data(cx)).transpose().map_err(|_| Broken)? {
                 Some(data) => {
                     stream.flow_control().release_capacity(data.len()).map_err(|_| Broken)?;
@@ -43,10 +43,10 @@ impl Source {
                         Ok(data) => data,
                         Err(frame) => return Poll::Ready(Ok(with_trailers(frame.into_trailers().ok()))),
                     },
-                    None => return Poll::Ready(Ok(Piece::END)),
+                    None => return Poll::Ready(Ok(Chunk::END)),
                 }
             }
         };
-        Poll::Ready(Ok(if self.is_finished() { Piece::Last(data) } else { Piece::Data(data) }))
+        Poll::Ready(Ok(if self.is_finished() { Chunk::Last(data) } else { Chunk::Data(data) }))
     }
 }

@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
-use super::chunk::{Broken, Piece};
+use super::chunk::{Broken, Chunk};
 use super::request_body::RequestBody;
 use super::sink::Sink;
 use super::source::Source;
@@ -14,10 +14,10 @@ use crate::limits::{Quota, Reservation};
 #[derive(Debug)]
 pub struct Upload {
     source: RequestBody,
-    pieces: VecDeque<Piece>,
-    /// How many of `pieces` the current attempt has sent.
+    chunks: VecDeque<Chunk>,
+    /// How many of `chunks` the current attempt has sent.
     sent: usize,
-    /// Present for as long as `pieces` starts at the body's beginning.
+    /// Present for as long as `chunks` starts at the body's beginning.
     copy: Option<Reservation>,
     received: u64,
     empty: bool,
@@ -34,7 +34,7 @@ impl Upload {
     pub fn none() -> Self {
         Self {
             source: RequestBody(Source::Empty),
-            pieces: VecDeque::new(),
+            chunks: VecDeque::new(),
             sent: 0,
             copy: None,
             received: 0,
@@ -44,17 +44,17 @@ impl Upload {
 
     /// For one attempt at a call of the gateway's own.
     pub fn of(body: &'static str) -> Self {
-        Self { pieces: [Piece::Last(body.into())].into(), empty: false, ..Self::none() }
+        Self { chunks: [Chunk::Last(body.into())].into(), empty: false, ..Self::none() }
     }
 
     /// Reads ahead until the client has sent everything, or more than is worth keeping for this.
     /// Cancelling it loses nothing.
     pub async fn gather(&mut self) -> Result<(), Broken> {
-        while !self.is_whole() && self.received < MOST_GATHERED {
-            let (piece, cost) = poll_fn(|cx| self.poll_source(cx)).await?;
-            self.received += piece.data().len() as u64;
-            self.pieces.push_back(piece);
-            if !self.copy.as_mut().is_some_and(|copy| copy.grow(cost, MOST_KEPT)) {
+        while !self.is_whole() && self.received < MAX_GATHERED {
+            let (chunk, cost) = poll_fn(|cx| self.poll_source(cx)).await?;
+            self.received += chunk.data().len() as u64;
+            self.chunks.push_back(chunk);
+            if !self.copy.as_mut().is_some_and(|copy| copy.grow(cost, MAX_KEPT)) {
                 self.commit();
                 break;
             }
@@ -63,7 +63,7 @@ impl Upload {
     }
 
     pub fn is_whole(&self) -> bool {
-        self.empty || self.pieces.back().is_some_and(Piece::is_end)
+        self.empty || self.chunks.back().is_some_and(Chunk::is_end)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -85,15 +85,15 @@ impl Upload {
     /// Gives up the copy once the answer has begun.
     pub fn commit(&mut self) {
         self.copy = None;
-        self.pieces.drain(..std::mem::take(&mut self.sent));
+        self.chunks.drain(..std::mem::take(&mut self.sent));
     }
 
     /// Ready when all is sent or the backend wants no more. The error means that the client broke off.
     pub fn poll_send(&mut self, cx: &mut Context<'_>, sink: &mut Sink) -> Poll<Result<(), Broken>> {
         while ready!(sink.poll_ready(cx)).is_ok() {
-            let piece = ready!(self.poll_piece(cx))?;
-            let is_end = piece.is_end();
-            if sink.send(piece).is_err() || is_end {
+            let chunk = ready!(self.poll_chunk(cx))?;
+            let is_end = chunk.is_end();
+            if sink.send(chunk).is_err() || is_end {
                 break;
             }
         }
@@ -102,28 +102,28 @@ impl Upload {
 
     /// Trailers are dropped. The apiserver reads none, and closes the whole connection if they arrive
     /// for a stream that it has already answered.
-    fn poll_source(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Piece, usize), Broken>> {
+    fn poll_source(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Chunk, usize), Broken>> {
         self.source
             .0
-            .poll_piece(cx)
-            .map_ok(|piece| if let Piece::Trailers(_) = piece { Piece::END } else { piece }.for_keeping())
+            .poll_chunk(cx)
+            .map_ok(|chunk| if let Chunk::Trailers(_) = chunk { Chunk::END } else { chunk }.for_keeping())
     }
 
-    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece, Broken>> {
-        if self.sent == self.pieces.len() {
-            let (piece, cost) = ready!(self.poll_source(cx))?;
-            self.received += piece.data().len() as u64;
-            if !self.copy.as_mut().is_some_and(|copy| copy.grow(cost, MOST_KEPT)) {
+    fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Result<Chunk, Broken>> {
+        if self.sent == self.chunks.len() {
+            let (chunk, cost) = ready!(self.poll_source(cx))?;
+            self.received += chunk.data().len() as u64;
+            if !self.copy.as_mut().is_some_and(|copy| copy.grow(cost, MAX_KEPT)) {
                 self.commit();
-                return Poll::Ready(Ok(piece));
+                return Poll::Ready(Ok(chunk));
             }
-            self.pieces.push_back(piece);
+            self.chunks.push_back(chunk);
         }
         self.sent += 1;
-        Poll::Ready(Ok(self.pieces[self.sent - 1].clone()))
+        Poll::Ready(Ok(self.chunks[self.sent - 1].clone()))
     }
 }
 
-const MOST_GATHERED: u64 = 64 * 1024;
+const MAX_GATHERED: u64 = 64 * 1024;
 /// The apiserver takes objects of up to 3 MiB. The rest is room for the bookkeeping.
-const MOST_KEPT: usize = (3 << 20) + (256 << 10);
+const MAX_KEPT: usize = (3 << 20) + (256 << 10);

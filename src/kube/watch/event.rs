@@ -4,7 +4,7 @@ use bytes::Bytes;
 use http::{HeaderMap, header};
 
 use crate::kube::status::Status;
-use crate::kube::version::Version;
+use crate::kube::version::ResourceVersion;
 use crate::kube::{json, protobuf};
 
 /// The stream encodings that the gateway can take apart.
@@ -57,7 +57,7 @@ impl Encoding {
         }
     }
 
-    pub fn bookmark_event(self, of: &ObjectType, version: Version) -> Bytes {
+    pub fn bookmark_event(self, of: &ObjectType, version: ResourceVersion) -> Bytes {
         let (kind, api_version) = of.kind_and_api_version.split_once('/').unwrap_or_default();
         let object = match self {
             Self::Json => format!(
@@ -109,8 +109,8 @@ impl<'a> Event<'a> {
     }
 
     /// A Table carries its row's version in its own metadata, so it needs no case of its own.
-    pub fn version(&self) -> Option<Version> {
-        Version::parse(self.metadata("resourceVersion", 6)?)
+    pub fn version(&self) -> Option<ResourceVersion> {
+        ResourceVersion::parse(self.metadata("resourceVersion", 6)?)
     }
 
     pub fn uid(&self) -> Option<&'a [u8]> {
@@ -161,9 +161,9 @@ mod tests {
         let deployments = ObjectType { kind_and_api_version: "Deployment/apps/v1".into() };
         let gone = Status::new(StatusCode::GONE, "too old");
         for encoding in [Encoding::Json, Encoding::Protobuf] {
-            let bookmark = encoding.bookmark_event(&deployments, Version(42));
+            let bookmark = encoding.bookmark_event(&deployments, ResourceVersion(42));
             let event = Event::parse(encoding, &bookmark).unwrap();
-            assert_eq!((event.kind, event.version()), (EventKind::Bookmark, Some(Version(42))));
+            assert_eq!((event.kind, event.version()), (EventKind::Bookmark, Some(ResourceVersion(42))));
             assert_eq!(event.object_type().unwrap().kind_and_api_version, deployments.kind_and_api_version);
             assert_eq!(
                 Event::parse(encoding, &encoding.error_event(&gone)).unwrap().status().as_ref(),

@@ -36,26 +36,26 @@ impl Framer {
         })
     }
 
-    /// Reads up to the first boundary in `piece`. What follows it goes into the next call.
-    pub fn advance(&mut self, piece: &[u8]) -> Boundary {
+    /// Reads up to the first boundary in `chunk`. What follows it goes into the next call.
+    pub fn advance(&mut self, chunk: &[u8]) -> Boundary {
         match &mut self.0 {
-            State::Json { depth, in_string, escaped } => json(depth, in_string, escaped, piece),
-            State::Protobuf { prefix, remaining } => protobuf(prefix, remaining, piece),
+            State::Json { depth, in_string, escaped } => json(depth, in_string, escaped, chunk),
+            State::Protobuf { prefix, remaining } => protobuf(prefix, remaining, chunk),
         }
     }
 }
 
-fn json(depth: &mut u64, in_string: &mut bool, escaped: &mut bool, piece: &[u8]) -> Boundary {
+fn json(depth: &mut u64, in_string: &mut bool, escaped: &mut bool, chunk: &[u8]) -> Boundary {
     if *depth == 0 {
-        match piece.first() {
+        match chunk.first() {
             None | Some(b'{') => {}
             Some(byte) if byte.is_ascii_whitespace() => {
-                return Boundary::Filler(piece.len() - piece.trim_ascii_start().len());
+                return Boundary::Filler(chunk.len() - chunk.trim_ascii_start().len());
             }
             Some(_) => return Boundary::Malformed,
         }
     }
-    let (blocks, rest) = piece.as_chunks::<BLOCK>();
+    let (blocks, rest) = chunk.as_chunks::<BLOCK>();
     let mut padded = [b' '; BLOCK];
     padded[..rest.len()].copy_from_slice(rest);
     for (index, block) in blocks.iter().chain([&padded]).enumerate() {
@@ -73,7 +73,7 @@ fn json(depth: &mut u64, in_string: &mut bool, escaped: &mut bool, piece: &[u8])
             if *depth == 0 {
                 (*in_string, *escaped) = (false, false);
                 let end = index * BLOCK + at + 1;
-                return Boundary::Event(end + usize::from(piece.get(end) == Some(&b'\n')));
+                return Boundary::Event(end + usize::from(chunk.get(end) == Some(&b'\n')));
             }
         }
     }
@@ -104,15 +104,15 @@ fn between(marks: u64) -> u64 {
     [1, 2, 4, 8, 16, 32].iter().fold(marks, |parity, shift| parity ^ parity << shift)
 }
 
-fn protobuf(prefix: &mut u8, remaining: &mut u32, piece: &[u8]) -> Boundary {
+fn protobuf(prefix: &mut u8, remaining: &mut u32, chunk: &[u8]) -> Boundary {
     let mut used = 0;
     while *prefix < 4 {
-        let Some(byte) = piece.get(used) else { return Boundary::Partial };
+        let Some(byte) = chunk.get(used) else { return Boundary::Partial };
         *remaining = *remaining << 8 | u32::from(*byte);
         *prefix += 1;
         used += 1;
     }
-    let available = piece.len() - used;
+    let available = chunk.len() - used;
     if available < *remaining as usize {
         *remaining -= available as u32;
         return Boundary::Partial;
@@ -128,19 +128,19 @@ mod tests {
     /// The offsets at which events end when `stream` arrives `step` bytes at a time.
     fn ends(encoding: Encoding, stream: &[u8], step: usize) -> Vec<usize> {
         let (mut framer, mut offset, mut ends) = (Framer::new(encoding), 0, Vec::new());
-        for mut piece in stream.chunks(step) {
-            while !piece.is_empty() {
-                let used = match framer.advance(piece) {
+        for mut chunk in stream.chunks(step) {
+            while !chunk.is_empty() {
+                let used = match framer.advance(chunk) {
                     Boundary::Event(n) => {
                         ends.push(offset + n);
                         n
                     }
                     Boundary::Filler(n) => n,
-                    Boundary::Partial => piece.len(),
+                    Boundary::Partial => chunk.len(),
                     Boundary::Malformed => panic!("malformed at {offset}"),
                 };
                 offset += used;
-                piece = &piece[used..];
+                chunk = &chunk[used..];
             }
         }
         ends

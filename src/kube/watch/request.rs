@@ -7,7 +7,7 @@ use http::{HeaderMap, Uri, header};
 
 use crate::kube::query::Query;
 use crate::kube::request_info::Resource;
-use crate::kube::version::Version;
+use crate::kube::version::ResourceVersion;
 
 #[derive(Clone, Copy, Debug)]
 pub struct WatchRequest {
@@ -25,7 +25,7 @@ pub struct WatchRequest {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Start {
     /// With the events after this version.
-    After(Version),
+    After(ResourceVersion),
     /// With an `ADDED` for each object, in no order of version and with no mark at the end.
     Snapshot,
     /// With such a snapshot, closed by a bookmark.
@@ -41,7 +41,7 @@ impl WatchRequest {
         let query = Query::of(uri);
         let bookmarks = query.flag("allowWatchBookmarks") == Some(true);
         let text = query.first("resourceVersion").unwrap_or_default();
-        let start = match (query.flag("sendInitialEvents"), Version::parse(&text)) {
+        let start = match (query.flag("sendInitialEvents"), ResourceVersion::parse(&text)) {
             (Some(true), _) if bookmarks => Start::WatchList,
             (Some(true), _) => Start::Snapshot,
             (_, Some(version)) => Start::After(version),
@@ -51,7 +51,7 @@ impl WatchRequest {
         };
         let seconds =
             query.first("timeoutSeconds").and_then(|text| str::from_utf8(&text).ok()?.parse::<u64>().ok());
-        let timeout_seconds = seconds.and_then(|s| NonZeroU32::new(s.min(LONGEST_TIMEOUT_SECONDS) as u32));
+        let timeout_seconds = seconds.and_then(|s| NonZeroU32::new(s.min(MAX_TIMEOUT_SECONDS) as u32));
 
         let accepted = || {
             headers.get_all(header::ACCEPT).iter().flat_map(|line| line.to_str().unwrap_or("?").split(','))
@@ -94,7 +94,7 @@ impl WatchRequest {
     }
 
     /// The same watch from `cursor` on.
-    pub fn resume_target(&self, uri: &Uri, cursor: Version, time_left: Duration) -> String {
+    pub fn resume_target(&self, uri: &Uri, cursor: ResourceVersion, time_left: Duration) -> String {
         from_cursor(uri, cursor, self.bookmarks || self.filterable, self.seconds_left(time_left))
     }
 
@@ -105,7 +105,7 @@ impl WatchRequest {
 
     /// A short watch that yields a current bookmark. The apiserver sends one 2 s before a watch's
     /// timeout, so 3 s is the shortest that gets one.
-    pub fn refresh_target(uri: &Uri, cursor: Version) -> String {
+    pub fn refresh_target(uri: &Uri, cursor: ResourceVersion) -> String {
         from_cursor(uri, cursor, true, 3)
     }
 
@@ -126,12 +126,12 @@ impl WatchRequest {
 }
 
 /// The version of a list in JSON.
-pub fn list_version(body: &[u8]) -> Option<Version> {
-    Version::parse(crate::kube::json::string_at(body, &["metadata", "resourceVersion"])?)
+pub fn list_version(body: &[u8]) -> Option<ResourceVersion> {
+    ResourceVersion::parse(crate::kube::json::string_at(body, &["metadata", "resourceVersion"])?)
 }
 
 /// A year. Longer makes no difference to anyone, and would overflow a deadline.
-const LONGEST_TIMEOUT_SECONDS: u64 = 365 * 24 * 3600;
+const MAX_TIMEOUT_SECONDS: u64 = 365 * 24 * 3600;
 
 /// The parameters that say where a list or watch starts and ends, `watch` itself last.
 const POSITION: &[&str] = &[
@@ -145,7 +145,7 @@ const POSITION: &[&str] = &[
     "watch",
 ];
 
-fn from_cursor(uri: &Uri, cursor: Version, bookmarks: bool, seconds: u64) -> String {
+fn from_cursor(uri: &Uri, cursor: ResourceVersion, bookmarks: bool, seconds: u64) -> String {
     let bookmarks = if bookmarks { "&allowWatchBookmarks=true" } else { "" };
     let added = format!("resourceVersion={cursor}&timeoutSeconds={seconds}{bookmarks}");
     rewrite(uri.path(), uri, &POSITION[..POSITION.len() - 1], &added)
@@ -183,7 +183,7 @@ fn rewrite(path: &str, uri: &Uri, removed: &[&str], added: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kube::request_info::ApiCall;
+    use crate::kube::request_info::RequestInfo;
 
     fn parse(query: &str, accept: &str) -> (Uri, WatchRequest) {
         let uri: Uri = format!("/api/v1/pods?watch=1&{query}").parse().unwrap();
@@ -197,8 +197,8 @@ mod tests {
         for (query, start) in [
             ("", Start::Snapshot),
             ("resourceVersion=0", Start::Snapshot),
-            ("resourceVersion=7&resourceVersion=9", Start::After(Version(7))),
-            ("resourceVersion=7&sendInitialEvents=false", Start::After(Version(7))),
+            ("resourceVersion=7&resourceVersion=9", Start::After(ResourceVersion(7))),
+            ("resourceVersion=7&sendInitialEvents=false", Start::After(ResourceVersion(7))),
             ("resourceVersion=7&sendInitialEvents=true&allowWatchBookmarks=true", Start::WatchList),
             ("resourceVersion=7&sendInitialEvents=true", Start::Snapshot),
             ("sendInitialEvents=false", Start::Live),
@@ -229,7 +229,7 @@ mod tests {
             "application/json",
         );
         assert_eq!(
-            request.resume_target(&uri, Version(9), Duration::from_millis(200)),
+            request.resume_target(&uri, ResourceVersion(9), Duration::from_millis(200)),
             "/api/v1/pods?watch=1&labelSelector=a%3db&x&resourceVersion=9&timeoutSeconds=1&allowWatchBookmarks=true"
         );
     }
@@ -237,7 +237,7 @@ mod tests {
     #[test]
     fn a_watch_path_with_a_name_becomes_a_list_of_that_name() {
         let uri: Uri = "/apis/apps/v1/watch/namespaces/a/deployments/b?resourceVersion=7".parse().unwrap();
-        let call = ApiCall::classify(&http::Method::GET, &uri, &HeaderMap::new());
+        let call = RequestInfo::classify(&http::Method::GET, &uri, &HeaderMap::new());
         assert_eq!(
             WatchRequest::list_target(&uri, &call.resource().unwrap()),
             "/apis/apps/v1/namespaces/a/deployments?fieldSelector=metadata.name%3Db&limit=1"

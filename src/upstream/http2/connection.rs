@@ -14,13 +14,13 @@ use http::Request;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use super::keep_alive::{self, Silence};
+use super::keep_alive::{self, KeepAlive};
 use crate::auth::ProbedHeaders;
 use crate::cluster::{Backend, BackendStream, DialError};
-use crate::io::{Cork, Corked, Frames, Helpings, Sink, Source};
-use crate::telemetry::Gauged;
+use crate::io::{Cork, Corked, FrameScanner, ReadLimiter, Sink, Source};
+use crate::telemetry::GaugeGuard;
 use crate::upstream::dialer::Dialer;
-use crate::upstream::failure::{Answered, Failure};
+use crate::upstream::failure::{Failure, ResponseResult};
 use crate::upstream::tuning::Tuning;
 
 #[derive(Debug)]
@@ -46,7 +46,7 @@ pub struct Connection {
 
 /// One of a connection's streams.
 #[derive(Debug)]
-pub struct Slot {
+pub struct StreamSlot {
     connection: Rc<Connection>,
     /// In the burst that it was taken in.
     pub place: u8,
@@ -68,11 +68,11 @@ pub async fn handshake(
             "it does not offer HTTP/2; start it without --disable-http2-serving".into(),
         ));
     }
-    let (cork, stream) = Cork::new(stream, Helpings::new(Frames::of_a_server(), tuning.helping));
+    let (cork, stream) = Cork::new(stream, ReadLimiter::new(FrameScanner::of_a_server(), tuning.read_limit));
     let (sender, mut driver) = h2::client::Builder::new()
         .initial_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
-        .max_header_list_size(tuning.most_header_bytes())
+        .max_header_list_size(tuning.max_header_bytes())
         .max_send_buffer_size(STREAM_WINDOW as usize)
         .max_frame_size(tuning.largest_frame)
         .header_table_size(tuning.header_table)
@@ -91,7 +91,7 @@ pub async fn handshake(
         closed = cork.drive(&mut driver) => return Err(closed.map_or_else(broken, |()| DialError::Refused)),
     }
     let connection = Connection {
-        limit: Cell::new(sender.current_max_send_streams().min(MOST_STREAMS as usize)),
+        limit: Cell::new(sender.current_max_send_streams().min(MAX_STREAMS as usize)),
         sender: RefCell::new(sender),
         streams: Cell::new(0),
         burst: Cell::new(0),
@@ -122,7 +122,7 @@ impl Connection {
     /// Ends with the connection, or once that is retired and has no stream.
     pub async fn run(&self, driver: &mut Driver, pings: PingPong, dialer: &Dialer, ping_after: Duration) {
         let backend = &*dialer.backend;
-        let _counted = Gauged::new(&backend.metrics.connections);
+        let _counted = GaugeGuard::new(&backend.metrics.connections);
         tokio::select! {
             biased;
             () = poll_fn(|cx| self.poll_driver(driver, backend, cx)) => {}
@@ -175,7 +175,7 @@ impl Connection {
             backend.heartbeat.note_received();
         }
         self.behind.set(driver.cork.is_behind());
-        self.limit.set(driver.h2.max_concurrent_send_streams().min(MOST_STREAMS as usize));
+        self.limit.set(driver.h2.max_concurrent_send_streams().min(MAX_STREAMS as usize));
         outcome.map(drop)
     }
 
@@ -200,9 +200,9 @@ impl Connection {
                     backend.heartbeat.pongs() - pongs_before,
                     dialer.ping_timeout(),
                 ) {
-                    Silence::Excused => {}
-                    Silence::Suspect => self.retire(),
-                    Silence::Dead => {
+                    KeepAlive::Excused => {}
+                    KeepAlive::Suspect => self.retire(),
+                    KeepAlive::Dead => {
                         backend.metrics.dead_connections.inc();
                         let (backend, streams) = (&*backend.name, self.streams.get());
                         return tracing::warn!(
@@ -228,7 +228,7 @@ impl Connection {
     }
 }
 
-impl Slot {
+impl StreamSlot {
     pub fn take(connection: &Rc<Connection>) -> Self {
         connection.streams.update(|streams| streams + 1);
         connection.used_lately.set(true);
@@ -248,7 +248,7 @@ impl Slot {
         &self,
         request: Request<()>,
         without_body: bool,
-    ) -> Result<(impl Future<Output = Answered> + use<>, Option<Sink>), Failure> {
+    ) -> Result<(impl Future<Output = ResponseResult> + use<>, Option<Sink>), Failure> {
         // A handle that has filled the connection takes no more until it is polled; a clone always does.
         let mut sender = self.connection.sender.borrow().clone();
         let (mut response, stream) =
@@ -271,7 +271,7 @@ impl Slot {
     }
 }
 
-impl Drop for Slot {
+impl Drop for StreamSlot {
     fn drop(&mut self) {
         let connection = &self.connection;
         connection.streams.update(|streams| streams - 1);
@@ -283,11 +283,11 @@ impl Drop for Slot {
     }
 }
 
-const MOST_STREAMS: u32 = 1000;
+const MAX_STREAMS: u32 = 1000;
 /// What a client that has stopped reading can leave waiting in the gateway, for each stream.
 const STREAM_WINDOW: u32 = 256 * 1024;
 /// Every stream can fill its window without starving the others on the connection.
-const CONNECTION_WINDOW: u32 = 2 * MOST_STREAMS * STREAM_WINDOW;
+const CONNECTION_WINDOW: u32 = 2 * MAX_STREAMS * STREAM_WINDOW;
 /// An idle connection is retired within two of these, before the apiserver's 90 s are over.
 const IDLE_PERIOD: Duration = Duration::from_secs(30);
 const SILENCE_STEP: Duration = Duration::from_millis(250);

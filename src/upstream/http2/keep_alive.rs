@@ -9,7 +9,7 @@ use std::time::Duration;
 use crate::cluster::CONVINCING_PONGS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Silence {
+pub enum KeepAlive {
     /// Nothing speaks against the connection yet.
     Excused,
     /// The connection takes no new streams, which could be lost with it. Those that are open go on.
@@ -18,16 +18,16 @@ pub enum Silence {
 }
 
 /// `silent_for` counts from the ping, and `other_pongs` are the backend's answers elsewhere in that time.
-pub fn judge(silent_for: Duration, other_pongs: u64, ping_timeout: Duration) -> Silence {
+pub fn judge(silent_for: Duration, other_pongs: u64, ping_timeout: Duration) -> KeepAlive {
     if silent_for >= MAX_SILENCE.max(ping_timeout)
         || (silent_for >= ping_timeout && other_pongs >= CONVINCING_PONGS)
     {
-        Silence::Dead
+        KeepAlive::Dead
     } else if other_pongs >= 2 {
         // The second of those was asked for after this connection's ping, and has overtaken it.
-        Silence::Suspect
+        KeepAlive::Suspect
     } else {
-        Silence::Excused
+        KeepAlive::Excused
     }
 }
 
@@ -41,13 +41,13 @@ mod tests {
     #[test]
     fn a_connection_is_blamed_only_while_its_backend_answers_on_another() {
         for (millis, other_pongs, expected) in [
-            (500, 1, Silence::Excused),
-            (1_000, 2, Silence::Suspect),
-            (2_400, 9, Silence::Suspect),
-            (2_500, 4, Silence::Dead),
-            (9_000, 3, Silence::Suspect),
-            (44_000, 1, Silence::Excused),
-            (45_000, 0, Silence::Dead),
+            (500, 1, KeepAlive::Excused),
+            (1_000, 2, KeepAlive::Suspect),
+            (2_400, 9, KeepAlive::Suspect),
+            (2_500, 4, KeepAlive::Dead),
+            (9_000, 3, KeepAlive::Suspect),
+            (44_000, 1, KeepAlive::Excused),
+            (45_000, 0, KeepAlive::Dead),
         ] {
             let found = judge(Duration::from_millis(millis), other_pongs, Duration::from_millis(2_500));
             assert_eq!(found, expected, "{millis} ms, {other_pongs} pongs");

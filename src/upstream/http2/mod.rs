@@ -4,5 +4,5 @@ mod connection;
 mod keep_alive;
 mod pool;
 
-pub use self::connection::Slot;
+pub use self::connection::StreamSlot;
 pub use self::pool::Http2Pool;

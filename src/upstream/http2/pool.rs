@@ -10,7 +10,7 @@ use std::rc::{Rc, Weak};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::connection::{Connection, Slot, handshake};
+use super::connection::{Connection, StreamSlot, handshake};
 use crate::cluster::DialError;
 use crate::io::BUSY_ROUND;
 use crate::upstream::dialer::{Credential, Dialer};
@@ -24,7 +24,7 @@ pub struct Http2Pool {
     connections: RefCell<Vec<Rc<Connection>>>,
     dialing: Cell<bool>,
     /// Served in order, so that a crowd is not woken again and again for each connection.
-    waiting: RefCell<VecDeque<oneshot::Sender<Result<Slot, DialError>>>>,
+    waiting: RefCell<VecDeque<oneshot::Sender<Result<StreamSlot, DialError>>>>,
     /// Goes up with each `retire_all`, to catch a connection that was being dialled at the time.
     generation: Cell<u64>,
 }
@@ -43,7 +43,7 @@ impl Http2Pool {
     }
 
     /// Waits only for dials, which are bounded, and for a few of the worker's rounds.
-    pub async fn slot(self: &Rc<Self>) -> Result<Slot, DialError> {
+    pub async fn slot(self: &Rc<Self>) -> Result<StreamSlot, DialError> {
         loop {
             let slot = match self.free_slot() {
                 Some(slot) => slot,
@@ -67,11 +67,11 @@ impl Http2Pool {
         self.connections.take().iter().for_each(|connection| connection.retire());
     }
 
-    fn free_slot(self: &Rc<Self>) -> Option<Slot> {
+    fn free_slot(self: &Rc<Self>) -> Option<StreamSlot> {
         let connections = self.connections.borrow();
         let mut with_room = connections.iter().filter(|connection| connection.room() > 0);
         let connection = with_room.next()?;
-        let slot = Slot::take(connection);
+        let slot = StreamSlot::take(connection);
         if connection.is_nearly_full() && with_room.next().is_none() {
             self.grow();
         }
