@@ -16,6 +16,8 @@ pub mod config;
 mod crypto;
 mod doctor;
 mod downstream;
+#[cfg(test)]
+mod fixtures;
 mod io;
 pub mod kube;
 mod limits;

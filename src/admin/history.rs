@@ -51,7 +51,7 @@ impl History {
                 name: backend.name.to_string(),
                 state: Health::of(state).state,
                 requests: requests - before.get(&backend.id).unwrap_or(&0),
-                watches: backend.watches() as u64,
+                watches: backend.watch_count() as u64,
             }
         });
         let backends = backends.collect();

@@ -15,35 +15,31 @@ use tower_http::timeout::TimeoutLayer;
 
 use super::routes::Admin;
 
-impl Admin {
-    /// Dropping the future closes its connections.
-    pub async fn serve(self: Rc<Self>, listener: Rc<TcpListener>) {
-        let mut connections = JoinSet::new();
-        loop {
-            let Ok((socket, peer)) = listener.accept().await else {
-                tokio::time::sleep(Duration::from_millis(100)).await;
-                continue;
-            };
-            while connections.try_join_next().is_some() {}
-            if connections.len() >= MAX_CONNECTIONS {
-                // A probe or a scrape can try again; those that hoard connections must not shut it out.
-                connections.shutdown().await;
-            }
-            let admin = self.clone();
-            let always =
-                |name, value| SetResponseHeaderLayer::overriding(name, HeaderValue::from_static(value));
-            let service = ServiceBuilder::new()
-                .layer(always(header::X_CONTENT_TYPE_OPTIONS, "nosniff"))
-                .layer(always(header::CACHE_CONTROL, "no-store"))
-                .layer(always(header::CONTENT_SECURITY_POLICY, POLICY))
-                .layer(TimeoutLayer::with_status_code(StatusCode::GATEWAY_TIMEOUT, TIMEOUT))
-                .service_fn(move |request| admin.clone().answer(request, peer.ip()));
-            let mut builder = http1::Builder::new();
-            builder.timer(TokioTimer::new()).header_read_timeout(TIMEOUT);
-            connections.spawn_local(
-                builder.serve_connection(TokioIo::new(socket), TowerToHyperService::new(service)),
-            );
+/// Dropping the future closes its connections.
+pub async fn serve_admin(admin: Rc<Admin>, listener: Rc<TcpListener>) {
+    let mut connections = JoinSet::new();
+    loop {
+        let Ok((socket, peer)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        while connections.try_join_next().is_some() {}
+        if connections.len() >= MAX_CONNECTIONS {
+            // A probe or a scrape can try again; those that hoard connections must not shut it out.
+            connections.shutdown().await;
         }
+        let admin = admin.clone();
+        let always = |name, value| SetResponseHeaderLayer::overriding(name, HeaderValue::from_static(value));
+        let service = ServiceBuilder::new()
+            .layer(always(header::X_CONTENT_TYPE_OPTIONS, "nosniff"))
+            .layer(always(header::CACHE_CONTROL, "no-store"))
+            .layer(always(header::CONTENT_SECURITY_POLICY, POLICY))
+            .layer(TimeoutLayer::with_status_code(StatusCode::GATEWAY_TIMEOUT, TIMEOUT))
+            .service_fn(move |request| admin.clone().answer(request, peer.ip()));
+        let mut builder = http1::Builder::new();
+        builder.timer(TokioTimer::new()).header_read_timeout(TIMEOUT);
+        connections
+            .spawn_local(builder.serve_connection(TokioIo::new(socket), TowerToHyperService::new(service)));
     }
 }
 

@@ -7,4 +7,5 @@ mod listener;
 pub mod report;
 mod routes;
 
+pub use self::listener::serve_admin;
 pub use self::routes::{Admin, Serving};

@@ -21,8 +21,8 @@ use super::report::{BackendStatus, Health, Status};
 use crate::clock::unix_now;
 use crate::cluster::{BackendState, Cluster, ClusterSnapshot, DrainError};
 use crate::config::Endpoint;
+use crate::downstream::SharedState;
 use crate::kube::query::Query;
-use crate::proxy::SharedState;
 
 pub struct Admin {
     shared: Arc<SharedState>,
@@ -146,7 +146,7 @@ impl Admin {
             health: Health::of(state),
             requests_per_second: rate(state),
             share: if all > 0.0 { rate(state) / all } else { 0.0 },
-            watches: state.backend.watches() as u64,
+            watches: state.backend.watch_count() as u64,
             open: state.backend.metrics.open_requests.get().max(0) as u64,
         };
         Status {

@@ -9,12 +9,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use http::{HeaderValue, Method, Request, Response, StatusCode, Uri};
+use http::{HeaderValue, Method, Request, Response, StatusCode};
 
 use super::assertion::IdentityHeaders;
-use super::front_proxy_check::{CheckError, NAMES_PATH};
+use super::probe_connection::{AUTHENTICATION_CONFIG_MAP, CheckError, ProbeConnection, probe_request};
 use super::user::User;
-use crate::cluster::{Backend, ControlConnection, DialError};
 use crate::kube::review;
 use crate::kube::status::Status;
 
@@ -31,17 +30,17 @@ enum Question {
 }
 
 /// Succeeds if the backend takes the gateway for the user that it asserts, and gives the connection that showed it.
-pub async fn confirm(
-    backend: &Backend,
+pub async fn confirm<C: ProbeConnection>(
     identity_headers: &IdentityHeaders,
-    connect: impl AsyncFn() -> Result<ControlConnection, DialError>,
-) -> Result<ControlConnection, CheckError> {
+    connect: impl AsyncFn() -> Result<C, CheckError>,
+) -> Result<C, CheckError> {
     let ask = async |question: Question| {
-        let mut connection = connect().await?;
-        let (request, body) = question.request(backend);
+        let (request, body) = question.request();
         let user =
             if matches!(question, Question::Review) { User::gateway_as_admin() } else { User::gateway() };
-        judge(&connection.call(identity_headers.assert(&user, request).into_request(), body).await?)?;
+        let request = identity_headers.assert(&user, request).into_request();
+        let (connection, response) = connect().await?.ask(request, body).await?;
+        judge(&response)?;
         Ok(connection)
     };
     let mut unasked =
@@ -62,18 +61,15 @@ pub async fn confirm(
 }
 
 impl Question {
-    fn request(self, backend: &Backend) -> (Request<()>, &'static str) {
-        let mut read = ControlConnection::request(backend, Method::GET, Uri::from_static(NAMES_PATH));
+    fn request(self) -> (Request<()>, &'static str) {
+        let mut read = probe_request(Method::GET, AUTHENTICATION_CONFIG_MAP);
         match self {
             Self::ForbiddenRead => (read, ""),
             Self::ForbiddenImpersonation => {
                 read.headers_mut().insert("impersonate-user", HeaderValue::from_static("evenkeel:nobody"));
                 (read, "")
             }
-            Self::Review => (
-                ControlConnection::request(backend, Method::POST, Uri::from_static(review::PATH)),
-                review::BODY,
-            ),
+            Self::Review => (probe_request(Method::POST, review::PATH), review::BODY),
         }
     }
 }
@@ -84,7 +80,7 @@ fn judge(answer: &Response<Bytes>) -> Result<(), CheckError> {
         StatusCode::FORBIDDEN => {
             Status::parse(answer.body()).and_then(|status| status.forbidden_user().map(str::to_owned))
         }
-        _ => review::user_info(answer.body()).and_then(|user| user["username"].as_str().map(str::to_owned)),
+        _ => review::user_info(answer.body()).map(|user| user.username),
     };
     match user.as_deref() {
         Some(User::GATEWAY_NAME) => Ok(()),

@@ -9,16 +9,14 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::time::Duration;
 
-use http::{HeaderName, HeaderValue, Method, Request, header};
+use http::{HeaderName, HeaderValue, Method, Request};
 use tokio::time::{Instant, timeout};
 
 use super::assertion::AssertedRequest;
+use super::probe_connection::{ProbeConnection, probe_request};
 use super::user::User;
-use crate::cluster::Backend;
-use crate::io::Upload;
 use crate::kube::review;
 use crate::limits::TokenBucket;
-use crate::upstream::RequestSlot;
 
 /// What the probes on one connection have shown.
 #[derive(Debug, Default)]
@@ -43,57 +41,61 @@ pub struct HeaderProber {
     paused_until: Cell<Option<Instant>>,
 }
 
+/// A request that may now be sent on `connection`, or on any other if that is `None`.
+pub struct Released<C> {
+    pub connection: Option<C>,
+    pub request: Request<()>,
+    pub dropped_headers: usize,
+}
+
 impl HeaderProber {
     pub fn new(now: Instant) -> Self {
         Self { budget: RefCell::new(TokenBucket::new(BURST, PER_SECOND, now)), paused_until: Cell::new(None) }
     }
 
-    /// Gives `request` those of its withheld headers that are harmless on `request_slot`. If a probe fails, the link is
-    /// lost, and the request goes on without any of them.
-    pub async fn release(
+    /// Gives `request` those of its withheld headers that are harmless on `connection`, whose earlier results are
+    /// in `probed`. If a probe fails, the connection is lost, and the request goes on without any of them.
+    pub async fn release<C: ProbeConnection>(
         &self,
-        backend: &Backend,
-        request_slot: RequestSlot,
+        connection: C,
+        probed: &ProbedHeaders,
         request: AssertedRequest,
-    ) -> (Option<RequestSlot>, Request<()>) {
-        let (request_slot, effects) = self.effects(backend, request_slot, &request).await.unzip();
+    ) -> Released<C> {
+        let (connection, effects) = self.effects(connection, probed, &request).await.unzip();
         let is_harmless =
             |name: &HeaderName| effects.as_ref().and_then(|all| all.get(name)) == Some(&Effect::None);
-        let dropped = request.withheld().filter(|name| !is_harmless(name)).count();
-        backend.metrics.dropped_headers.inc_by(dropped as u64);
-        (request_slot, request.into_request_with(is_harmless))
+        let dropped_headers = request.withheld().filter(|name| !is_harmless(name)).count();
+        Released { connection, request: request.into_request_with(is_harmless), dropped_headers }
     }
 
-    async fn effects(
+    async fn effects<C: ProbeConnection>(
         &self,
-        backend: &Backend,
-        request_slot: RequestSlot,
+        connection: C,
+        probed: &ProbedHeaders,
         request: &AssertedRequest,
-    ) -> Option<(RequestSlot, Effects)> {
-        let probed = request_slot.probed_headers();
+    ) -> Option<(C, Effects)> {
         let names =
             || request.withheld().filter(|name| name.as_str().len() <= MAX_NAME_LENGTH).take(MAX_NAMES);
         let (mut effects, unknown) = probed.look_up(names());
         if unknown.is_empty() {
-            return Some((request_slot, effects));
+            return Some((connection, effects));
         }
         let Ok(_alone) = timeout(PROBE_TIMEOUT, probed.probing.lock()).await else {
-            return Some((request_slot, effects));
+            return Some((connection, effects));
         };
         let (learned_meanwhile, unknown) = probed.look_up(unknown.iter());
         effects.extend(learned_meanwhile);
         if unknown.is_empty() || !self.may_probe(Instant::now()) {
-            return Some((request_slot, effects));
+            return Some((connection, effects));
         }
-        let Ok(Some((request_slot, found))) =
-            timeout(PROBE_TIMEOUT, probe(backend, request_slot, request, unknown)).await
+        let Ok(Some((connection, found))) = timeout(PROBE_TIMEOUT, probe(connection, request, unknown)).await
         else {
             self.paused_until.set(Some(Instant::now() + PAUSE_AFTER_FAILURE));
             return None;
         };
         probed.remember(&found);
         effects.extend(found);
-        Some((request_slot, effects))
+        Some((connection, effects))
     }
 
     fn may_probe(&self, now: Instant) -> bool {
@@ -129,30 +131,25 @@ impl ProbedHeaders {
 }
 
 /// The first user header hides the others, so only a review that shows no marker proves its headers harmless.
-async fn probe(
-    backend: &Backend,
-    mut request_slot: RequestSlot,
+async fn probe<C: ProbeConnection>(
+    mut connection: C,
     request: &AssertedRequest,
     mut names: Vec<HeaderName>,
-) -> Option<(RequestSlot, Effects)> {
+) -> Option<(C, Effects)> {
     let marker = |index: usize| format!("evenkeel-marker-{index}-end");
     let mut effects = Effects::new();
     while !names.is_empty() {
-        let review = Request::builder()
-            .method(Method::POST)
-            .uri(format!("https://{}{}", backend.name, review::PATH))
-            .header(header::CONTENT_TYPE, "application/json")
-            .header(header::USER_AGENT, crate::USER_AGENT);
         let markers = (0..names.len()).map(|index| HeaderValue::try_from(marker(index)).ok());
         let marked = names.iter().cloned().zip(markers.collect::<Option<Vec<_>>>()?);
-        let review = request.header_probe(review.body(()).ok()?, marked)?;
-        let mut answer = request_slot.exchange(review, &mut Upload::of(review::BODY)).await.ok()?;
-        let user = review::user_info(&answer.body.read_start().await?)?;
-        let (is_the_gateway, user) = (user["username"] == User::GATEWAY_NAME, user.to_string());
-        request_slot = answer.body.into_slot().await?;
+        let review = request.header_probe(probe_request(Method::POST, review::PATH), marked)?;
+        let response;
+        (connection, response) = connection.ask(review, review::BODY).await.ok()?;
+        let is_the_gateway = review::user_info(response.body())?.username == User::GATEWAY_NAME;
+        // The whole answer is searched, because a later release may add fields to an identity.
+        let answer = String::from_utf8_lossy(response.body());
 
         let (trusted, rest): (Vec<_>, Vec<_>) =
-            names.into_iter().enumerate().partition(|(index, _)| user.contains(&marker(*index)));
+            names.into_iter().enumerate().partition(|(index, _)| answer.contains(&marker(*index)));
         names = rest.into_iter().map(|(_, name)| name).collect();
         if trusted.is_empty() && !is_the_gateway {
             // The backend has ignored all identity headers this time, which shows nothing about these.
@@ -162,7 +159,7 @@ async fn probe(
         }
         effects.extend(trusted.into_iter().map(|(_, name)| (name, Effect::ChangesIdentity)));
     }
-    Some((request_slot, effects))
+    Some((connection, effects))
 }
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);

@@ -3,13 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::{HeaderValue, Method, StatusCode, header};
-use serde_json::Value;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::json;
 use tokio::sync::watch;
 
 use super::control_connection::ControlConnection;
+use super::front_proxy_trust::FrontProxyTrust;
 use super::snapshot::ClusterSnapshot;
-use crate::auth::{FrontProxyTrust, User};
+use crate::auth::User;
+use crate::kube::objects::Applicable;
+use crate::kube::status::Status;
 
 pub struct ApiClient {
     snapshot: watch::Receiver<Arc<ClusterSnapshot>>,
@@ -37,24 +43,39 @@ impl ApiClient {
         Self { snapshot, connection: None, reported_error: None, unanswered_rounds: 0 }
     }
 
-    /// `Null` if there is no such object.
-    pub async fn get(&mut self, path: &str) -> Result<Value, ApiError> {
-        self.call(Method::GET, path, None).await
+    /// Returns `None` if there is no such object.
+    pub async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<Option<T>, ApiError> {
+        let Some(body) = self.call(Method::GET, path, String::new()).await? else { return Ok(None) };
+        serde_json::from_slice(&body)
+            .map_err(|error| ApiError::Rejected(format!("the answer to {path} cannot be read: {error}")))
     }
 
-    /// Creates or updates. A `resourceVersion` in the object makes it conditional.
-    pub async fn apply(&mut self, path: &str, manager: &str, object: &Value) -> Result<(), ApiError> {
-        match self
-            .call(Method::PATCH, &format!("{path}?fieldManager={manager}&force=true"), Some(object))
-            .await?
-        {
-            Value::Null => Err(ApiError::NotSetUp(format!("the namespace of {path} does not exist"))),
-            _ => Ok(()),
+    /// Creates or updates an object. A `resourceVersion` in it makes the write conditional.
+    pub async fn apply<T: Applicable>(
+        &mut self,
+        path: &str,
+        manager: &str,
+        object: &T,
+    ) -> Result<(), ApiError> {
+        #[derive(Serialize)]
+        #[serde(rename_all = "camelCase")]
+        struct WithType<'a, T> {
+            api_version: &'static str,
+            kind: &'static str,
+            #[serde(flatten)]
+            object: &'a T,
+        }
+        let body = json!(WithType { api_version: T::API_VERSION, kind: T::KIND, object }).to_string();
+        match self.call(Method::PATCH, &format!("{path}?fieldManager={manager}&force=true"), body).await? {
+            Some(_) => Ok(()),
+            None => Err(ApiError::NotSetUp(format!("the namespace of {path} does not exist"))),
         }
     }
 
-    pub async fn delete(&mut self, path: &str, options: &Value) -> Result<(), ApiError> {
-        self.call(Method::DELETE, path, Some(options)).await.map(drop)
+    /// With a `version`, the object is deleted only if it still has that version.
+    pub async fn delete(&mut self, path: &str, version: Option<&str>) -> Result<(), ApiError> {
+        let options = json!({"preconditions": {"resourceVersion": version}});
+        self.call(Method::DELETE, path, options.to_string()).await.map(drop)
     }
 
     /// Logs a round's outcome if it differs in kind from the last.
@@ -76,7 +97,8 @@ impl ApiClient {
         }
     }
 
-    async fn call(&mut self, method: Method, target: &str, body: Option<&Value>) -> Result<Value, ApiError> {
+    /// Returns the body of a success, or `None` for a 404.
+    async fn call(&mut self, method: Method, target: &str, body: String) -> Result<Option<Bytes>, ApiError> {
         let unanswered = |why: &dyn std::fmt::Display| ApiError::Unanswered(why.to_string());
         let snapshot = self.snapshot.borrow().clone();
         let able: Vec<_> = snapshot
@@ -111,11 +133,8 @@ impl ApiClient {
                     .headers_mut()
                     .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/apply-patch+yaml"));
             }
-            let request = trust.identity_headers.assert(&User::gateway(), request).into_request();
-            let answer = connection
-                .call(request, body.map(Value::to_string).unwrap_or_default())
-                .await
-                .map_err(|error| unanswered(&error))?;
+            let request = trust.check.identity_headers.assert(&User::gateway(), request).into_request();
+            let answer = connection.call(request, body).await.map_err(|error| unanswered(&error))?;
             // Another backend may do better than one that is overloaded.
             let is_well =
                 !answer.status().is_server_error() && answer.status() != StatusCode::TOO_MANY_REQUESTS;
@@ -123,11 +142,11 @@ impl ApiClient {
             Ok(answer)
         };
         let answer = tokio::time::timeout(TIMEOUT, exchange).await.map_err(|error| unanswered(&error))??;
-        let object: Value = serde_json::from_slice(answer.body()).unwrap_or_default();
-        let message = || object["message"].as_str().map_or(answer.status().to_string(), str::to_owned);
+        let message =
+            || Status::parse(answer.body()).map_or(answer.status().to_string(), |status| status.message);
         match answer.status() {
-            status if status.is_success() && object.is_object() => Ok(object),
-            StatusCode::NOT_FOUND => Ok(Value::Null),
+            status if status.is_success() => Ok(Some(answer.into_body())),
+            StatusCode::NOT_FOUND => Ok(None),
             StatusCode::FORBIDDEN => Err(ApiError::NotSetUp(message())),
             StatusCode::CONFLICT => Err(ApiError::Conflict),
             status if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {

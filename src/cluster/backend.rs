@@ -1,7 +1,7 @@
 //! One apiserver, for as long as it is configured.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use tokio::sync::{Notify, watch};
 
@@ -24,6 +24,8 @@ pub struct Backend {
     pub pinned_load: AtomicU64,
     /// The requests other than watches that have been sent here.
     pub requests: AtomicU64,
+    /// The watches that all workers have here.
+    pub watches: AtomicUsize,
     pub addresses: Addresses,
     pub heartbeat: Heartbeat,
     pub probe_now: Notify,
@@ -44,6 +46,7 @@ impl Backend {
             config,
             pinned_load: AtomicU64::new(0),
             requests: AtomicU64::new(0),
+            watches: AtomicUsize::new(0),
             addresses: Addresses::default(),
             heartbeat: Heartbeat::default(),
             probe_now: Notify::new(),
@@ -52,9 +55,8 @@ impl Backend {
         }
     }
 
-    /// The watches that all workers have here.
-    pub fn watches(&self) -> usize {
-        self.metrics.watches.get().max(0) as usize
+    pub fn watch_count(&self) -> usize {
+        self.watches.load(Relaxed)
     }
 
     /// Has the front-proxy lane checked at once. The receiver gets the result.

@@ -7,8 +7,8 @@ use tokio::time::Instant;
 use super::backend::Backend;
 use super::condition::Condition;
 use super::eligibility::{Abandon, BackendHealth, Evidence};
+use super::front_proxy_trust::FrontProxyTrust;
 use super::watch_caches::WatchCaches;
-use crate::auth::FrontProxyTrust;
 use crate::kube::version::Release;
 
 #[derive(Clone)]
@@ -100,7 +100,7 @@ impl BackendState {
     }
 
     pub fn release(&self) -> Option<Release> {
-        self.trust.as_ref().ok()?.release
+        self.trust.as_ref().ok()?.check.release
     }
 
     pub fn enter(&mut self, condition: Condition, now: Instant) {

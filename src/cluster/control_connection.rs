@@ -17,11 +17,13 @@ use tokio::task::JoinSet;
 
 use super::backend::Backend;
 use super::dial::{DialError, open_tls};
+use crate::auth::{CheckError, ProbeConnection};
 use crate::telemetry::GaugeGuard;
 
 pub struct ControlConnection {
     sender: SendRequest<Full<Bytes>>,
     driver: JoinSet<()>,
+    host: Option<HeaderValue>,
     /// The backend's own.
     pub certificate: Option<CertificateDer<'static>>,
 }
@@ -42,7 +44,7 @@ impl ControlConnection {
             let _ = connection.await;
             drop(counted);
         });
-        Ok(Self { sender, driver, certificate })
+        Ok(Self { sender, driver, host: HeaderValue::from_str(&backend.name).ok(), certificate })
     }
 
     pub async fn call(
@@ -73,6 +75,20 @@ impl ControlConnection {
         headers.insert(header::USER_AGENT, HeaderValue::from_static(crate::USER_AGENT));
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         request
+    }
+}
+
+impl ProbeConnection for ControlConnection {
+    async fn ask(
+        mut self,
+        mut request: Request<()>,
+        body: &'static str,
+    ) -> Result<(Self, Response<Bytes>), CheckError> {
+        request.headers_mut().extend(self.host.clone().map(|host| (header::HOST, host)));
+        match self.call(request, body).await {
+            Ok(response) => Ok((self, response)),
+            Err(error) => Err(CheckError::Unanswered(error.to_string())),
+        }
     }
 }
 

@@ -4,14 +4,12 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
 use super::api_client::ApiClient;
 use super::membership::Cluster;
 use crate::config::{BackendConfig, DiscoverySource, Endpoint};
-use crate::kube::items;
-use crate::replicas::in_slice;
+use crate::kube::objects::{EndpointSlice, List};
 
 /// Ends only when it is dropped.
 pub async fn keep_discovering(cluster: &Cluster) {
@@ -34,7 +32,10 @@ pub async fn keep_discovering(cluster: &Cluster) {
         let answer = match &discovery.source {
             DiscoverySource::Dns(name) => resolve(name).await,
             DiscoverySource::Slices { namespace, service } => {
-                let listed = api.get(&slices_path(namespace, service)).await.map(|list| in_slices(&list));
+                let listed = api
+                    .get(&slices_path(namespace, service))
+                    .await
+                    .map(|list| list.as_ref().map(in_slices).unwrap_or_default());
                 api.note(listed.as_ref().err());
                 listed.map_err(|_| None)
             }
@@ -89,8 +90,8 @@ pub fn slices_path(namespace: &str, service: &str) -> String {
 }
 
 /// The ready addresses in a list of EndpointSlices.
-pub fn in_slices(list: &Value) -> BTreeSet<SocketAddr> {
-    items(&list["items"]).flat_map(in_slice).collect()
+pub fn in_slices(list: &List<EndpointSlice>) -> BTreeSet<SocketAddr> {
+    list.items.iter().flat_map(EndpointSlice::ready_addresses).collect()
 }
 
 const FIRST_INTERVAL: Duration = Duration::from_secs(1);

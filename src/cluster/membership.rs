@@ -14,6 +14,7 @@ use super::probes;
 use super::publisher::SnapshotPublisher;
 use super::snapshot::ClusterSnapshot;
 use crate::config::{BackendConfig, Config, Endpoint, MAX_BACKENDS};
+use crate::policy::Policy;
 use crate::telemetry::Metrics;
 use crate::tls::Pki;
 
@@ -38,6 +39,7 @@ impl Cluster {
         let draft = ClusterSnapshot {
             config: config.clone(),
             pki: pki.clone(),
+            policy: Arc::new(Policy::new(&config.rules, &Policy::default())),
             backends: Vec::new(),
             joins: 0,
             outages: 0,
@@ -165,7 +167,11 @@ impl Cluster {
         for expiry in &pki.expiries {
             publisher.metrics.certificate_expiry.with_label_values(&[expiry.role]).set(expiry.not_after);
         }
-        (draft.config, draft.pki) = (config, pki);
+        if !Arc::ptr_eq(&config, &draft.config) {
+            draft.policy = Arc::new(Policy::new(&config.rules, &draft.policy));
+        }
+        draft.config = config;
+        draft.pki = pki;
         drop(draft);
         publisher.publish();
     }

@@ -10,6 +10,7 @@ use super::condition::Condition;
 use super::eligibility;
 use crate::balance::BackendId;
 use crate::config::Config;
+use crate::policy::Policy;
 use crate::tls::Pki;
 
 /// It never changes; a new one replaces it.
@@ -17,6 +18,7 @@ use crate::tls::Pki;
 pub struct ClusterSnapshot {
     pub config: Arc<Config>,
     pub pki: Arc<Pki>,
+    pub policy: Arc<Policy>,
     pub backends: Vec<BackendState>,
     /// Goes up whenever a backend becomes able to take watches.
     pub joins: u64,

@@ -6,6 +6,7 @@ mod problem;
 mod read;
 mod read_cluster;
 mod read_rules;
+mod reader;
 mod rule;
 mod sources;
 #[cfg(test)]
@@ -20,8 +21,8 @@ pub use self::keys::{KEYS, LIMIT_KEYS, MATCH_KEYS, RULE_KEYS};
 pub use self::problem::{Origin, Problems};
 pub use self::rule::{Fallback, Limit, Matcher, Pattern, Rule};
 pub use self::sources::{Flag, Sources};
-pub use self::tls::{ServingTls, SniValue, TlsVersion};
+pub use self::tls::{PkiFile, ServingTls, SniValue, TlsVersion};
 pub use self::types::{
     Balance, Config, DEFAULT_ADMIN_LISTEN, DiscoverySource, GoawayClients, Identity, Log, LogFormat,
-    MAX_BACKENDS, Mode, PkiFile, PkiFiles,
+    MAX_BACKENDS, Mode, PkiFiles,
 };

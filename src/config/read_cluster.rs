@@ -3,61 +3,56 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::backend::Endpoint;
-use super::read::Reader;
+use super::reader::Reader;
 use super::types::{Discovery, DiscoverySource, Replicas};
 use super::value;
 
-impl Reader {
-    pub(super) fn replicas(&mut self, listen: Option<SocketAddr>) -> Replicas {
-        const KEY: &str = "replicas.advertiseAddress";
-        let port = listen.map_or(0, |listen| listen.port());
-        let advertised = |text: &str| {
-            let address =
-                text.parse().or_else(|_| text.parse().map(|ip: IpAddr| SocketAddr::new(ip, port))).ok();
-            // The apiserver refuses anything else in an Endpoints object.
-            let is_routable = |ip: IpAddr| match ip {
+pub(super) fn read_replicas(reader: &mut Reader, listen: Option<SocketAddr>) -> Replicas {
+    const KEY: &str = "replicas.advertiseAddress";
+    let port = listen.map_or(0, |listen| listen.port());
+    let advertised = |text: &str| {
+        let address = text.parse().or_else(|_| text.parse().map(|ip: IpAddr| SocketAddr::new(ip, port))).ok();
+        // The apiserver refuses anything else in an Endpoints object.
+        let is_routable = |ip: IpAddr| match ip {
                 IpAddr::V4(ip) => !ip.is_link_local(),
                 IpAddr::V6(ip) => !ip.is_unicast_link_local(),
             } && !(ip.is_loopback() || ip.is_unspecified() || ip.is_multicast());
-            let remedy =
-                "write the IP address at which pods reach this gateway, with a port if that is not listen's";
-            address.filter(|address| is_routable(address.ip())).ok_or(remedy.to_owned())
-        };
-        let (address, publishes) =
-            (self.get(KEY, advertised), self.get("replicas.publishEndpoints", value::boolean) == Some(true));
-        if publishes && self.node(KEY).is_none() {
-            self.missing(KEY, "publishing endpoints needs it, or --advertise-address");
-        }
-        Replicas {
-            balance: self.get("replicas.balance", value::boolean).unwrap_or(false),
-            publish: address.filter(|_| publishes),
-        }
+        let remedy =
+            "write the IP address at which pods reach this gateway, with a port if that is not listen's";
+        address.filter(|address| is_routable(address.ip())).ok_or(remedy.to_owned())
+    };
+    let (address, publishes) =
+        (reader.get(KEY, advertised), reader.get("replicas.publishEndpoints", value::boolean) == Some(true));
+    if publishes && reader.node(KEY).is_none() {
+        reader.missing(KEY, "publishing endpoints needs it, or --advertise-address");
     }
+    Replicas {
+        balance: reader.get("replicas.balance", value::boolean).unwrap_or(false),
+        publish: address.filter(|_| publishes),
+    }
+}
 
-    pub(super) fn discovery(&mut self, replicas: &Replicas) -> Option<Discovery> {
-        const KEY: &str = "discovery.endpointSlices";
-        let service = |text: &str| {
-            let is_label = |part: &str| {
-                !part.is_empty() && part.bytes().all(|b| matches!(b, b'a'..=b'z' | b'0'..=b'9' | b'-'))
-            };
-            match text.split_once('/').filter(|(namespace, service)| is_label(namespace) && is_label(service))
-            {
-                Some(("default", "kubernetes")) if replicas.publish.is_some() => {
-                    Err("that Service lists the gateways once they publish themselves; name another"
-                        .to_owned())
-                }
-                Some((namespace, service)) => {
-                    Ok(DiscoverySource::Slices { namespace: namespace.into(), service: service.into() })
-                }
-                None => Err("write a Service as NAMESPACE/NAME, such as default/kubernetes".to_owned()),
-            }
+pub(super) fn read_discovery(reader: &mut Reader, replicas: &Replicas) -> Option<Discovery> {
+    const KEY: &str = "discovery.endpointSlices";
+    let service = |text: &str| {
+        let is_label = |part: &str| {
+            !part.is_empty() && part.bytes().all(|b| matches!(b, b'a'..=b'z' | b'0'..=b'9' | b'-'))
         };
-        let (dns, slices) =
-            (self.get("discovery.dns", Endpoint::parse).map(DiscoverySource::Dns), self.get(KEY, service));
-        if let (Some(_), Some(node)) = (&dns, self.node(KEY)) {
-            self.problems.add(&node.origin, KEY, "discovery.dns is set too", "choose one");
+        match text.split_once('/').filter(|(namespace, service)| is_label(namespace) && is_label(service)) {
+            Some(("default", "kubernetes")) if replicas.publish.is_some() => {
+                Err("that Service lists the gateways once they publish themselves; name another".to_owned())
+            }
+            Some((namespace, service)) => {
+                Ok(DiscoverySource::Slices { namespace: namespace.into(), service: service.into() })
+            }
+            None => Err("write a Service as NAMESPACE/NAME, such as default/kubernetes".to_owned()),
         }
-        let interval = self.millis("discovery.interval", 100, 5_000);
-        Some(Discovery { source: dns.or(slices)?, interval, server_name: self.server_name()? })
+    };
+    let (dns, slices) =
+        (reader.get("discovery.dns", Endpoint::parse).map(DiscoverySource::Dns), reader.get(KEY, service));
+    if let (Some(_), Some(node)) = (&dns, reader.node(KEY)) {
+        reader.problems.add(&node.origin, KEY, "discovery.dns is set too", "choose one");
     }
+    let interval = reader.millis("discovery.interval", 100, 5_000);
+    Some(Discovery { source: dns.or(slices)?, interval, server_name: reader.server_name()? })
 }

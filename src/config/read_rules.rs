@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::backend::{BackendConfig, Endpoint};
 use super::keys::{LIMIT_KEYS, MATCH_KEYS, RULE_KEYS, nearest};
-use super::read::Reader;
+use super::reader::Reader;
 use super::rule::{Fallback, Limit, Matcher, Pattern, Rule};
 use super::value::{self, Parsed};
 use super::yaml::{Node, Value};
@@ -16,170 +16,164 @@ struct Fields {
     nodes: HashMap<&'static str, Node>,
 }
 
-impl Reader {
-    /// `known` is `None` where discovery may bring further backends.
-    pub(super) fn rules(&mut self, known: Option<&[BackendConfig]>) -> Vec<Rule> {
-        let mut rules: Vec<Rule> = Vec::new();
-        for (index, node) in self.items("rules").iter().enumerate() {
-            let fields = self.fields(format!("rules[{index}]"), node, RULE_KEYS);
-            let rule = self.rule(&fields, known);
-            let acts =
-                ["backends", "limit", "deny", "log"].iter().any(|action| fields.nodes.contains_key(action));
-            let mut fault = |fault: &str, remedy| self.problems.add(&node.origin, &fields.key, fault, remedy);
-            if !fields.nodes.contains_key("name") {
-                fault("it has no name", "add one; it is what a client that is turned away is told");
-            } else if !rule.name.is_empty() && rules.iter().any(|earlier| earlier.name == rule.name) {
-                fault("an earlier rule has this name", "give each its own");
-            }
-            if rule.deny && (rule.limit.is_some() || !rule.backends.is_empty()) {
-                fault("it denies, and so can neither limit nor route", "remove one or the other");
-            } else if acts && !fields.nodes.contains_key("match") {
-                fault("it has no match", "add one, or `match: {}` to cover every request");
-            }
-            rules.push(rule);
+/// `known` is `None` where discovery may bring further backends.
+pub(super) fn read_rules(reader: &mut Reader, known: Option<&[BackendConfig]>) -> Vec<Rule> {
+    let mut rules: Vec<Rule> = Vec::new();
+    for (index, node) in reader.items("rules").iter().enumerate() {
+        let fields = read_fields(reader, format!("rules[{index}]"), node, RULE_KEYS);
+        let rule = read_rule(reader, &fields, known);
+        let acts =
+            ["backends", "limit", "deny", "log"].iter().any(|action| fields.nodes.contains_key(action));
+        let mut fault = |fault: &str, remedy| reader.problems.add(&node.origin, &fields.key, fault, remedy);
+        if !fields.nodes.contains_key("name") {
+            fault("it has no name", "add one; it is what a client that is turned away is told");
+        } else if !rule.name.is_empty() && rules.iter().any(|earlier| earlier.name == rule.name) {
+            fault("an earlier rule has this name", "give each its own");
         }
-        rules
+        if rule.deny && (rule.limit.is_some() || !rule.backends.is_empty()) {
+            fault("it denies, and so can neither limit nor route", "remove one or the other");
+        } else if acts && !fields.nodes.contains_key("match") {
+            fault("it has no match", "add one, or `match: {}` to cover every request");
+        }
+        rules.push(rule);
     }
+    rules
+}
 
-    fn rule(&mut self, fields: &Fields, known: Option<&[BackendConfig]>) -> Rule {
-        let name = |text: &str| {
-            let is_plain = text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
-            (is_plain && (1..64).contains(&text.len()))
-                .then(|| text.to_owned())
-                .ok_or("write up to 63 of a-z, 0-9 and -".into())
+fn read_rule(reader: &mut Reader, fields: &Fields, known: Option<&[BackendConfig]>) -> Rule {
+    let name = |text: &str| {
+        let is_plain = text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+        (is_plain && (1..64).contains(&text.len()))
+            .then(|| text.to_owned())
+            .ok_or("write up to 63 of a-z, 0-9 and -".into())
+    };
+    let backend = |text: &str| {
+        let endpoint = Endpoint::parse(text)?;
+        let is_known = known.is_none_or(|known| known.iter().any(|backend| backend.endpoint == endpoint));
+        is_known.then_some(endpoint).ok_or("name one of those under backends".to_owned())
+    };
+    let fallbacks = [("any", Fallback::Any), ("refuse", Fallback::Refuse)];
+    Rule {
+        name: read_field(reader, fields, "name", name).unwrap_or_default(),
+        matcher: read_section(reader, fields, "match", MATCH_KEYS)
+            .map(|fields| read_matcher(reader, &fields))
+            .unwrap_or_default(),
+        backends: read_field_list(reader, fields, "backends", backend),
+        fallback: read_field(reader, fields, "fallback", value::one_of(&fallbacks)).unwrap_or(Fallback::Any),
+        limit: read_section(reader, fields, "limit", LIMIT_KEYS)
+            .map(|limit| read_limit(reader, &limit, &fields.nodes["limit"])),
+        deny: read_field(reader, fields, "deny", value::boolean).unwrap_or(false),
+        log: read_field(reader, fields, "log", value::boolean).unwrap_or(false),
+        dry_run: read_field(reader, fields, "dryRun", value::boolean).unwrap_or(false),
+    }
+}
+
+fn read_matcher(reader: &mut Reader, fields: &Fields) -> Matcher {
+    const VERBS: [&str; 10] =
+        ["get", "list", "watch", "create", "update", "patch", "delete", "deletecollection", "proxy", "other"];
+    let verb = |text: &str| {
+        let verb = text.to_ascii_lowercase();
+        (verb.contains('*') || VERBS.contains(&&*verb))
+            .then_some(verb)
+            .ok_or(format!("write one of: {}", VERBS.join(", ")))
+    };
+    let mut texts = |name| read_field_list(reader, fields, name, negatable(|text| Ok(text.to_owned())));
+    Matcher {
+        api_groups: texts("apiGroups"),
+        resources: texts("resources"),
+        names: texts("names"),
+        namespaces: texts("namespaces"),
+        paths: texts("paths"),
+        users: texts("users"),
+        groups: texts("groups"),
+        user_agents: texts("userAgents"),
+        verbs: read_field_list(reader, fields, "verbs", negatable(verb)),
+        sources: read_field_list(reader, fields, "sources", negatable(value::range)),
+        unpaginated: read_field(reader, fields, "unpaginated", value::boolean),
+    }
+}
+
+fn read_limit(reader: &mut Reader, fields: &Fields, node: &Node) -> Limit {
+    if !fields.nodes.contains_key("rate") && !fields.nodes.contains_key("inFlight") {
+        reader.problems.add(&node.origin, &fields.key, "it limits nothing", "set rate, inFlight or both");
+    }
+    let per_second = |text: &str| {
+        let rate = text.parse().ok().filter(|rate| (0.001..=1e6).contains(rate));
+        rate.ok_or("write the requests a second, from 0.001 to 1000000".to_owned())
+    };
+    let rate: Option<f64> = read_field(reader, fields, "rate", per_second);
+    let timeout = read_field(reader, fields, "queueTimeout", value::duration(Duration::from_millis(1)));
+    Limit {
+        rate,
+        burst: read_field(reader, fields, "burst", value::count(1..=1_000_000))
+            .unwrap_or(rate.map_or(1, |rate| rate.ceil() as u32)),
+        in_flight: read_field(reader, fields, "inFlight", value::count(1..=1_000_000)),
+        per_user: read_field(reader, fields, "per", value::one_of(&[("all", false), ("user", true)]))
+            .unwrap_or(false),
+        queue: read_field(reader, fields, "queue", value::count(0..=10_000)).unwrap_or(0),
+        queue_timeout: timeout.unwrap_or(Duration::from_secs(1)),
+    }
+}
+
+fn read_section(reader: &mut Reader, fields: &Fields, name: &str, known: &[&'static str]) -> Option<Fields> {
+    Some(read_fields(reader, format!("{}.{name}", fields.key), fields.nodes.get(name)?, known))
+}
+
+fn read_fields(reader: &mut Reader, key: String, node: &Node, known: &[&'static str]) -> Fields {
+    let mut nodes = HashMap::new();
+    let Value::Map(entries) = &node.value else {
+        reader.problems.add(
+            &node.origin,
+            &key,
+            "this is not a map",
+            format!("its keys are {}", known.join(", ")),
+        );
+        return Fields { key, nodes };
+    };
+    for (name, node) in entries {
+        let mut fault = |fault, remedy: String| {
+            reader.problems.add(&node.origin, &format!("{key}.{name}"), fault, remedy)
         };
-        let backend = |text: &str| {
-            let endpoint = Endpoint::parse(text)?;
-            let is_known = known.is_none_or(|known| known.iter().any(|backend| backend.endpoint == endpoint));
-            is_known.then_some(endpoint).ok_or("name one of those under backends".to_owned())
-        };
-        let fallbacks = [("any", Fallback::Any), ("refuse", Fallback::Refuse)];
-        Rule {
-            name: self.field(fields, "name", name).unwrap_or_default(),
-            matcher: self
-                .section(fields, "match", MATCH_KEYS)
-                .map(|fields| self.matcher(&fields))
-                .unwrap_or_default(),
-            backends: self.field_list(fields, "backends", backend),
-            fallback: self.field(fields, "fallback", value::one_of(&fallbacks)).unwrap_or(Fallback::Any),
-            limit: self
-                .section(fields, "limit", LIMIT_KEYS)
-                .map(|limit| self.limit(&limit, &fields.nodes["limit"])),
-            deny: self.field(fields, "deny", value::boolean).unwrap_or(false),
-            log: self.field(fields, "log", value::boolean).unwrap_or(false),
-            dry_run: self.field(fields, "dryRun", value::boolean).unwrap_or(false),
-        }
-    }
-
-    fn matcher(&mut self, fields: &Fields) -> Matcher {
-        const VERBS: [&str; 10] = [
-            "get",
-            "list",
-            "watch",
-            "create",
-            "update",
-            "patch",
-            "delete",
-            "deletecollection",
-            "proxy",
-            "other",
-        ];
-        let verb = |text: &str| {
-            let verb = text.to_ascii_lowercase();
-            (verb.contains('*') || VERBS.contains(&&*verb))
-                .then_some(verb)
-                .ok_or(format!("write one of: {}", VERBS.join(", ")))
-        };
-        let mut texts = |name| self.field_list(fields, name, negatable(|text| Ok(text.to_owned())));
-        Matcher {
-            api_groups: texts("apiGroups"),
-            resources: texts("resources"),
-            names: texts("names"),
-            namespaces: texts("namespaces"),
-            paths: texts("paths"),
-            users: texts("users"),
-            groups: texts("groups"),
-            user_agents: texts("userAgents"),
-            verbs: self.field_list(fields, "verbs", negatable(verb)),
-            sources: self.field_list(fields, "sources", negatable(value::range)),
-            unpaginated: self.field(fields, "unpaginated", value::boolean),
-        }
-    }
-
-    fn limit(&mut self, fields: &Fields, node: &Node) -> Limit {
-        if !fields.nodes.contains_key("rate") && !fields.nodes.contains_key("inFlight") {
-            self.problems.add(&node.origin, &fields.key, "it limits nothing", "set rate, inFlight or both");
-        }
-        let per_second = |text: &str| {
-            let rate = text.parse().ok().filter(|rate| (0.001..=1e6).contains(rate));
-            rate.ok_or("write the requests a second, from 0.001 to 1000000".to_owned())
-        };
-        let rate: Option<f64> = self.field(fields, "rate", per_second);
-        let timeout = self.field(fields, "queueTimeout", value::duration(Duration::from_millis(1)));
-        Limit {
-            rate,
-            burst: self
-                .field(fields, "burst", value::count(1..=1_000_000))
-                .unwrap_or(rate.map_or(1, |rate| rate.ceil() as u32)),
-            in_flight: self.field(fields, "inFlight", value::count(1..=1_000_000)),
-            per_user: self
-                .field(fields, "per", value::one_of(&[("all", false), ("user", true)]))
-                .unwrap_or(false),
-            queue: self.field(fields, "queue", value::count(0..=10_000)).unwrap_or(0),
-            queue_timeout: timeout.unwrap_or(Duration::from_secs(1)),
-        }
-    }
-
-    fn section(&mut self, fields: &Fields, name: &str, known: &[&'static str]) -> Option<Fields> {
-        Some(self.fields(format!("{}.{name}", fields.key), fields.nodes.get(name)?, known))
-    }
-
-    fn fields(&mut self, key: String, node: &Node, known: &[&'static str]) -> Fields {
-        let mut nodes = HashMap::new();
-        let Value::Map(entries) = &node.value else {
-            self.problems.add(
-                &node.origin,
-                &key,
-                "this is not a map",
-                format!("its keys are {}", known.join(", ")),
-            );
-            return Fields { key, nodes };
-        };
-        for (name, node) in entries {
-            let mut fault = |fault, remedy: String| {
-                self.problems.add(&node.origin, &format!("{key}.{name}"), fault, remedy)
-            };
-            match known.iter().find(|known| *known == name) {
-                None => fault(
-                    "unknown key",
-                    format!("did you mean {}?", nearest(name, known.iter().copied()).unwrap_or("")),
-                ),
-                Some(name) if nodes.insert(*name, node.clone()).is_some() => {
-                    fault("set twice", "remove one of the two".into())
-                }
-                Some(_) => {}
+        match known.iter().find(|known| *known == name) {
+            None => fault(
+                "unknown key",
+                format!("did you mean {}?", nearest(name, known.iter().copied()).unwrap_or("")),
+            ),
+            Some(name) if nodes.insert(*name, node.clone()).is_some() => {
+                fault("set twice", "remove one of the two".into())
             }
+            Some(_) => {}
         }
-        Fields { key, nodes }
     }
+    Fields { key, nodes }
+}
 
-    fn field<T>(&mut self, fields: &Fields, name: &str, parse: impl Fn(&str) -> Parsed<T>) -> Option<T> {
-        self.scalar(&format!("{}.{name}", fields.key), fields.nodes.get(name)?, parse)
-    }
+fn read_field<T>(
+    reader: &mut Reader,
+    fields: &Fields,
+    name: &str,
+    parse: impl Fn(&str) -> Parsed<T>,
+) -> Option<T> {
+    reader.scalar(&format!("{}.{name}", fields.key), fields.nodes.get(name)?, parse)
+}
 
-    /// An empty list is refused, because it could be read as "all" or as "none".
-    fn field_list<T>(&mut self, fields: &Fields, name: &str, parse: impl Fn(&str) -> Parsed<T>) -> Vec<T> {
-        let key = format!("{}.{name}", fields.key);
-        match fields.nodes.get(name) {
-            Some(Node { value: Value::List(items), origin }) if items.is_empty() => {
-                self.problems.add(origin, &key, "the list is empty", "fill it or remove it");
-                Vec::new()
-            }
-            Some(Node { value: Value::List(items), .. }) => {
-                items.iter().filter_map(|item| self.scalar(&key, item, &parse)).collect()
-            }
-            lone => Vec::from_iter(lone.and_then(|node| self.scalar(&key, node, parse))),
+/// An empty list is refused, because it could be read as "all" or as "none".
+fn read_field_list<T>(
+    reader: &mut Reader,
+    fields: &Fields,
+    name: &str,
+    parse: impl Fn(&str) -> Parsed<T>,
+) -> Vec<T> {
+    let key = format!("{}.{name}", fields.key);
+    match fields.nodes.get(name) {
+        Some(Node { value: Value::List(items), origin }) if items.is_empty() => {
+            reader.problems.add(origin, &key, "the list is empty", "fill it or remove it");
+            Vec::new()
         }
+        Some(Node { value: Value::List(items), .. }) => {
+            items.iter().filter_map(|item| reader.scalar(&key, item, &parse)).collect()
+        }
+        lone => Vec::from_iter(lone.and_then(|node| reader.scalar(&key, node, parse))),
     }
 }
 

@@ -1,13 +1,13 @@
 //! Gathers the settings of the file and the flags under their keys. Flags win.
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::keys::{KEYS, keys_in, nearest_key};
 use super::problem::{Origin, Problems};
-use super::read::Reader;
-use super::types::{Config, PkiFiles};
+use super::read::{Invalid, read_config};
+use super::reader::{Reader, Settings};
+use super::types::Config;
 use super::yaml::{self, Node, Value};
 
 /// Where a configuration comes from. It is kept, so that a reload applies the same flags again.
@@ -25,16 +25,6 @@ pub struct Flag {
     /// Several only for a flag that may be repeated.
     pub values: Vec<String>,
 }
-
-/// A configuration that cannot be used.
-#[derive(Debug)]
-pub struct Invalid {
-    pub problems: Problems,
-    /// The key files, if that part could be read, so that their problems can be reported too.
-    pub pki: Option<Box<PkiFiles>>,
-}
-
-pub(super) type Settings = HashMap<&'static str, Node>;
 
 impl Sources {
     pub fn load(&self) -> Result<Config, Invalid> {
@@ -67,7 +57,7 @@ impl Sources {
             };
             settings.insert(flag.key, node(value));
         }
-        Reader { settings, problems, whole }.config()
+        read_config(&mut Reader { settings, problems, whole })
     }
 }
 

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use rustls::CipherSuite;
 
 use super::keys;
-use super::read::Reader;
-use super::types::PkiFile;
+use super::problem::Origin;
+use super::reader::Reader;
 use super::value::{self, Parsed};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -41,44 +41,50 @@ pub struct SniValue {
     pub names: Vec<String>,
 }
 
-impl Reader {
-    pub(super) fn serving_tls(&mut self) -> ServingTls {
-        // rustls has nothing older than TLS 1.2, so the first two allow no more than the third.
-        let versions = [
-            ("VersionTLS10", TlsVersion::Tls12),
-            ("VersionTLS11", TlsVersion::Tls12),
-            ("VersionTLS12", TlsVersion::Tls12),
-            ("VersionTLS13", TlsVersion::Tls13),
-        ];
-        let suites = self.list("tls.cipherSuites", cipher_suites);
-        ServingTls {
-            min_version: self.get("tls.minVersion", value::one_of(&versions)).unwrap_or_default(),
-            cipher_suites: (!suites.is_empty()).then(|| suites.concat()),
-            sni: self.sni_cert_keys(),
-        }
-    }
+/// A path, with the setting that named it so that a fault in the file can point there.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PkiFile {
+    pub path: PathBuf,
+    pub key: &'static str,
+    pub origin: Origin,
+}
 
-    fn sni_cert_keys(&mut self) -> Vec<SniCertKey> {
-        const KEY: &str = "tls.sniCertKeys";
-        let items = self.items(KEY);
-        if let Some(surplus) = items.get(MAX_SNI_CERTIFICATES) {
-            self.problems.add(
-                &surplus.origin,
-                KEY,
-                "there are too many",
-                format!("list at most {MAX_SNI_CERTIFICATES}"),
-            );
-            return Vec::new();
-        }
-        let read = |(index, item)| {
-            let SniValue { cert, key, names } =
-                self.scalar(&format!("{KEY}[{index}]"), item, SniValue::parse)?;
-            let origin = &item.origin;
-            let file = |path| PkiFile { path: origin.folder().join(path), key: KEY, origin: origin.clone() };
-            Some(SniCertKey { cert: file(cert), key: file(key), names })
-        };
-        items.iter().enumerate().filter_map(read).collect()
+pub(super) fn read_serving_tls(reader: &mut Reader) -> ServingTls {
+    // rustls has nothing older than TLS 1.2, so the first two allow no more than the third.
+    let versions = [
+        ("VersionTLS10", TlsVersion::Tls12),
+        ("VersionTLS11", TlsVersion::Tls12),
+        ("VersionTLS12", TlsVersion::Tls12),
+        ("VersionTLS13", TlsVersion::Tls13),
+    ];
+    let suites = reader.list("tls.cipherSuites", cipher_suites);
+    ServingTls {
+        min_version: reader.get("tls.minVersion", value::one_of(&versions)).unwrap_or_default(),
+        cipher_suites: (!suites.is_empty()).then(|| suites.concat()),
+        sni: read_sni_cert_keys(reader),
     }
+}
+
+fn read_sni_cert_keys(reader: &mut Reader) -> Vec<SniCertKey> {
+    const KEY: &str = "tls.sniCertKeys";
+    let items = reader.items(KEY);
+    if let Some(surplus) = items.get(MAX_SNI_CERTIFICATES) {
+        reader.problems.add(
+            &surplus.origin,
+            KEY,
+            "there are too many",
+            format!("list at most {MAX_SNI_CERTIFICATES}"),
+        );
+        return Vec::new();
+    }
+    let read = |(index, item)| {
+        let SniValue { cert, key, names } =
+            reader.scalar(&format!("{KEY}[{index}]"), item, SniValue::parse)?;
+        let origin = &item.origin;
+        let file = |path| PkiFile { path: origin.folder().join(path), key: KEY, origin: origin.clone() };
+        Some(SniCertKey { cert: file(cert), key: file(key), names })
+    };
+    items.iter().enumerate().filter_map(read).collect()
 }
 
 impl SniValue {

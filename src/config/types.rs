@@ -1,15 +1,13 @@
 //! The settings.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
 use std::time::Duration;
 
 use http::HeaderName;
 
 use super::backend::{BackendConfig, Endpoint};
-use super::problem::Origin;
 use super::rule::Rule;
-use super::tls::ServingTls;
+use super::tls::{PkiFile, ServingTls};
 
 /// The request path keeps sets of backends in one machine word.
 pub const MAX_BACKENDS: usize = 64;
@@ -73,14 +71,6 @@ pub struct PkiFiles {
     pub front_proxy_key: PkiFile,
     /// These settings are loaded and reloaded together with the keys.
     pub tls: ServingTls,
-}
-
-/// A path, with the setting that named it so that a fault in the file can point there.
-#[derive(Clone, Debug, PartialEq)]
-pub struct PkiFile {
-    pub path: PathBuf,
-    pub key: &'static str,
-    pub origin: Origin,
 }
 
 #[derive(Clone, Debug, PartialEq)]

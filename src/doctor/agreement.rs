@@ -5,11 +5,14 @@ use std::collections::BTreeSet;
 use base64::prelude::*;
 use futures_util::future::join_all;
 use http::Method;
-use serde_json::Value;
 
+use super::documents::{
+    ApiGroupDiscovery, ApiVersionDiscovery, KeyReference, KeySet, OpenIdConfiguration, TokenRequest,
+    VersionInfo,
+};
 use super::finding::{AFTER_THE_REST, Check, Finding};
 use super::server::Server;
-use crate::kube::items;
+use crate::kube::objects::{List, PartialObject};
 
 /// What one server has said.
 #[derive(Clone)]
@@ -66,8 +69,9 @@ fn outliers<'a, T: Clone + PartialEq>(
 
 pub async fn cluster(servers: &[Server]) -> Vec<Finding> {
     let mut check = Check::new("cluster");
-    let uid =
-        async |server: &Server| text(&server.get("/api/v1/namespaces/kube-system").await?["metadata"]["uid"]);
+    let uid = async |server: &Server| {
+        Ok(server.get::<PartialObject>("/api/v1/namespaces/kube-system").await?.metadata.uid)
+    };
     for (odd, usual) in compare(&mut check, servers, uid).await {
         check.error(
             odd.name,
@@ -95,12 +99,8 @@ pub async fn service_account_keys(servers: &[Server]) -> Vec<Finding> {
     for server in servers {
         let name = server.name();
         let Some(accepted) = keys.iter().find(|observation| observation.name == name) else { continue };
-        match server
-            .get("/.well-known/openid-configuration")
-            .await
-            .and_then(|document| text(&document["issuer"]))
-        {
-            Ok(value) => issuers.push(Observation { name, value }),
+        match server.get("/.well-known/openid-configuration").await {
+            Ok(OpenIdConfiguration { issuer }) => issuers.push(Observation { name, value: issuer }),
             Err(why) => check.not_made(name, why, "check its --service-account-issuer, and read its log"),
         }
         match signing_key_id(server).await {
@@ -132,9 +132,13 @@ pub async fn service_account_keys(servers: &[Server]) -> Vec<Finding> {
 pub async fn versions(servers: &[Server]) -> Vec<Finding> {
     let mut check = Check::new("version");
     let version = async |server: &Server| {
-        let info = server.get("/version").await?;
-        let emulated = info["emulationMinor"].as_str().filter(|minor| info["minor"] != *minor);
-        Ok(text(&info["gitVersion"])? + &emulated.map(|minor| format!(" as 1.{minor}")).unwrap_or_default())
+        let info: VersionInfo = server.get("/version").await?;
+        Ok(match info.emulation_minor {
+            Some(emulated) if info.minor.as_ref() != Some(&emulated) => {
+                format!("{} as 1.{emulated}", info.git_version)
+            }
+            _ => info.git_version,
+        })
     };
     for (odd, usual) in compare(&mut check, servers, version).await {
         let fault = format!("it runs {}, and {} runs {}", odd.value, usual.name, usual.value);
@@ -167,18 +171,18 @@ pub async fn served_apis(servers: &[Server]) -> Vec<Finding> {
 
 /// A key's id is a hash of it.
 async fn key_ids(server: &Server) -> Result<BTreeSet<String>, String> {
-    items(&server.get("/openid/v1/jwks").await?["keys"]).map(|key| text(&key["kid"])).collect()
+    Ok(server.get::<KeySet>("/openid/v1/jwks").await?.keys.into_iter().map(|key| key.kid).collect())
 }
 
 /// Only a token shows this. It is for an audience that nothing accepts, and is not stored.
 async fn signing_key_id(server: &Server) -> Result<String, String> {
     const PATH: &str = "/api/v1/namespaces/kube-system/serviceaccounts/default/token?dryRun=All";
     const REQUEST: &str = r#"{"spec":{"audiences":["evenkeel:doctor"],"expirationSeconds":600}}"#;
-    let answer = server.as_admin(Method::POST, PATH, "application/json", REQUEST).await?;
-    let header = answer["status"]["token"].as_str().and_then(|token| {
-        serde_json::from_slice::<Value>(&BASE64_URL_SAFE_NO_PAD.decode(token.split('.').next()?).ok()?).ok()
-    });
-    text(&header.unwrap_or_default()["kid"])
+    let answer: TokenRequest = server.as_admin(Method::POST, PATH, "application/json", REQUEST).await?;
+    let header =
+        answer.status.token.split('.').next().and_then(|header| BASE64_URL_SAFE_NO_PAD.decode(header).ok());
+    let key = header.and_then(|header| serde_json::from_slice::<KeyReference>(&header).ok());
+    key.map(|key| key.kid).ok_or_else(|| "its tokens do not name their signing key".into())
 }
 
 async fn resources(server: &Server) -> Result<BTreeSet<String>, String> {
@@ -188,23 +192,13 @@ async fn resources(server: &Server) -> Result<BTreeSet<String>, String> {
         application/json;g=apidiscovery.k8s.io;v=v2beta1;as=APIGroupDiscoveryList";
     let mut found = BTreeSet::new();
     for path in ["/api", "/apis"] {
-        for group in items(&server.as_admin(Method::GET, path, ACCEPT, "").await?["items"]) {
-            let prefix =
-                group["metadata"]["name"].as_str().map(|name| format!("{name}/")).unwrap_or_default();
-            for version in items(&group["versions"]) {
-                for resource in items(&version["resources"]) {
-                    found.insert(format!(
-                        "{prefix}{}/{}",
-                        text(&version["version"])?,
-                        text(&resource["resource"])?
-                    ));
-                }
+        let groups: List<ApiGroupDiscovery> = server.as_admin(Method::GET, path, ACCEPT, "").await?;
+        for ApiGroupDiscovery { metadata, versions } in groups.items {
+            let prefix = if metadata.name.is_empty() { String::new() } else { metadata.name + "/" };
+            for ApiVersionDiscovery { version, resources } in versions {
+                found.extend(resources.iter().map(|entry| format!("{prefix}{version}/{}", entry.resource)));
             }
         }
     }
     if found.is_empty() { Err("it has no aggregated discovery".into()) } else { Ok(found) }
-}
-
-fn text(value: &Value) -> Result<String, String> {
-    value.as_str().map(str::to_owned).ok_or_else(|| "its answer is not an apiserver's".into())
 }

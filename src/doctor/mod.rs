@@ -6,6 +6,7 @@ mod backends;
 mod bypass;
 mod certificates;
 mod checks;
+mod documents;
 mod finding;
 mod proxy_variables;
 mod server;

@@ -8,7 +8,7 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, header};
 use rustls::client::ResolvesClientCert;
 use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, SignatureScheme};
-use serde_json::Value;
+use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
 use crate::auth::{IdentityHeaders, StripList, User};
@@ -65,17 +65,17 @@ impl Server {
         }
     }
 
-    pub async fn get(&self, path: &str) -> Result<Value, String> {
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, String> {
         self.as_admin(Method::GET, path, "*/*", "").await
     }
 
-    pub async fn as_admin(
+    pub async fn as_admin<T: DeserializeOwned>(
         &self,
         method: Method,
         path: &str,
         accept: &'static str,
         body: &'static str,
-    ) -> Result<Value, String> {
+    ) -> Result<T, String> {
         self.unreadable.map_or(Ok(()), Err)?;
         let mut request = ControlConnection::request(
             &self.backend,
@@ -86,8 +86,11 @@ impl Server {
         let answer =
             self.call(&self.pki.front_proxy.http1, Some(User::gateway_as_admin()), request, body).await;
         let answer = answer.map_err(|error| error.to_string())?;
-        let object = serde_json::from_slice(answer.body()).ok().filter(|_| answer.status().is_success());
-        object.ok_or_else(|| format!("it answers {path} with status {}", answer.status().as_u16()))
+        if !answer.status().is_success() {
+            return Err(format!("it answers {path} with status {}", answer.status().as_u16()));
+        }
+        serde_json::from_slice(answer.body())
+            .map_err(|_| format!("its answer to {path} is not an apiserver's"))
     }
 
     /// Whom it takes the holder of a certificate for, who may claim to be a user. `None` is a 401.
@@ -100,7 +103,7 @@ impl Server {
         let answer = self.call(tls, claim, request, review::BODY).await.map_err(|error| error.to_string())?;
         match (answer.status(), review::user_info(answer.body())) {
             (StatusCode::UNAUTHORIZED, _) => Ok(None),
-            (_, Some(user)) => Ok(user["username"].as_str().map(str::to_owned)),
+            (_, Some(user)) => Ok(Some(user.username)),
             (status, None) => Err(format!("it answers a SelfSubjectReview with status {}", status.as_u16())),
         }
     }
@@ -132,7 +135,7 @@ impl Server {
 }
 
 /// For what is stored in the cluster, and so is the same on every server.
-pub async fn first_answer(servers: &[Server], path: &str) -> Result<Value, String> {
+pub async fn first_answer<T: DeserializeOwned>(servers: &[Server], path: &str) -> Result<T, String> {
     let mut last = Err("no apiserver can be read".into());
     for server in servers.iter().filter(|server| server.unreadable.is_none()) {
         last = server.get(path).await.map_err(|why| format!("{}: {why}", server.name()));

@@ -15,9 +15,11 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use super::agreement::compare;
 use super::finding::{AFTER_THE_REST, Check, Finding, fault_and_remedy};
 use super::server::{Server, first_answer};
-use crate::auth::{Authorities, ChainError, CheckError, NAMES_PATH, User, check_front_proxy};
+use crate::auth::{AUTHENTICATION_CONFIG_MAP, Authorities, ChainError, CheckError, User};
 use crate::clock::unix_now;
+use crate::cluster::FrontProxyTrust;
 use crate::config::Config;
+use crate::kube::objects::ConfigMap;
 use crate::setup::certificates::{Authority, certificates};
 use crate::text::quoted_list;
 use crate::tls::pem;
@@ -26,7 +28,7 @@ pub async fn acceptance(config: &Config, servers: &mut [Server]) -> Vec<Finding>
     let (mut check, path) = (Check::new("front-proxy"), &config.pki.front_proxy_cert.path);
     let verdicts = join_all(servers.iter().map(async |server| match server.unreadable {
         Some(why) => Err(CheckError::Inconclusive(why.into())),
-        None => check_front_proxy(&server.backend, config, &server.pki, None).await.map(drop),
+        None => FrontProxyTrust::establish(&server.backend, config, &server.pki, None).await.map(drop),
     }));
     let mut rejected = false;
     for (verdict, server) in verdicts.await.into_iter().zip(servers.iter_mut()) {
@@ -166,8 +168,8 @@ struct Published {
 
 impl Published {
     async fn read(servers: &[Server]) -> Result<Self, String> {
-        let config_map = first_answer(servers, NAMES_PATH).await?;
-        let text = |key: &str| config_map["data"][key].as_str().unwrap_or("");
+        let config_map: ConfigMap = first_answer(servers, AUTHENTICATION_CONFIG_MAP).await?;
+        let text = |key: &str| config_map.data.get(key).map_or("", String::as_str);
         let bundle = |key| pem::certificates(text(key).as_bytes()).unwrap_or_default();
         let names: Vec<String> =
             serde_json::from_str(text("requestheader-allowed-names")).unwrap_or_default();

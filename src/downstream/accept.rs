@@ -1,33 +1,41 @@
 //! A client connection, from accept to the end of the TLS handshake.
 
 use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
 use std::rc::Rc;
 
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
-use tokio_rustls::server::TlsStream;
 
 use super::client::Client;
 use super::handshakes::HandshakeLimiter;
+use super::registry::ConnectionHandle;
+use super::service::Service;
 use super::socket::ClientSocket;
 use super::{http1, http2, proxy_protocol};
 use crate::io::ReadAhead;
-use crate::process::AcceptedConnection;
-use crate::proxy::Proxy;
+use crate::limits::CountGuard;
 use crate::tls;
 
-pub type ClientStream = TlsStream<ReadAhead<ClientSocket>>;
+/// A connection on its way from the listener to a worker.
+pub struct AcceptedConnection {
+    pub socket: std::net::TcpStream,
+    pub address: SocketAddr,
+    pub handle: ConnectionHandle,
+    /// It counts the socket against its worker until the socket is closed.
+    pub counted: CountGuard,
+}
 
 /// The connection goes on in a new task, which has room for only the protocol that it speaks.
 pub async fn serve_connection(
-    proxy: Rc<Proxy>,
+    service: Rc<impl Service>,
     limiter: HandshakeLimiter,
-    AcceptedConnection { socket, mut address, handle, seat }: AcceptedConnection,
+    AcceptedConnection { socket, mut address, handle, counted }: AcceptedConnection,
 ) {
-    let Ok((mut socket, local)) = ClientSocket::new(socket, seat) else { return };
-    let snapshot = proxy.snapshot();
+    let Ok((mut socket, local)) = ClientSocket::new(socket, counted) else { return };
+    let snapshot = service.snapshot();
     let handshake = async {
         // From anyone else, a header is not TLS, and the handshake fails.
         if snapshot
@@ -52,7 +60,7 @@ pub async fn serve_connection(
     {
         Ok(stream) => stream,
         Err(error) => {
-            proxy.shared.metrics.tls_failures.with_label_values(&["client", cause(&error)]).inc();
+            service.worker().shared.metrics.tls_failures.with_label_values(&["client", cause(&error)]).inc();
             let reason = tls_error(&error).map_or_else(|| error.to_string(), tls::explain);
             return tracing::debug!(client = %address, reason = reason.as_str(), "TLS handshake failed");
         }
@@ -66,10 +74,15 @@ pub async fn serve_connection(
             _ => return,
         },
     };
-    let client = Client::new(&proxy.shared, handle, [address, local], stream.get_ref().1.peer_certificates());
+    let client = Client::new(
+        service.worker().clone(),
+        handle,
+        [address, local],
+        stream.get_ref().1.peer_certificates(),
+    );
     match is_http2 {
-        true => spawn_local(http2::serve(proxy, client, stream)),
-        false => spawn_local(http1::serve(proxy, client, stream)),
+        true => spawn_local(http2::serve(service, client, stream)),
+        false => spawn_local(http1::serve(service, client, stream)),
     };
 }
 

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
 use std::rc::{Rc, Weak};
+use std::task::{Context, Poll};
 
 use http::uri::Authority;
 use http::{HeaderMap, HeaderValue};
@@ -11,18 +12,22 @@ use tokio::sync::Semaphore;
 
 use super::refusal::Refusal;
 use super::registry::{ConnectionHandle, GoawayReason};
+use super::slow_readers::Stall;
+use super::worker_state::WorkerState;
 use crate::auth::{Caller, ChainError, ClientCertificate, Rejection, TokenHash};
 use crate::clock::{UnixSeconds, unix_now};
-use crate::config::Balance;
+use crate::config::{Balance, Config};
+use crate::io::{Broken, Sink};
 use crate::kube::version::Release;
 use crate::limits::Quota;
-use crate::proxy::SharedState;
-use crate::telemetry::LastCaller;
 use crate::telemetry::client_certificates::ClientCertificates;
+use crate::telemetry::{LastCaller, Metrics};
 use crate::tls::Pki;
 
 /// It lives until the connection's last stream or tunnel has ended.
 pub struct Client {
+    pub worker: Rc<WorkerState>,
+    open_requests: Cell<usize>,
     pub address: SocketAddr,
     pub handle: ConnectionHandle,
     /// The address that the client dialled, for a request that names no host.
@@ -41,20 +46,21 @@ pub struct Client {
     /// Taken only while very many watches are starting.
     pub watch_turns: Semaphore,
     pub watch_headers: RefCell<Vec<Weak<HeaderMap>>>,
-    pub last_caller: RefCell<Option<LastCaller>>,
+    pub(super) last_caller: LastCaller,
     /// Held while a rule looks up whose token it has.
     pub lookup: tokio::sync::Mutex<()>,
 }
 
 impl Client {
     pub fn new(
-        shared: &SharedState,
+        worker: Rc<WorkerState>,
         handle: ConnectionHandle,
         [address, local]: [SocketAddr; 2],
         chain: Option<&[CertificateDer<'static>]>,
     ) -> Rc<Self> {
         // On a dual-stack listener an IPv4 client has a mapped address.
         let address = SocketAddr::new(address.ip().to_canonical(), address.port());
+        let shared = &worker.shared;
         Rc::new(Self {
             address,
             handle,
@@ -69,14 +75,17 @@ impl Client {
             unproven_turns: Semaphore::new(MAX_UNPROVEN),
             watch_turns: Semaphore::new(MAX_STARTING),
             watch_headers: RefCell::default(),
-            last_caller: RefCell::default(),
+            last_caller: LastCaller::default(),
             lookup: tokio::sync::Mutex::default(),
+            open_requests: Cell::new(0),
+            worker,
         })
     }
 
     /// The apiserver's order: a good certificate beats a token, a token stands in for a bad certificate,
     /// and a bad certificate alone does not fall back to anonymous.
-    pub fn identify(&self, headers: &HeaderMap, pki: &Pki, shared: &SharedState) -> Result<Caller, Refusal> {
+    pub fn identify(&self, headers: &HeaderMap, pki: &Pki) -> Result<Caller, Refusal> {
+        let shared = &self.worker.shared;
         let Some(certificate) = &self.certificate else {
             return Ok(TokenHash::find(headers).map_or(Caller::Anonymous, Caller::Token));
         };
@@ -118,6 +127,45 @@ impl Client {
         }
     }
 
+    /// At the worker's limit, only connections that have many requests open already are turned away.
+    pub fn check_capacity(&self, config: &Config) -> Result<(), Refusal> {
+        let is_full = self.worker.open_requests.get() >= config.limits.requests.div_ceil(config.workers);
+        if is_full && self.open_requests.get() >= ALWAYS_ALLOWED_REQUESTS {
+            return Err(Refusal::TooMany("limits.requests"));
+        }
+        Ok(())
+    }
+
+    pub(super) fn request_opened(&self) {
+        self.open_requests.update(|count| count + 1);
+        self.worker.open_requests.update(|count| count + 1);
+    }
+
+    pub(super) fn request_closed(&self) {
+        self.open_requests.update(|count| count - 1);
+        self.worker.open_requests.update(|count| count - 1);
+    }
+
+    /// Waits until `sink` has room, and keeps the wait on record in `stall`. It fails if the client has gone, or if
+    /// the response has been cut because too many are stalled.
+    pub fn poll_room(
+        &self,
+        cx: &mut Context<'_>,
+        sink: &mut Sink,
+        stall: &mut Option<Stall>,
+    ) -> Poll<Result<(), Broken>> {
+        self.worker.slow_readers.poll_room(cx, sink, self.handle.id(), stall)
+    }
+
+    /// Waits for a finished body to leave.
+    pub async fn flush(&self, sink: Sink) {
+        self.worker.slow_readers.flush(sink, self.handle.id()).await;
+    }
+
+    pub fn metrics(&self) -> &Metrics {
+        &self.worker.shared.metrics
+    }
+
     pub fn default_authority(&self) -> Option<Authority> {
         self.local.to_string().parse().ok()
     }
@@ -125,3 +173,5 @@ impl Client {
 
 const MAX_UNPROVEN: usize = 8;
 const MAX_STARTING: usize = 2;
+/// An apiserver allows this many requests on one connection.
+const ALWAYS_ALLOWED_REQUESTS: usize = 100;

@@ -12,29 +12,29 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::sync::oneshot;
 
-use super::accept::ClientStream;
 use super::client::Client;
 use super::head::MAX_HEADER_BYTES;
 use super::reply::Reply;
+use super::service::Service;
+use super::socket::ClientStream;
 use crate::io::{Broken, PipeBody, Source};
-use crate::proxy::Proxy;
 
-pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStream>) {
+pub async fn serve(service: Rc<impl Service>, client: Rc<Client>, stream: Box<ClientStream>) {
     let mut builder = Builder::new();
     builder
         .timer(TokioTimer::new())
         // hyper starts this timer as soon as it waits for a request, so it is the idle timeout too.
-        .header_read_timeout(proxy.snapshot().config.timeouts.idle)
+        .header_read_timeout(service.snapshot().config.timeouts.idle)
         .max_buf_size(MAX_HEADER_BYTES)
         .max_header_size(MAX_HEADER_BYTES)
         .max_headers(MAX_HEADERS)
         .title_case_headers(true);
-    let service = service_fn(|request| answer(&proxy, &client, request));
-    let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
+    let hyper_service = service_fn(|request| answer(&service, &client, request));
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), hyper_service).with_upgrades());
     // Closing an idle connection races the client's next request, so a busy client is given time to be
     // told in a response.
     let drained = async {
-        proxy.until_draining().await;
+        service.until_draining().await;
         tokio::time::sleep(TIME_TO_BE_TOLD).await;
     };
     let outcome = tokio::select! {
@@ -50,20 +50,20 @@ pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStrea
 }
 
 async fn answer(
-    proxy: &Rc<Proxy>,
+    service: &Rc<impl Service>,
     client: &Rc<Client>,
     mut request: Request<Incoming>,
 ) -> Result<Response<PipeBody>, Broken> {
     let (sender, response) = oneshot::channel();
     let upgrade = request.extensions_mut().remove::<OnUpgrade>();
-    proxy.serve(client, request.map(Source::Http1), Reply::Http1(sender, upgrade));
+    service.serve(client, request.map(Source::Http1), Reply::Http1(sender, upgrade));
     let mut response = response.await.map_err(|_| Broken)?;
     // This is HTTP/1.1's GOAWAY.
     if let Some(reason) =
         client.handle.goaway_reason().filter(|_| response.status() != StatusCode::SWITCHING_PROTOCOLS)
     {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-        proxy.shared.metrics.goaways.with_label_values(&[reason.as_str()]).inc();
+        service.worker().shared.metrics.goaways.with_label_values(&[reason.as_str()]).inc();
     }
     Ok(response)
 }

@@ -13,19 +13,19 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::io::InspectReader;
 
-use super::accept::ClientStream;
 use super::client::Client;
 use super::flood::FloodGuard;
 use super::go_client::GoDetector;
 use super::head::MAX_HEADER_BYTES;
 use super::registry::GoawayReason;
 use super::reply::Reply;
+use super::service::Service;
+use super::socket::ClientStream;
 use crate::config::Config;
 use crate::io::{Buffer, Cork, FrameLimit, FrameScanner, ReadLimit, ReadLimiter, Source};
-use crate::proxy::Proxy;
 
-pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStream>) {
-    let config = proxy.snapshot().config.clone();
+pub async fn serve(service: Rc<impl Service>, client: Rc<Client>, stream: Box<ClientStream>) {
+    let config = service.snapshot().config.clone();
     let flooded = Rc::new(Notify::new());
     let (cork, stream) = Cork::new(stream, ReadLimiter::new(FrameScanner::of_a_client(), READ_LIMIT));
     let stream = FloodGuard::new(InspectReader::new(stream, recognise_go(&client)), flooded.clone());
@@ -46,10 +46,10 @@ pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStrea
                 // and the connection closes only after its last stream.
                 connection.graceful_shutdown();
                 going_away = true;
-                proxy.shared.metrics.goaways.with_label_values(&[reason.as_str()]).inc();
+                service.worker().shared.metrics.goaways.with_label_values(&[reason.as_str()]).inc();
             }
             () = &mut flood => {
-                proxy.shared.metrics.limit_hits.with_label_values(&["frames"]).inc();
+                service.worker().shared.metrics.limit_hits.with_label_values(&["frames"]).inc();
                 connection.abrupt_shutdown(Reason::ENHANCE_YOUR_CALM);
                 let told = timeout(Duration::from_secs(1), poll_fn(|cx| connection.poll_closed(cx)));
                 return drop(cork.drive(Box::pin(told)).await);
@@ -57,7 +57,7 @@ pub async fn serve(proxy: Rc<Proxy>, client: Rc<Client>, stream: Box<ClientStrea
             accepted = poll_fn(|cx| cork.poll(cx, |cx| connection.poll_accept(cx))) => match accepted {
                 Some(Ok((request, reply))) => {
                     idle_checks = 0;
-                    start(&proxy, &client, request, reply);
+                    start(&service, &client, request, reply);
                 }
                 Some(Err(error)) => {
                     return tracing::debug!(client = %client.address, reason = error.to_string().as_str(), "connection failed");
@@ -92,7 +92,7 @@ fn recognise_go(client: &Client) -> impl FnMut(&[u8]) {
 }
 
 fn start(
-    proxy: &Rc<Proxy>,
+    service: &Rc<impl Service>,
     client: &Rc<Client>,
     request: Request<RecvStream>,
     mut reply: SendResponse<Bytes>,
@@ -107,7 +107,7 @@ fn start(
         // If the stream is gone, the request's own task finds that out.
         let _ = reply.send_informational(go_on);
     }
-    proxy.serve(client, request.map(Source::Http2), Reply::Http2(reply));
+    service.serve(client, request.map(Source::Http2), Reply::Http2(reply));
 }
 
 fn settings(config: &Config) -> Builder {

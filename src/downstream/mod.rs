@@ -1,6 +1,7 @@
 //! The clients' side: accepting connections, HTTP/1.1 and HTTP/2, and what is kept for each connection and request.
 
 mod accept;
+mod call;
 mod client;
 mod flood;
 mod go_client;
@@ -12,14 +13,21 @@ mod proxy_protocol;
 mod refusal;
 mod registry;
 mod reply;
+mod service;
+mod shared_state;
 mod slow_readers;
 mod socket;
+mod worker_state;
 
-pub use self::accept::serve_connection;
+pub use self::accept::{AcceptedConnection, serve_connection};
+pub use self::call::Call;
 pub use self::client::Client;
 pub use self::handshakes::{HandshakeLimiter, Handshakes};
 pub use self::head::{Head, remove_hop_by_hop};
 pub use self::refusal::Refusal;
-pub use self::registry::{ConnectionHandle, ConnectionRegistry, GoawayReason, LoadSnapshot};
+pub use self::registry::{ConnectionRegistry, GoawayReason, LoadSnapshot};
 pub use self::reply::{Reply, Responder, Stop};
-pub use self::slow_readers::{SlowReaders, Stall};
+pub use self::service::Service;
+pub use self::shared_state::SharedState;
+pub use self::slow_readers::Stall;
+pub use self::worker_state::WorkerState;

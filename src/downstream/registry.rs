@@ -36,7 +36,7 @@ struct ConnectionEntry {
     /// The censuses that it has been in.
     age: AtomicU64,
     /// A `BackendId`, or zero.
-    home: AtomicU64,
+    pinned_to: AtomicU64,
     /// Whether it is an HTTP/2 client other than Go's, which may fail its open requests on a GOAWAY.
     may_fail_on_goaway: AtomicBool,
     goaway_reason: OnceLock<GoawayReason>,
@@ -52,7 +52,7 @@ pub struct LoadSnapshot {
 pub struct ConnectionLoad {
     /// In requests a second.
     pub weight: f64,
-    pub home: BackendId,
+    pub pinned_to: BackendId,
     entry: Arc<ConnectionEntry>,
 }
 
@@ -99,7 +99,7 @@ impl ConnectionRegistry {
             arrivals += usize::from(age == 0);
             clients.push(ConnectionLoad {
                 weight: weight as f64 / 1000.0,
-                home: BackendId(entry.home.load(Relaxed)),
+                pinned_to: BackendId(entry.pinned_to.load(Relaxed)),
                 entry: entry.clone(),
             });
         }
@@ -116,6 +116,11 @@ impl ConnectionRegistry {
 }
 
 impl ConnectionHandle {
+    /// No other open connection has the same id.
+    pub fn id(&self) -> usize {
+        self.key
+    }
+
     pub fn count_request(&self) {
         self.entry.requests.fetch_add(1, Relaxed);
     }
@@ -128,12 +133,12 @@ impl ConnectionHandle {
         self.entry.is_among(clients)
     }
 
-    pub fn home(&self) -> BackendId {
-        BackendId(self.entry.home.load(Relaxed))
+    pub fn pinned_to(&self) -> BackendId {
+        BackendId(self.entry.pinned_to.load(Relaxed))
     }
 
     pub fn pin_to(&self, backend: &Backend) {
-        if self.entry.home.swap(backend.id.0, Relaxed) == 0 {
+        if self.entry.pinned_to.swap(backend.id.0, Relaxed) == 0 {
             self.entry.weight.store(self.connections.mean_weight.load(Relaxed), Relaxed);
         }
         backend.pinned_load.fetch_add(self.entry.weight.load(Relaxed), Relaxed);

@@ -9,13 +9,13 @@ use http::{Response, StatusCode, Version, response};
 use hyper::upgrade::OnUpgrade;
 use tokio::sync::oneshot;
 
+use super::call::Call;
+use super::client::Client;
 use super::refusal::Refusal;
 use crate::io::{Chunk, PipeBody, Sink};
 use crate::kube::request_info::RequestInfo;
 use crate::kube::responses::AUDIT_ID;
-use crate::proxy::{Call, Proxy};
 use crate::telemetry::{Record, SeriesCache};
-use crate::upstream::BackendHandle;
 
 /// Where a response goes.
 pub enum Reply {
@@ -53,22 +53,22 @@ impl Responder {
         })
     }
 
-    pub fn stop(mut self, proxy: &Proxy, call: &Call, stop: Stop) {
-        proxy.attribute(call, None);
+    pub fn stop(mut self, call: &Call, stop: Stop) {
+        count_caller(call, None);
         match stop {
-            Stop::Refused(refusal) => self.refuse(proxy, &call.info, &refusal),
+            Stop::Refused(refusal) => self.refuse(&call.client, &call.info, &refusal),
             Stop::Abandoned => {
                 // The code that nginx made usual for this.
                 let code = StatusCode::from_u16(499).unwrap_or(StatusCode::BAD_REQUEST);
-                self.record.answered(&proxy.series, &call.info, code);
+                self.record.answered(&call.client.worker.unanswered, &call.info, code);
             }
         }
     }
 
-    pub fn refuse(self, proxy: &Proxy, call: &RequestInfo, refusal: &Refusal) {
-        proxy.shared.metrics.refusals.with_label_values(&[refusal.as_str()]).inc();
+    pub fn refuse(self, client: &Client, call: &RequestInfo, refusal: &Refusal) {
+        client.metrics().refusals.with_label_values(&[refusal.as_str()]).inc();
         let (head, body) = refusal.response(call).into_parts();
-        if let (Some(mut sink), mut record) = self.send_head(&proxy.series, call, head, false) {
+        if let (Some(mut sink), mut record) = self.send_head(&client.worker.unanswered, call, head, false) {
             record.sent(body.len() as u64);
             // A client that has gone needs no answer.
             let _ = sink.send(Chunk::Last(body));
@@ -85,14 +85,13 @@ impl Responder {
     /// Sends the head of a backend's answer. There is no sink if it has no body or the client has gone.
     pub fn begin(
         self,
-        proxy: &Proxy,
         call: &Call,
-        from: &BackendHandle,
+        series: &SeriesCache,
         head: response::Parts,
         without_body: bool,
     ) -> (Option<Sink>, Record) {
-        proxy.attribute(call, Some(&head));
-        self.send_head(&from.series, &call.info, head, without_body)
+        count_caller(call, Some(&head));
+        self.send_head(series, &call.info, head, without_body)
     }
 
     fn send_head(
@@ -126,4 +125,9 @@ impl Responder {
             Reply::Http1(sender, _) => sender.poll_closed(cx),
         }
     }
+}
+
+fn count_caller(call: &Call, answer: Option<&response::Parts>) {
+    let callers = &call.client.worker.shared.callers;
+    call.client.last_caller.count(callers, &call.caller, call.info.kind, &call.head.headers, answer);
 }

@@ -14,14 +14,13 @@ use std::time::Duration;
 use slab::Slab;
 use tokio::time::Instant;
 
-use super::client::Client;
 use crate::io::{Broken, Sink};
 
 #[derive(Default)]
 pub struct SlowReaders(Rc<RefCell<Slab<Entry>>>);
 
 struct Entry {
-    /// The client's address in memory.
+    /// The id of the client connection.
     owner: usize,
     since: Instant,
     waker: Waker,
@@ -40,16 +39,16 @@ impl SlowReaders {
         &self,
         cx: &mut Context<'_>,
         sink: &mut Sink,
-        client: &Rc<Client>,
+        owner: usize,
         stall: &mut Option<Stall>,
     ) -> Poll<Result<(), Broken>> {
-        self.note(sink.poll_ready(cx), cx, client, stall)
+        self.note(sink.poll_ready(cx), cx, owner, stall)
     }
 
     /// Waits for a finished body to leave, and throws it away if it is cut first.
-    pub async fn flush(&self, mut sink: Sink, client: &Rc<Client>) {
+    pub async fn flush(&self, mut sink: Sink, owner: usize) {
         let mut stall = None;
-        if poll_fn(|cx| self.note(sink.poll_flushed(cx), cx, client, &mut stall)).await.is_err() {
+        if poll_fn(|cx| self.note(sink.poll_flushed(cx), cx, owner, &mut stall)).await.is_err() {
             sink.abort();
         }
     }
@@ -58,7 +57,7 @@ impl SlowReaders {
         &self,
         room: Poll<Result<(), Broken>>,
         cx: &Context<'_>,
-        client: &Rc<Client>,
+        owner: usize,
         stall: &mut Option<Stall>,
     ) -> Poll<Result<(), Broken>> {
         match (&room, &stall) {
@@ -68,12 +67,7 @@ impl SlowReaders {
             }
             (Poll::Pending, Some(_)) => {}
             (Poll::Pending, None) => {
-                let entry = Entry {
-                    owner: Rc::as_ptr(client).addr(),
-                    since: Instant::now(),
-                    waker: cx.waker().clone(),
-                    is_cut: false,
-                };
+                let entry = Entry { owner, since: Instant::now(), waker: cx.waker().clone(), is_cut: false };
                 *stall = Some(Stall { key: self.0.borrow_mut().insert(entry), entries: self.0.clone() });
             }
         }

@@ -13,17 +13,20 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 
-use crate::process::ConnectionCount;
+use crate::io::ReadAhead;
+use crate::limits::CountGuard;
+
+pub type ClientStream = tokio_rustls::server::TlsStream<ReadAhead<ClientSocket>>;
 
 pub struct ClientSocket {
     /// It is empty only while it is being dropped.
-    open: Option<(TcpStream, ConnectionCount)>,
+    open: Option<(TcpStream, CountGuard)>,
     has_written: bool,
 }
 
 impl ClientSocket {
     /// With the address that the client dialled.
-    pub fn new(socket: std::net::TcpStream, seat: ConnectionCount) -> io::Result<(Self, SocketAddr)> {
+    pub fn new(socket: std::net::TcpStream, counted: CountGuard) -> io::Result<(Self, SocketAddr)> {
         let socket = TcpStream::from_std(socket)?;
         socket.set_nodelay(true)?;
         // Without it, the quiet watches of a node that has lost power would stay for up to an hour.
@@ -31,7 +34,7 @@ impl ClientSocket {
             TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
         SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
         let local = socket.local_addr()?;
-        Ok((Self { open: Some((socket, seat)), has_written: false }, local))
+        Ok((Self { open: Some((socket, counted)), has_written: false }, local))
     }
 
     pub async fn readable(&mut self) -> io::Result<()> {
@@ -45,11 +48,11 @@ impl ClientSocket {
 
 impl Drop for ClientSocket {
     fn drop(&mut self) {
-        let Some((mut socket, seat)) = self.open.take().filter(|_| self.has_written) else { return };
+        let Some((mut socket, counted)) = self.open.take().filter(|_| self.has_written) else { return };
         tokio::task::spawn_local(tokio::time::timeout(LINGER, async move {
             let _ = socket.shutdown().await;
             let _ = tokio::io::copy(&mut socket, &mut tokio::io::sink()).await;
-            drop(seat);
+            drop(counted);
         }));
     }
 }

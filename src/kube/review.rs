@@ -1,12 +1,29 @@
 //! The SelfSubjectReview, with which an apiserver says who it takes a caller for.
 
-use serde_json::Value;
+use serde::Deserialize;
 
 pub const PATH: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 pub const BODY: &str = r#"{"apiVersion":"authentication.k8s.io/v1","kind":"SelfSubjectReview"}"#;
 
-/// The `username`, `uid`, `groups` and `extra` of an answer. `None` if the answer is an error.
-pub fn user_info(answer: &[u8]) -> Option<Value> {
-    let mut review: Value = serde_json::from_slice(answer).ok()?;
-    Some(review.pointer_mut("/status/userInfo")?.take()).filter(|user| user["username"].is_string())
+#[derive(Debug, Deserialize)]
+pub struct ReviewedUser {
+    pub username: String,
+    #[serde(default)]
+    pub groups: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct Review {
+    status: ReviewStatus,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ReviewStatus {
+    user_info: ReviewedUser,
+}
+
+/// Returns `None` if the answer is an error.
+pub fn user_info(answer: &[u8]) -> Option<ReviewedUser> {
+    serde_json::from_slice::<Review>(answer).ok().map(|review| review.status.user_info)
 }

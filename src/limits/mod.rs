@@ -1,9 +1,11 @@
 //! The counters, buckets, budgets and maps that bound what clients can make the gateway do.
 
 mod budget;
+mod counter;
 mod recent_map;
 mod token_bucket;
 
 pub use self::budget::{Budget, Quota, Reservation};
+pub use self::counter::{CountGuard, Counter};
 pub use self::recent_map::RecentMap;
 pub use self::token_bucket::TokenBucket;

@@ -9,7 +9,6 @@ use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, UnixListener};
 
 use super::start_error::StartError;
-use super::takeover;
 use crate::config::{Config, DEFAULT_ADMIN_LISTEN};
 
 pub struct Listeners {
@@ -32,7 +31,7 @@ impl Listeners {
             StartError::Listen { address: config.listen, error, remedy }
         })?;
         let admin = admin.map_or_else(|| bind_admin(config.admin_listen), Ok)?;
-        Ok(Self { takeover: takeover::listen(clients.local_addr()?), clients, admin })
+        Ok(Self { takeover: listen_for_takeover(clients.local_addr()?), clients, admin })
     }
 }
 
@@ -77,3 +76,13 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 
 /// Room for every node of the largest cluster to reconnect at once. The kernel caps it at `somaxconn`.
 const BACKLOG: i32 = 16_384;
+
+fn listen_for_takeover(address: SocketAddr) -> Option<UnixListener> {
+    let listener = UnixListener::bind(takeover_address(address));
+    listener.inspect_err(|error| tracing::warn!(%error, "--takeover will not work on this process")).ok()
+}
+
+/// The abstract Unix socket on which the gateway that listens on `address` offers its sockets to a successor.
+pub fn takeover_address(address: SocketAddr) -> String {
+    format!("\0evenkeel/takeover/{address}")
+}

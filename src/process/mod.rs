@@ -15,4 +15,3 @@ mod workers;
 
 pub use self::run::run;
 pub use self::runtime::local_runtime;
-pub use self::workers::{AcceptedConnection, ConnectionCount};

@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use crate::clock::unix_now;
 use crate::cluster::Cluster;
 use crate::config::{Config, PkiFiles, Problems, Sources};
-use crate::proxy::SharedState;
+use crate::downstream::SharedState;
 use crate::telemetry::log::Logger;
 use crate::tls::{Fingerprint, KeyFiles, Pki};
 

@@ -15,11 +15,10 @@ use super::signals::Signals;
 use super::start_error::StartError;
 use super::takeover::{self, FIRST_PROBES, Predecessor};
 use super::workers::Workers;
-use crate::admin::{Admin, Serving};
+use crate::admin::{Admin, Serving, serve_admin};
 use crate::cluster::{Cluster, keep_discovering};
 use crate::config::{Config, Sources};
-use crate::downstream::GoawayReason;
-use crate::proxy::SharedState;
+use crate::downstream::{GoawayReason, SharedState};
 use crate::replicas::Replica;
 use crate::telemetry::Metrics;
 use crate::telemetry::log::Logger;
@@ -52,7 +51,7 @@ async fn serve(
     let early_admin =
         predecessor.is_none().then(|| listeners::bind_admin(config.admin_listen)).transpose()?;
     if let Some(listener) = &early_admin {
-        admin_task.spawn_local(admin.clone().serve(listener.clone()));
+        admin_task.spawn_local(serve_admin(admin.clone(), listener.clone()));
     }
     let Some(keys) = signals.unless_stopped(reload::first_keys(&config)).await.transpose()? else {
         return Ok(());
@@ -70,7 +69,7 @@ async fn serve(
                 return Ok(());
             };
             let listeners = taken?;
-            admin_task.spawn_local(admin.clone().serve(listeners.admin.clone()));
+            admin_task.spawn_local(serve_admin(admin.clone(), listeners.admin.clone()));
             listeners
         }
         (None, early_admin) => {

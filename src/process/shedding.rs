@@ -65,7 +65,7 @@ fn even_backends(load_snapshot: &LoadSnapshot, snapshot: &ClusterSnapshot, serve
         (&snapshot.config.balance, snapshot.backends.iter().filter(|state| state.usable).collect());
     let (mut loads, mut clients, mut connections) = (vec![0.0; usable.len()], Vec::new(), Vec::new());
     for client in &load_snapshot.clients {
-        if let Some(server) = usable.iter().position(|state| state.backend.id == client.home) {
+        if let Some(server) = usable.iter().position(|state| state.backend.id == client.pinned_to) {
             loads[server] += client.weight;
             if client.is_among(balance.goaway_clients) {
                 clients.push(ClientLoad { server, weight: client.weight });

@@ -33,7 +33,7 @@ pub struct Predecessor(SocketAddr);
 
 impl Predecessor {
     pub fn find(address: SocketAddr) -> Result<Option<Self>, StartError> {
-        match UnixListener::bind(name(address)) {
+        match UnixListener::bind(listeners::takeover_address(address)) {
             Err(error) if error.kind() == ErrorKind::AddrInUse => Ok(Some(Self(address))),
             Err(error) => Err(StartError::Takeover(error.to_string())),
             Ok(_free) => Ok(None),
@@ -55,7 +55,7 @@ impl Predecessor {
         let _ = timeout(FIRST_PROBES, snapshot.wait_for(|snapshot| snapshot.is_settled())).await;
 
         let failed = |error: io::Error| StartError::Takeover(error.to_string());
-        let mut stream = UnixStream::connect(name(self.0)).await.map_err(failed)?;
+        let mut stream = UnixStream::connect(listeners::takeover_address(self.0)).await.map_err(failed)?;
         check_peer(&stream).map_err(failed)?;
         let receiving = stream.async_io(Interest::READABLE, || receive(&stream));
         let [clients, admin, takeover] =
@@ -76,11 +76,6 @@ impl Predecessor {
     }
 }
 
-pub fn listen(address: SocketAddr) -> Option<UnixListener> {
-    let listener = UnixListener::bind(name(address));
-    listener.inspect_err(|error| tracing::warn!(%error, "--takeover will not work on this process")).ok()
-}
-
 /// Ends when a successor has the sockets.
 pub async fn offer(listeners: &Listeners) {
     let Some(listener) = &listeners.takeover else { return std::future::pending().await };
@@ -96,11 +91,6 @@ pub async fn offer(listeners: &Listeners) {
         }
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
-}
-
-/// In Linux's abstract namespace, which belongs to the network namespace just as the port does.
-fn name(address: SocketAddr) -> String {
-    format!("\0evenkeel/takeover/{address}")
 }
 
 /// An abstract socket has no permissions, so each end checks the other's user.

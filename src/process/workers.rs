@@ -1,6 +1,5 @@
 //! The worker threads, and how connections reach them.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,9 +11,11 @@ use tokio::time::Instant;
 use super::listeners;
 use super::runtime::local_runtime;
 use crate::cluster::ClusterSnapshot;
-use crate::downstream::{ConnectionHandle, HandshakeLimiter, Handshakes, serve_connection};
-use crate::limits::TokenBucket;
-use crate::proxy::{Proxy, SharedState};
+use crate::downstream::{
+    AcceptedConnection, HandshakeLimiter, Handshakes, Service, SharedState, serve_connection,
+};
+use crate::limits::{Counter, TokenBucket};
+use crate::proxy::Proxy;
 
 pub struct Workers {
     workers: Vec<Worker>,
@@ -25,22 +26,10 @@ pub struct Workers {
 }
 
 struct Worker {
-    arrivals: mpsc::Sender<AcceptedConnection>,
-    seat: ConnectionCount,
+    accepted_connections: mpsc::Sender<AcceptedConnection>,
+    sockets: Counter,
     handle: Handle,
 }
-
-/// A connection on its way to a worker.
-pub struct AcceptedConnection {
-    pub socket: std::net::TcpStream,
-    pub address: SocketAddr,
-    pub handle: ConnectionHandle,
-    pub seat: ConnectionCount,
-}
-
-/// Each of a worker's client sockets holds a clone until it is closed.
-#[derive(Clone, Default)]
-pub struct ConnectionCount(Arc<()>);
 
 impl Workers {
     /// The threads run until the process exits.
@@ -51,7 +40,7 @@ impl Workers {
     ) -> std::io::Result<Self> {
         let (ending, crowded) = (watch::Sender::new(Duration::ZERO), watch::Sender::new(()));
         let start = |index| {
-            let (arrivals, queue) = mpsc::channel(QUEUE);
+            let (accepted_connections, queue) = mpsc::channel(QUEUE);
             let (report, started) = std::sync::mpsc::channel();
             let (shared, snapshot, ending, crowded) =
                 (shared.clone(), snapshot.clone(), ending.subscribe(), crowded.subscribe());
@@ -65,8 +54,8 @@ impl Workers {
                 },
             )?;
             Ok(Worker {
-                arrivals,
-                seat: ConnectionCount::default(),
+                accepted_connections,
+                sockets: Counter::default(),
                 handle: started.recv().map_err(std::io::Error::other)??,
             })
         };
@@ -89,7 +78,7 @@ impl Workers {
         };
         while let Some(worker) = self.workers.iter().min_by_key(|worker| worker.connections()) {
             // Room is taken first, so that nothing is accepted and then dropped if this is cancelled.
-            let Ok(room) = worker.arrivals.reserve().await else { return };
+            let Ok(room) = worker.accepted_connections.reserve().await else { return };
             match listener.accept().await.and_then(|(socket, address)| Ok((socket.into_std()?, address))) {
                 Ok((socket, address)) => {
                     let (open, max) =
@@ -106,7 +95,7 @@ impl Workers {
                         socket,
                         address,
                         handle: shared.connections.enter(),
-                        seat: worker.seat.clone(),
+                        counted: worker.sockets.increment(),
                     });
                     if open >= max - max / 10 {
                         self.crowded.send_replace(());
@@ -136,7 +125,7 @@ impl Workers {
 
 impl Worker {
     fn connections(&self) -> usize {
-        Arc::strong_count(&self.seat.0) - 1
+        self.sockets.get()
     }
 }
 
@@ -145,7 +134,7 @@ async fn work(
     mut snapshot: watch::Receiver<Arc<ClusterSnapshot>>,
     mut ending: watch::Receiver<Duration>,
     mut crowded: watch::Receiver<()>,
-    mut arrivals: mpsc::Receiver<AcceptedConnection>,
+    mut accepted_connections: mpsc::Receiver<AcceptedConnection>,
 ) {
     let proxy = Proxy::new(shared, snapshot.clone());
     let (mut handshakes, limiter) = (Handshakes::default(), HandshakeLimiter::default());
@@ -157,9 +146,9 @@ async fn work(
                 Ok(()) = ending.changed() => proxy.end_watches(*ending.borrow_and_update()),
                 Ok(()) = crowded.changed() => {
                     let closed = (0..ROOM_MADE).take_while(|_| handshakes.make_room(Instant::now())).count();
-                    proxy.shared.metrics.limit_hits.with_label_values(&["handshakes"]).inc_by(closed as u64);
+                    proxy.worker().shared.metrics.limit_hits.with_label_values(&["handshakes"]).inc_by(closed as u64);
                 }
-                Some(accepted) = arrivals.recv() => {
+                Some(accepted) = accepted_connections.recv() => {
                     let task = tokio::task::spawn_local(serve_connection(proxy.clone(), limiter.clone(), accepted));
                     handshakes.add(task.abort_handle(), Instant::now());
                 }

@@ -1,62 +1,59 @@
-//! Gets a request answered, sending it again wherever that is safe.
-//!
-//! A read can always be sent again. A write can only if it provably never ran.
+//! Gets a request answered, and sends it again whenever the retry policy allows.
 
+use std::cell::RefCell;
 use std::convert::Infallible;
 use std::pin::pin;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::{Request, StatusCode, header, response};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 use super::buffered_response::{BufferedResponse, MAX_BUFFERED};
-use super::rejection::{self, RetryReason};
-use super::serve::{Call, Proxy};
-use crate::auth::{Caller, TokenStatus};
+use super::pending_response::PendingResponse;
+use super::rejection::{self, RejectionDetector};
+use super::retry_policy::{Exhausted, FailedAttempt, RetryPolicy, RetryReason, RetryState};
+use crate::auth::{Caller, TokenCache, TokenStatus};
 use crate::balance::BackendId;
 use crate::cluster::{Backend, BackendState, Condition, NoTrust};
-use crate::downstream::Refusal;
+use crate::downstream::{Call, Refusal};
 use crate::io::Upload;
 use crate::kube::request_info::RequestKind;
 use crate::kube::responses;
 use crate::kube::version::ResourceVersion;
-use crate::limits::TokenBucket;
-use crate::routing::PickConstraints;
-use crate::upstream::{BackendResponse, Failure, InFlightGuard, ResponseBody};
+use crate::routing::{PickConstraints, Router, Sender};
+use crate::upstream::{BackendResponse, CurrentView, Failure, InFlightGuard};
 
-/// An answer on its way to the client.
-pub struct PendingResponse {
-    pub head: response::Parts,
-    pub buffered: BufferedResponse,
-    /// What is still to come after `buffered`.
-    pub rest: Option<ResponseBody>,
-    pub load: InFlightGuard,
+/// One worker's dispatcher.
+pub struct Dispatcher {
+    view: Rc<CurrentView>,
+    router: Rc<Router>,
+    sender: Rc<Sender>,
+    tokens: Rc<RefCell<TokenCache>>,
+    policy: RefCell<RetryPolicy>,
 }
 
-/// What the attempts so far have come to.
+/// What one request's attempts have left behind.
 #[derive(Default)]
-struct RetryState {
-    tried: Vec<BackendId>,
-    /// Those of `tried` that were only slow to give a connection.
-    delayed: Vec<BackendId>,
-    /// When the request stops waiting for a backend. It is set at the first wait.
-    deadline: Option<Instant>,
-    refusals: u32,
-    was_lost: bool,
+struct Attempts {
+    retry: RetryState,
     rejected_token: Vec<Arc<Backend>>,
     /// What the client gets if no other backend does better.
     outcome: Option<Box<Result<PendingResponse, Refusal>>>,
 }
 
-/// A worker's budget for reads that may have run. It covers all that a dying backend has in hand, but
-/// a read that kills apiservers cannot be multiplied without end.
-pub fn read_replays(now: Instant) -> TokenBucket {
-    TokenBucket::new(5_000, 200, now)
-}
+impl Dispatcher {
+    pub fn new(
+        view: Rc<CurrentView>,
+        router: Rc<Router>,
+        sender: Rc<Sender>,
+        tokens: Rc<RefCell<TokenCache>>,
+    ) -> Rc<Self> {
+        Rc::new(Self { view, router, sender, tokens, policy: RefCell::new(RetryPolicy::new(Instant::now())) })
+    }
 
-impl Proxy {
-    /// `request` makes the request anew for each attempt. `cursor` is where a watch starts.
+    /// `request` makes the request anew for each attempt. `cursor` is the version after which a watch starts.
     pub async fn dispatch(
         &self,
         call: &Call,
@@ -64,125 +61,124 @@ impl Proxy {
         cursor: Option<ResourceVersion>,
         upload: &mut Upload,
     ) -> Result<PendingResponse, Refusal> {
-        let mut setbacks = RetryState::default();
-        let mut replaying = None;
+        let mut attempts = Attempts::default();
+        let mut retry: Option<RetryReason> = None;
         loop {
-            let Some(load) =
-                self.route(call, PickConstraints { not: &setbacks.tried, cursor, rebalancing: false })
-            else {
-                match Box::pin(self.wait_for_backend(call, &mut setbacks)).await {
+            let constraints = PickConstraints { excluded: &attempts.retry.tried, cursor, rebalancing: false };
+            let Some(in_flight) = self.router.route(call, constraints, Instant::now()) else {
+                match Box::pin(self.wait_for_backend(call, &mut attempts)).await {
                     true => continue,
                     false => break,
                 }
             };
-            if let Some(reason) = replaying {
-                self.shared.metrics.replays.with_label_values(&[reason]).inc();
+            if let Some(reason) = retry {
+                call.client.metrics().replays.with_label_values(&[reason.as_str()]).inc();
             }
-            let backend = load.target.backend.id;
-            replaying = match self.deliver(call, request(), load, upload).await {
-                Ok(delivery) => {
-                    let verdict = match rejection::needs_a_look(delivery.head.status) {
-                        true => Box::pin(self.judge(call, &delivery)).await,
+            let backend = in_flight.handle.backend.id;
+            retry = match self.attempt(call, request(), in_flight, upload).await {
+                Ok(response) => {
+                    let detector = RejectionDetector {
+                        router: &self.router,
+                        sender: &self.sender,
+                        tokens: &self.tokens,
+                    };
+                    let rejection = match rejection::may_be_rejection(response.head.status) {
+                        true => Box::pin(detector.detect(call, &response)).await,
                         false => None,
                     };
-                    let Some(verdict) = verdict else { return Ok(self.accept(delivery, &setbacks)) };
-                    self.after_verdict(call, verdict, delivery, &mut setbacks)
+                    let Some(reason) = rejection else { return Ok(self.accept(response, &attempts)) };
+                    self.after_rejection(call, reason, response, &mut attempts)
                 }
-                Err(failure) => self.after_failure(call, backend, failure, &mut setbacks),
+                Err(failure) => self.after_failure(call, backend, failure, &mut attempts),
             };
-            if replaying.is_none() || !upload.rewind() {
+            if retry.is_none() || !upload.rewind() {
                 break;
             }
         }
-        if setbacks.rejected_token.len() > 1 {
+        if attempts.rejected_token.len() > 1 {
             self.tokens.borrow_mut().all_agreed(Instant::now());
         }
-        setbacks
-            .outcome
-            .map_or_else(|| Err(Refusal::Unavailable(self.snapshot().why_unavailable())), |outcome| *outcome)
+        match attempts.outcome {
+            Some(outcome) => *outcome,
+            None => Err(Refusal::Unavailable(self.view.snapshot().why_unavailable())),
+        }
     }
 
-    /// With no backend left to try, the request waits for one that is only slow, as it would on a direct
-    /// connection. Returns whether to look again.
-    async fn wait_for_backend(&self, call: &Call, setbacks: &mut RetryState) -> bool {
-        let now = Instant::now();
-        let deadline = *setbacks.deadline.get_or_insert(now + MAX_WAIT_FOR_BACKEND);
-        if now >= deadline || matches!(setbacks.outcome.as_deref(), Some(Ok(_))) {
-            return false;
-        }
-        if !setbacks.delayed.is_empty() {
-            let delayed = std::mem::take(&mut setbacks.delayed);
-            setbacks.tried.retain(|backend| !delayed.contains(backend));
-            return true;
-        }
+    /// Returns whether to look for a backend again.
+    async fn wait_for_backend(&self, call: &Call, attempts: &mut Attempts) -> bool {
+        let has_response = matches!(attempts.outcome.as_deref(), Some(Ok(_)));
+        let deadline = match attempts.retry.when_exhausted(has_response, Instant::now()) {
+            Exhausted::GiveUp => return false,
+            Exhausted::TryAgain => return true,
+            Exhausted::WaitUntil(deadline) => deadline,
+        };
         let needs_trust = matches!(call.caller, Caller::Certificate(_));
         let is_being_checked = |state: &BackendState| match (&state.condition, &state.trust) {
-            _ if state.drained || setbacks.tried.contains(&state.backend.id) => false,
+            _ if state.drained || attempts.retry.tried.contains(&state.backend.id) => false,
             (Condition::Unknown, _) => true,
             (_, trust) => needs_trust && state.usable && matches!(trust, Err(NoTrust::Pending)),
         };
-        self.snapshot().backends.iter().any(is_being_checked)
-            && tokio::time::timeout_at(deadline, self.snapshot_changed.notified()).await.is_ok()
+        self.view.snapshot().backends.iter().any(is_being_checked)
+            && timeout_at(deadline, self.view.changed()).await.is_ok()
     }
 
     /// One attempt, up to the point where its answer can be judged.
-    async fn deliver(
+    async fn attempt(
         &self,
         call: &Call,
         request: Request<()>,
-        mut load: InFlightGuard,
+        mut in_flight: InFlightGuard,
         upload: &mut Upload,
     ) -> Result<PendingResponse, Failure> {
         // The wait for a pod, or for a client's slow upload, is no load on the apiserver.
-        let (target, may_idle) =
-            (load.target.clone(), !upload.is_empty() || call.info.kind != RequestKind::Plain);
+        let (handle, may_idle) =
+            (in_flight.handle.clone(), !upload.is_empty() || call.info.kind != RequestKind::Plain);
         let BackendResponse { head, mut body } = tokio::select! {
             biased;
-            answer = self.attempt(&target, call, request, upload) => answer?,
-            never = lift_later(&mut load), if may_idle && call.info.kind != RequestKind::Watch => match never {},
+            answer = self.sender.send(&handle, call, request, upload) => answer?,
+            never = stop_counting_later(&mut in_flight), if may_idle && call.info.kind != RequestKind::Watch => match never {},
         };
         let mut buffered = BufferedResponse::new(&call.client.replay_quota);
-        if rejection::needs_a_look(head.status) || is_worth_holding(call, &head) {
-            let filled = load
-                .target
+        if rejection::may_be_rejection(head.status) || is_worth_buffering(call, &head) {
+            let filled = in_flight
+                .handle
                 .unless_abandoned(
                     call.abandon_level(),
-                    pin!(tokio::time::timeout(MAX_HOLD, buffered.fill(&mut body, upload))),
+                    pin!(tokio::time::timeout(BUFFERING_TIMEOUT, buffered.fill(&mut body, upload))),
                 )
                 .await;
             if matches!(filled, None | Some(Ok(Err(_)))) {
                 return Err(Failure::Lost);
             }
         }
-        Ok(PendingResponse { head, rest: (!buffered.is_whole()).then_some(body), buffered, load })
+        Ok(PendingResponse { head, rest: (!buffered.is_whole()).then_some(body), buffered, in_flight })
     }
 
-    fn accept(&self, delivery: PendingResponse, setbacks: &RetryState) -> PendingResponse {
-        let is_accepted = || responses::shows_authentication(delivery.head.status, &delivery.head.headers);
-        for odd in setbacks.rejected_token.iter().filter(|_| is_accepted()) {
-            self.tokens.borrow_mut().disagreed(odd, &delivery.load.target.backend, Instant::now());
+    fn accept(&self, response: PendingResponse, attempts: &Attempts) -> PendingResponse {
+        if !attempts.rejected_token.is_empty()
+            && responses::shows_authentication(response.head.status, &response.head.headers)
+        {
+            self.report_disagreement(&attempts.rejected_token, &response.in_flight.handle.backend);
         }
-        delivery
+        response
     }
 
-    /// Returns the reason for a replay, if there is to be one.
-    fn after_verdict(
+    /// Returns the reason for a retry, if there is to be one.
+    fn after_rejection(
         &self,
         call: &Call,
-        verdict: RetryReason,
-        mut delivery: PendingResponse,
-        setbacks: &mut RetryState,
-    ) -> Option<&'static str> {
-        let (backend, now) = (delivery.load.target.backend.clone(), Instant::now());
-        delivery.load.stop_counting();
-        setbacks.tried.push(backend.id);
-        let (mut outcome, mut again) = (Ok(delivery), true);
-        match verdict {
-            RetryReason::ShuttingDown => {}
+        reason: RetryReason,
+        mut response: PendingResponse,
+        attempts: &mut Attempts,
+    ) -> Option<RetryReason> {
+        let (backend, now) = (response.in_flight.handle.backend.clone(), Instant::now());
+        response.in_flight.stop_counting();
+        attempts.retry.tried.push(backend.id);
+        let (mut outcome, mut may_retry) = (Ok(response), true);
+        match reason {
+            // A 404 comes after authentication, so this backend has accepted the token.
             RetryReason::MissingApi => {
-                for odd in setbacks.rejected_token.drain(..) {
-                    self.tokens.borrow_mut().disagreed(&odd, &backend, now);
-                }
+                self.report_disagreement(&std::mem::take(&mut attempts.rejected_token), &backend)
             }
             RetryReason::FrontProxy => {
                 outcome = Err(Refusal::Unavailable(format!(
@@ -191,69 +187,68 @@ impl Proxy {
                 )));
             }
             RetryReason::Token(token) => {
+                let others = self.router.eligible(call).into_iter().map(|handle| handle.backend.id);
                 let mut tokens = self.tokens.borrow_mut();
-                let others = self.able_targets(call).into_iter().map(|target| target.backend.id);
-                setbacks.tried.extend(
-                    others.filter(|other| tokens.standing(token, *other, now) == TokenStatus::Rejected),
+                attempts.retry.tried.extend(
+                    others.filter(|other| tokens.status(token, *other, now) == TokenStatus::Rejected),
                 );
-                again = tokens.doubts(backend.id, now);
-                setbacks.rejected_token.push(backend);
+                may_retry = tokens.deserves_second_opinion(backend.id, now);
+                attempts.rejected_token.push(backend);
             }
+            RetryReason::ShuttingDown
+            | RetryReason::Unreachable
+            | RetryReason::Refused
+            | RetryReason::Lost => {}
         }
-        // A "try again" from a backend that might have served the call beats a 404 from another, and that
-        // beats a 401, which would make the client drop a token that works.
-        let was_401 = matches!(setbacks.outcome.as_deref(), Some(Ok(earlier)) if earlier.head.status == StatusCode::UNAUTHORIZED);
-        if verdict == RetryReason::ShuttingDown || was_401 || setbacks.outcome.is_none() {
-            setbacks.outcome = Some(Box::new(outcome));
+        let status = |earlier: &Result<PendingResponse, Refusal>| {
+            earlier.as_ref().ok().map(|response| response.head.status)
+        };
+        if attempts.outcome.as_deref().is_none_or(|earlier| reason.replaces(status(earlier))) {
+            attempts.outcome = Some(Box::new(outcome));
         }
-        again.then_some(verdict.as_str())
+        may_retry.then_some(reason)
     }
 
-    /// Returns the reason for a replay, if there is to be one.
+    /// Returns the reason for a retry, if there is to be one.
     fn after_failure(
         &self,
         call: &Call,
         backend: BackendId,
         failure: Failure,
-        setbacks: &mut RetryState,
-    ) -> Option<&'static str> {
-        setbacks.refusals += u32::from(failure == Failure::Refused);
-        // After a GOAWAY the same backend may well take the request on a new connection.
-        if failure != Failure::Refused || setbacks.refusals >= MAX_REFUSALS {
-            setbacks.tried.push(backend);
+        attempts: &mut Attempts,
+    ) -> Option<RetryReason> {
+        let is_only_backend = self.router.eligible(call).len() == 1;
+        let attempt =
+            FailedAttempt { backend, failure, is_repeatable: call.is_repeatable(), is_only_backend };
+        let decision = self.policy.borrow_mut().after_failure(&mut attempts.retry, attempt, Instant::now());
+        if let Some(refusal) = decision.refusal {
+            attempts.outcome = Some(Box::new(Err(refusal)));
         }
-        if matches!(&failure, Failure::Unreachable(error) if error.is_delay()) {
-            setbacks.delayed.push(backend);
-        }
-        let (refusal, reason) = match failure {
-            Failure::Unreachable(error) => (Refusal::Unavailable(error.to_string()), Some("unreachable")),
-            Failure::Refused => (Refusal::Unavailable("it refused the request".into()), Some("refused")),
-            Failure::Abandoned => (Refusal::BadRequest("the request's body did not arrive"), None),
-            Failure::Malformed => (Refusal::BadRequest("the apiserver found the request malformed"), None),
-            Failure::Lost => {
-                let again = call.is_repeatable() && self.read_replays.borrow_mut().take(Instant::now());
-                // Only the connection may have failed, so a lone backend gets one more attempt.
-                if again && setbacks.tried.len() == 1 && !std::mem::replace(&mut setbacks.was_lost, true) {
-                    setbacks.delayed.extend((self.able_targets(call).len() == 1).then_some(backend));
-                }
-                (Refusal::Lost, again.then_some("lost"))
+        decision.retry
+    }
+
+    fn report_disagreement(&self, rejected_by: &[Arc<Backend>], accepted_by: &Backend) {
+        for backend in rejected_by {
+            backend.metrics.token_disagreements.inc();
+            if self.tokens.borrow_mut().disagreed(backend.id, Instant::now()) {
+                tracing::warn!(
+                    backend = &*backend.name,
+                    accepted_by = &*accepted_by.name,
+                    "backend rejects a token that another accepts; compare their sa.key, sa.pub and authentication flags",
+                );
             }
-        };
-        if reason != Some("refused") || setbacks.refusals >= MAX_REFUSALS {
-            setbacks.outcome = Some(Box::new(Err(refusal)));
         }
-        reason
     }
 }
 
-async fn lift_later(load: &mut InFlightGuard) -> Infallible {
-    tokio::time::sleep(MAX_LOAD).await;
-    load.stop_counting();
+async fn stop_counting_later(in_flight: &mut InFlightGuard) -> Infallible {
+    tokio::time::sleep(MAX_COUNTED_TIME).await;
+    in_flight.stop_counting();
     std::future::pending().await
 }
 
 /// A small answer is held until it is whole, so that a backend's death in the middle can be hidden.
-fn is_worth_holding(call: &Call, head: &response::Parts) -> bool {
+fn is_worth_buffering(call: &Call, head: &response::Parts) -> bool {
     let length = head
         .headers
         .get(header::CONTENT_LENGTH)
@@ -266,9 +261,6 @@ fn is_worth_holding(call: &Call, head: &response::Parts) -> bool {
         && length.map_or_else(|| !may_stream(), |length| length <= MAX_BUFFERED)
 }
 
-const MAX_LOAD: Duration = Duration::from_secs(1);
-/// The apiserver's own request timeout.
-const MAX_WAIT_FOR_BACKEND: Duration = Duration::from_secs(60);
-const MAX_REFUSALS: u32 = 10;
+const MAX_COUNTED_TIME: Duration = Duration::from_secs(1);
 /// Longer than it takes to find a backend frozen. An answer that is slower than this is a stream.
-const MAX_HOLD: Duration = Duration::from_secs(5);
+const BUFFERING_TIMEOUT: Duration = Duration::from_secs(5);

@@ -5,48 +5,50 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::task::{Poll, ready};
 
-use super::dispatcher::PendingResponse;
-use super::serve::{Call, Proxy};
+use super::dispatcher::Dispatcher;
+use super::pending_response::PendingResponse;
 use crate::cluster::Abandon;
-use crate::downstream::Responder;
+use crate::downstream::{Call, Responder};
 use crate::io::{Broken, Chunk, Upload};
 use crate::kube::request_info::RequestKind;
 
-pub async fn forward(proxy: Rc<Proxy>, call: Call, mut upload: Upload, mut responder: Responder) {
-    let sent =
-        responder.unless_gone(pin!(proxy.dispatch(&call, || call.head.request(), None, &mut upload))).await;
+pub async fn forward(dispatcher: Rc<Dispatcher>, call: Call, mut upload: Upload, mut responder: Responder) {
+    let sent = responder
+        .unless_gone(pin!(dispatcher.dispatch(&call, || call.head.request(), None, &mut upload)))
+        .await;
     match sent {
-        Ok(delivery) => relay_response(&proxy, &call, delivery, upload, responder).await,
-        Err(stop) => responder.stop(&proxy, &call, stop),
+        Ok(response) => relay_response(&call, response, upload, responder).await,
+        Err(stop) => responder.stop(&call, stop),
     }
 }
 
 pub async fn relay_response(
-    proxy: &Proxy,
     call: &Call,
-    delivery: PendingResponse,
+    response: PendingResponse,
     mut upload: Upload,
     responder: Responder,
 ) {
-    let PendingResponse { head, mut buffered, rest, mut load } = delivery;
+    let PendingResponse { head, mut buffered, rest, mut in_flight } = response;
     upload.commit();
     // From here the client sets the pace, and a slow one says nothing about the backend.
-    load.stop_counting();
+    in_flight.stop_counting();
     let is_empty = match (&buffered.chunks[..], &rest) {
         ([], Some(rest)) => rest.is_finished(),
         ([Chunk::Last(data)], _) => data.is_empty(),
         _ => false,
     };
-    let (sink, mut record) = responder.begin(proxy, call, &load.target, head, is_empty);
+    let (sink, mut record) = responder.begin(call, &in_flight.handle.series, head, is_empty);
     if let Some(mut sink) = sink {
         // A log cannot be picked up elsewhere, so it stays even with a backend that is out.
         let gives_up_with_backend = rest.is_some() && call.info.kind == RequestKind::Plain;
         let (mut chunks, mut rest, mut stall) = (buffered.chunks.drain(..), rest, None);
         // It has no deadline: the apiserver times out what it should, and a log may be silent for days.
         let copy = poll_fn(|cx| {
-            rest.iter_mut().for_each(|rest| rest.keep_uploading(cx, &mut upload));
+            if let Some(rest) = &mut rest {
+                rest.keep_uploading(cx, &mut upload);
+            }
             loop {
-                ready!(proxy.slow_readers.poll_room(cx, &mut sink, &call.client, &mut stall))?;
+                ready!(call.client.poll_room(cx, &mut sink, &mut stall))?;
                 let chunk = match (chunks.next(), &mut rest) {
                     (Some(chunk), _) => chunk,
                     (None, Some(rest)) => match rest.poll_chunk(cx) {
@@ -64,13 +66,13 @@ pub async fn relay_response(
             }
         });
         let copied = if gives_up_with_backend {
-            load.target.unless_abandoned(Abandon::Everything, pin!(copy)).await
+            in_flight.handle.unless_abandoned(Abandon::Everything, pin!(copy)).await
         } else {
             Some(copy.await)
         };
         drop((rest, stall));
         match copied {
-            Some(Ok(())) => proxy.slow_readers.flush(sink, &call.client).await,
+            Some(Ok(())) => call.client.flush(sink).await,
             // A list or a log that is cut short must not look complete.
             _ => sink.abort(),
         }

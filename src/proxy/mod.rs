@@ -3,10 +3,13 @@
 mod buffered_response;
 mod dispatcher;
 mod forward;
+mod pending_response;
 mod rejection;
+mod retry_policy;
 mod rule_enforcer;
 mod serve;
+mod token_users;
 mod tunnel;
+mod watch_opener;
 
-pub use self::forward::relay_response;
-pub use self::serve::{Call, ClusterView, Proxy, SharedState};
+pub use self::serve::Proxy;

@@ -1,51 +1,50 @@
 //! Decides whether an answer is the apiserver's way of saying that it did not run the request, and that
 //! another might. An answer that a webhook, an aggregated server or a pod wrote never is.
 
+use std::cell::RefCell;
 use std::time::Duration;
 
 use http::StatusCode;
 use tokio::time::Instant;
 
-use super::dispatcher::PendingResponse;
-use super::serve::{Call, Proxy};
-use crate::auth::{Caller, TokenHash, TokenStatus};
+use super::pending_response::PendingResponse;
+use super::retry_policy::RetryReason;
+use crate::auth::{Caller, TokenCache, TokenStatus};
+use crate::downstream::Call;
 use crate::kube::request_info::RequestKind;
 use crate::kube::responses::{self, NotFound};
+use crate::routing::{Router, Sender};
 use crate::upstream::BackendHandle;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RetryReason {
-    ShuttingDown,
-    /// It cannot verify the caller's token.
-    Token(TokenHash),
-    /// It does not accept the gateway's own certificate.
-    FrontProxy,
-    MissingApi,
+pub struct RejectionDetector<'a> {
+    pub router: &'a Router,
+    pub sender: &'a Sender,
+    pub tokens: &'a RefCell<TokenCache>,
 }
 
 /// Whether an answer with this status has to be read before it can be passed on.
-pub fn needs_a_look(status: StatusCode) -> bool {
+pub fn may_be_rejection(status: StatusCode) -> bool {
     matches!(status.as_u16(), 401 | 404 | 429 | 503)
 }
 
-impl Proxy {
-    pub async fn judge(&self, call: &Call, delivery: &PendingResponse) -> Option<RetryReason> {
-        let (head, target) = (&delivery.head, &*delivery.load.target);
-        if !delivery.buffered.is_whole() || responses::is_aggregated(&call.info, &head.headers) {
+impl RejectionDetector<'_> {
+    pub async fn detect(&self, call: &Call, response: &PendingResponse) -> Option<RetryReason> {
+        let (head, handle) = (&response.head, &*response.in_flight.handle);
+        if !response.buffered.is_whole() || responses::is_aggregated(&call.info, &head.headers) {
             return None;
         }
         // Where this holds, a missing mark proves that no handler ran. Elsewhere a pod can forge anything.
         let is_handled_here = matches!(call.info.kind, RequestKind::Plain | RequestKind::Watch);
-        let marked = is_handled_here && target.state().marks_flow_control;
+        let marked = is_handled_here && handle.state().marks_flow_control;
         match head.status {
             StatusCode::UNAUTHORIZED if responses::passed_flow_control(&head.headers) => None,
-            StatusCode::UNAUTHORIZED => self.judge_401(call, target, marked).await,
+            StatusCode::UNAUTHORIZED => self.detect_in_401(call, handle, marked).await,
             StatusCode::NOT_FOUND if is_handled_here => {
-                let not_found = NotFound::of(&delivery.buffered.to_vec());
-                self.lacks_api(call, target, not_found).await.then_some(RetryReason::MissingApi)
+                let not_found = NotFound::of(&response.buffered.to_vec());
+                self.lacks_api(call, handle, not_found).await.then_some(RetryReason::MissingApi)
             }
             status if marked || call.info.is_read() => {
-                responses::says_shutting_down(status, &head.headers, &delivery.buffered.to_vec())
+                responses::says_shutting_down(status, &head.headers, &response.buffered.to_vec())
                     .then_some(RetryReason::ShuttingDown)
             }
             _ => None,
@@ -53,22 +52,23 @@ impl Proxy {
     }
 
     /// Unless it is `certain` that the apiserver wrote the 401, the credential is tried by itself.
-    async fn judge_401(&self, call: &Call, target: &BackendHandle, certain: bool) -> Option<RetryReason> {
+    async fn detect_in_401(&self, call: &Call, handle: &BackendHandle, certain: bool) -> Option<RetryReason> {
         match call.caller {
             Caller::Anonymous => None,
             Caller::Token(token) if certain => {
                 self.tokens.borrow_mut().note(
                     token,
-                    target.backend.id,
+                    handle.backend.id,
                     TokenStatus::Rejected,
                     Instant::now(),
                 );
                 Some(RetryReason::Token(token))
             }
-            Caller::Token(token) => (self.try_token(target, call, token).await == TokenStatus::Rejected)
+            Caller::Token(token) => (self.sender.try_token(handle, call, token).await
+                == TokenStatus::Rejected)
                 .then_some(RetryReason::Token(token)),
             Caller::Certificate(_) => {
-                let mut front_proxy_checked = target.backend.recheck_front_proxy();
+                let mut front_proxy_checked = handle.backend.recheck_front_proxy();
                 let closed =
                     async { front_proxy_checked.changed().await.is_ok() && !*front_proxy_checked.borrow() };
                 let rejected =
@@ -79,8 +79,8 @@ impl Proxy {
     }
 
     /// An aggregated server can answer in the apiserver's very words, so discovery has to agree.
-    async fn lacks_api(&self, call: &Call, target: &BackendHandle, not_found: NotFound) -> bool {
-        if not_found == NotFound::Object || self.able_targets(call).len() < 2 {
+    async fn lacks_api(&self, call: &Call, handle: &BackendHandle, not_found: NotFound) -> bool {
+        if not_found == NotFound::Object || self.router.eligible(call).len() < 2 {
             return false;
         }
         // A write goes elsewhere only with proof that no handler ran.
@@ -95,7 +95,10 @@ impl Proxy {
             group => format!("/apis/{group}/{}", resource.version),
         };
         let Some(request) = call.head.internal_get(&path, "application/json") else { return false };
-        match tokio::time::timeout(DISCOVERY_TIMEOUT, self.fetch(target, call, request)).await.ok().flatten()
+        match tokio::time::timeout(DISCOVERY_TIMEOUT, self.sender.fetch(handle, call, request))
+            .await
+            .ok()
+            .flatten()
         {
             Some((StatusCode::NOT_FOUND, _)) => true,
             Some((StatusCode::OK, discovery)) => {
@@ -103,18 +106,6 @@ impl Proxy {
                     && (is_convincing || responses::is_unlisted(&discovery, resource.plural))
             }
             _ => call.info.is_read(),
-        }
-    }
-}
-
-impl RetryReason {
-    /// The metric label.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::ShuttingDown => "shutting_down",
-            Self::Token(_) => "token",
-            Self::FrontProxy => "front_proxy",
-            Self::MissingApi => "missing_api",
         }
     }
 }

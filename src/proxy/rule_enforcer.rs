@@ -1,37 +1,26 @@
 //! Puts a request through the rules. A gateway that has none never comes here.
 
 use std::rc::Rc;
-use std::sync::Arc;
-use std::time::Duration;
 
-use http::{HeaderName, HeaderValue, Method, StatusCode, header};
-use tokio::time::{Instant, timeout};
+use http::header;
 
-use super::serve::{Call, Proxy};
-use crate::auth::{Caller, TokenHash};
-use crate::cluster::Backend;
-use crate::downstream::Refusal;
-use crate::io::Upload;
-use crate::kube::{items, review};
-use crate::limits::RecentMap;
-use crate::policy::{Permit, Policy, RequestAttributes, Rule, UserInfo};
-use crate::routing::PickConstraints;
+use super::token_users::TokenUserCache;
+use crate::auth::Caller;
+use crate::downstream::{Call, Refusal};
+use crate::policy::{Grant, Policy, RequestAttributes, UserInfo};
 use crate::text::{MAX_FIELD_LENGTH, clip};
 
-/// What the rules have granted a request.
-#[derive(Default)]
-pub struct Grant {
-    /// Present if it names backends.
-    pub route: Option<Arc<Rule>>,
-    _permits: Vec<Permit>,
+/// One worker's enforcer. The rules' counts are in the `Policy`, which all workers share.
+pub struct RuleEnforcer {
+    token_users: Rc<TokenUserCache>,
 }
 
-/// Whose each token is, by an apiserver's word. This is for rules only: the token still travels with
-/// every request, and the apiserver still decides who is calling.
-pub type TokenUserCache = RecentMap<TokenHash, (Rc<UserInfo>, Instant), 16_384>;
+impl RuleEnforcer {
+    pub fn new(token_users: Rc<TokenUserCache>) -> Self {
+        Self { token_users }
+    }
 
-impl Proxy {
-    pub async fn apply_rules(self: &Rc<Self>, policy: &Policy, call: &Call) -> Result<Grant, Refusal> {
+    pub async fn apply_rules(&self, policy: &Policy, call: &Call) -> Result<Grant, Refusal> {
         let agent =
             call.head.headers.get(header::USER_AGENT).map(|agent| String::from_utf8_lossy(agent.as_bytes()));
         let user_agent = agent.as_deref().unwrap_or("");
@@ -46,24 +35,26 @@ impl Proxy {
                 Rc::new(UserInfo::authenticated(user.name().into(), user.groups().collect()))
             }
             Caller::Anonymous => Rc::new(UserInfo::anonymous()),
-            Caller::Token(token) if policy.needs_user(&attributes) => self.owner_of(*token, call).await,
+            Caller::Token(token) if policy.needs_user(&attributes) => {
+                self.token_users.user_of(*token, call).await
+            }
             Caller::Token(_) => Rc::default(),
         };
         let mut grant = Grant::default();
         for rule in policy.matches(&attributes, &user) {
             let config = &rule.config;
-            let verdict = match &rule.limiter {
+            let decision = match &rule.limiter {
                 _ if config.deny => Err(Refusal::Denied(config.name.clone())),
                 None => Ok(()),
                 Some(limiter) => match limiter.admit(&user.name, !config.dry_run).await {
                     Ok(permit) => {
-                        grant._permits.push(permit);
+                        grant.permits.push(permit);
                         Ok(())
                     }
                     Err(wait) => Err(Refusal::Limited(config.name.clone(), wait)),
                 },
             };
-            let outcome = match (&verdict, config.dry_run) {
+            let outcome = match (&decision, config.dry_run) {
                 (Ok(()), false) => "passed",
                 (Ok(()), true) => "would_pass",
                 (Err(Refusal::Denied(_)), false) => "denied",
@@ -71,7 +62,7 @@ impl Proxy {
                 (Err(_), false) => "limited",
                 (Err(_), true) => "would_limit",
             };
-            self.shared.metrics.rule_matches.with_label_values(&[&*config.name, outcome]).inc();
+            call.client.metrics().rule_matches.with_label_values(&[&*config.name, outcome]).inc();
             if config.log {
                 let (rule, user, verb, path) =
                     (&*config.name, &*user.name, call.info.verb.as_str(), call.info.path());
@@ -79,79 +70,59 @@ impl Proxy {
                 tracing::info!(rule, outcome, user, verb, path, client = %call.client.address, agent, "rule matched");
             }
             if !config.dry_run {
-                verdict?;
+                decision?;
                 grant.route = (!config.backends.is_empty()).then_some(rule);
             }
         }
         Ok(grant)
     }
+}
 
-    /// If no apiserver will say, the last answer stands, or else the caller is nobody in particular.
-    async fn owner_of(self: &Rc<Self>, token: TokenHash, call: &Call) -> Rc<UserInfo> {
-        let known = || self.owners.borrow().get(&token).cloned();
-        let Some((user, until)) = known() else {
-            // A client's first requests come together, and one lookup serves them all.
-            let _alone = timeout(LOOKUP, call.client.lookup.lock()).await;
-            return match known() {
-                Some((user, _)) => user,
-                None => self.look_up_owner(token, call, None).await,
-            };
-        };
-        if Instant::now() >= until {
-            // A lookup is a create, which a webhook can hold up. So no request waits for an answer's renewal.
-            self.owners.borrow_mut().insert(token, (user.clone(), Instant::now() + KEEP_FAILURE + LOOKUP));
-            let (proxy, call, stale) = (self.clone(), call.duplicate(), user.clone());
-            tokio::task::spawn_local(async move { proxy.look_up_owner(token, &call, Some(stale)).await });
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::Worker;
+
+    /// Returns what each of these anonymous requests gets, while all those before it stay open.
+    async fn outcomes(rules: &str, paths: &[&str]) -> Vec<&'static str> {
+        let worker = Worker::new(&format!("rules: [{rules}]"));
+        let token_users =
+            TokenUserCache::new(worker.router.clone(), worker.sender.clone(), worker.tokens.clone());
+        let (enforcer, snapshot) = (RuleEnforcer::new(token_users), worker.view.snapshot());
+        let mut results = Vec::new();
+        for path in paths {
+            results.push(enforcer.apply_rules(&snapshot.policy, &worker.call(Caller::Anonymous, path)).await);
         }
-        user
-    }
-
-    async fn look_up_owner(
-        &self,
-        token: TokenHash,
-        call: &Call,
-        stale: Option<Rc<UserInfo>>,
-    ) -> Rc<UserInfo> {
-        let (user, keep) = match (timeout(LOOKUP, self.review(call)).await.ok().flatten(), stale) {
-            (Some(user), _) => (Rc::new(user), KEEP),
-            (None, Some(user)) if !user.name.is_empty() => (user, KEEP / 10),
-            (None, _) => (Rc::default(), KEEP_FAILURE),
+        let name = |result: &Result<Grant, Refusal>| match result {
+            Ok(Grant { route: Some(_), .. }) => "routed",
+            Ok(_) => "passed",
+            Err(Refusal::Denied(_)) => "denied",
+            Err(_) => "limited",
         };
-        self.owners.borrow_mut().insert(token, (user.clone(), Instant::now() + keep));
-        user
+        results.iter().map(name).collect()
     }
 
-    /// Asks each backend in turn, since one may be unable to verify a token that the others can.
-    async fn review(&self, call: &Call) -> Option<UserInfo> {
-        let mut request = call.head.internal_get(review::PATH, "application/json")?;
-        *request.method_mut() = Method::POST;
-        let headers = request.headers_mut();
-        // A rule is about who is calling, not about whom they ask to be taken for.
-        let borrowed: Vec<HeaderName> =
-            headers.keys().filter(|name| name.as_str().starts_with("impersonate-")).cloned().collect();
-        borrowed.iter().for_each(|name| drop(headers.remove(name)));
-        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        let mut asked = Vec::new();
-        loop {
-            let mut load = self.route(call, PickConstraints { not: &asked, ..PickConstraints::default() })?;
-            load.stop_counting();
-            let backend: &Backend = &load.target.backend;
-            asked.push(backend.id);
-            let mut body = Upload::of(review::BODY);
-            let attempt = self.attempt(&load.target, call, request.clone(), &mut body);
-            let Ok(Ok(mut answer)) = timeout(LOOKUP / 3, attempt).await else { continue };
-            if let Some(user) = answer.body.read_start().await.and_then(|body| review::user_info(&body)) {
-                let groups = items(&user["groups"]).filter_map(|group| Some(group.as_str()?.to_owned()));
-                return Some(UserInfo { name: user["username"].as_str()?.into(), groups: groups.collect() });
-            }
-            let mut tokens = self.tokens.borrow_mut();
-            if answer.head.status == StatusCode::UNAUTHORIZED && !tokens.doubts(backend.id, Instant::now()) {
-                return None;
-            }
+    #[tokio::test(start_paused = true)]
+    async fn the_first_matching_rule_acts_and_a_dry_run_shadows_nothing() {
+        let deny = "{name: b, match: {resources: [pods]}, deny: true}";
+        for (rules, expected) in [
+            (deny.to_owned(), ["denied", "denied", "passed"]),
+            ("{name: a, match: {}, limit: {inFlight: 1}}".to_owned(), ["passed", "limited", "limited"]),
+            (
+                "{name: a, match: {}, limit: {inFlight: 1}, dryRun: true}".to_owned(),
+                ["passed", "passed", "passed"],
+            ),
+            (
+                format!("{{name: a, match: {{}}, deny: true, dryRun: true}}, {deny}"),
+                ["denied", "denied", "passed"],
+            ),
+            (format!("{{name: a, match: {{}}, backends: ['b:1']}}, {deny}"), ["routed", "routed", "routed"]),
+        ] {
+            assert_eq!(
+                outcomes(&rules, &["/api/v1/pods", "/api/v1/pods", "/api/v1/nodes"]).await,
+                expected,
+                "{rules}"
+            );
         }
     }
 }
-
-const LOOKUP: Duration = Duration::from_secs(5);
-const KEEP: Duration = Duration::from_secs(300);
-const KEEP_FAILURE: Duration = Duration::from_secs(2);

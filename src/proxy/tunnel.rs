@@ -9,38 +9,39 @@ use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::dispatcher::PendingResponse;
+use super::dispatcher::Dispatcher;
 use super::forward::relay_response;
-use super::serve::{Call, Proxy};
-use crate::downstream::{Refusal, Responder};
+use super::pending_response::PendingResponse;
+use crate::downstream::{Call, Refusal, Responder};
 use crate::io::Upload;
 use crate::telemetry::{GaugeGuard, Record};
 
-pub async fn open(proxy: Rc<Proxy>, call: Call, mut upload: Upload, mut responder: Responder) {
-    let sent =
-        responder.unless_gone(pin!(proxy.dispatch(&call, || call.head.request(), None, &mut upload))).await;
-    let delivery = match sent {
-        Ok(delivery) => delivery,
-        Err(stop) => return responder.stop(&proxy, &call, stop),
+pub async fn tunnel(dispatcher: Rc<Dispatcher>, call: Call, mut upload: Upload, mut responder: Responder) {
+    let sent = responder
+        .unless_gone(pin!(dispatcher.dispatch(&call, || call.head.request(), None, &mut upload)))
+        .await;
+    let response = match sent {
+        Ok(response) => response,
+        Err(stop) => return responder.stop(&call, stop),
     };
     // Before a 101 the backend still reads requests, on a connection that may carry the front-proxy
     // certificate. Handing that to the client would let it be anyone.
-    if delivery.head.status != StatusCode::SWITCHING_PROTOCOLS {
-        return relay_response(&proxy, &call, delivery, upload, responder).await;
+    if response.head.status != StatusCode::SWITCHING_PROTOCOLS {
+        return relay_response(&call, response, upload, responder).await;
     }
-    let PendingResponse { mut head, rest: _link, mut load, .. } = delivery;
-    load.stop_counting();
+    let PendingResponse { mut head, rest: _slot, mut in_flight, .. } = response;
+    in_flight.stop_counting();
     let (Some(client), Some(backend)) = (responder.take_upgrade(), head.extensions.remove::<OnUpgrade>())
     else {
         return responder.refuse(
-            &proxy,
+            &call.client,
             &call.info,
             &Refusal::BadRequest("an upgrade needs HTTP/1.1 and an Upgrade header"),
         );
     };
-    let (_, mut record) = responder.begin(&proxy, &call, &load.target, head, true);
+    let (_, mut record) = responder.begin(&call, &in_flight.handle.series, head, true);
     if let Ok((client, backend)) = tokio::try_join!(client, backend) {
-        let _counted = GaugeGuard::new(&proxy.shared.metrics.tunnels);
+        let _counted = GaugeGuard::new(&call.client.metrics().tunnels);
         splice(client, backend, &mut record).await;
     }
 }

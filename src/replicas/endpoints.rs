@@ -4,19 +4,21 @@
 //! that disagree for a moment therefore never undo each other's writes.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use crate::cluster::{ApiClient, ApiError, MANAGER};
-use crate::kube::items;
+use crate::kube::objects::{
+    EndpointAddress, EndpointConditions, EndpointPort, EndpointSlice, EndpointSubset, Endpoints, ObjectMeta,
+    SliceEndpoint,
+};
 
 #[derive(Default)]
-pub struct Publisher {
-    /// The mark on the slice, and when it was first seen. `Null` stands for a slice that does not exist.
-    mark: Option<(Value, Instant)>,
+pub struct EndpointPublisher {
+    /// What the slice showed at the start of the wait for a reconciler, and when that was.
+    mark: Option<(Mark, Instant)>,
     /// Whether an apiserver's reconciler has shown itself since the last join.
     has_yielded: bool,
     joins: u64,
@@ -24,10 +26,17 @@ pub struct Publisher {
     has_warned_of_port: bool,
 }
 
-/// Either is `Null` if it does not exist.
+/// A state of the slice that an apiserver's reconciler would not leave as it is.
+#[derive(PartialEq, Eq)]
+enum Mark {
+    NoSlice,
+    Label(String),
+}
+
 pub struct Current {
-    endpoints: Value,
-    slice: Value,
+    /// It is empty if it does not exist.
+    endpoints: Endpoints,
+    slice: Option<EndpointSlice>,
 }
 
 type Addresses = BTreeSet<SocketAddr>;
@@ -42,10 +51,10 @@ const MARKER: &str = "evenkeel-mark";
 const RECONCILER_ROUND: Duration = Duration::from_secs(15);
 
 pub async fn read(api: &mut ApiClient) -> Result<Current, ApiError> {
-    Ok(Current { endpoints: api.get(ENDPOINTS).await?, slice: api.get(SLICE).await? })
+    Ok(Current { endpoints: api.get(ENDPOINTS).await?.unwrap_or_default(), slice: api.get(SLICE).await? })
 }
 
-impl Publisher {
+impl EndpointPublisher {
     /// An apiserver's flags change only with a restart, so after yielding there is one try for each join.
     pub fn note_joins(&mut self, joins: u64) {
         if std::mem::replace(&mut self.joins, joins) != joins {
@@ -61,11 +70,12 @@ impl Publisher {
         own: Option<SocketAddr>,
         peers: &[SocketAddr],
     ) -> Result<(), ApiError> {
-        let listed = in_endpoints(&current.endpoints);
+        let (listed, slice): (Addresses, _) =
+            (current.endpoints.addresses().collect(), current.slice.as_ref());
         // An empty list serves nobody, whoever keeps it.
         if is_managed_by_gateway(&current.endpoints) || listed.is_empty() {
             self.mark = None;
-        } else if own.is_none() || self.has_yielded || !self.is_unattended(api, &current.slice).await? {
+        } else if own.is_none() || self.has_yielded || !self.is_unattended(api, slice).await? {
             return Ok(());
         }
         let wanted = wanted(&listed, own, peers);
@@ -81,27 +91,34 @@ impl Publisher {
             api.apply(ENDPOINTS, MANAGER, &endpoints(&wanted, &current.endpoints)).await?;
             tracing::info!(endpoints = ?wanted, "published the kubernetes endpoints");
         }
-        if wanted != in_slice(&current.slice).into_iter().collect() {
-            api.apply(SLICE, MANAGER, &slice(&wanted, &current.slice)).await?;
-        } else if !current.slice["metadata"]["labels"][MARK].is_null() {
-            api.apply(SLICE, MARKER, &marked(&current.slice, json!({}))).await?;
+        if wanted != slice.into_iter().flat_map(EndpointSlice::ready_addresses).collect() {
+            api.apply(SLICE, MANAGER, &endpoint_slice(&wanted, slice)).await?;
+        } else if slice.is_some_and(|slice| slice.metadata.labels.contains_key(MARK)) {
+            api.apply(SLICE, MARKER, &with_only_labels(slice, &[])).await?;
         }
         Ok(())
     }
 
     /// Finds out whether an apiserver's reconciler is on, by leaving a label that it would remove.
-    async fn is_unattended(&mut self, api: &mut ApiClient, slice: &Value) -> Result<bool, ApiError> {
-        let seen = if slice.is_null() { Some(&Value::Null) } else { slice["metadata"]["labels"].get(MARK) };
+    async fn is_unattended(
+        &mut self,
+        api: &mut ApiClient,
+        slice: Option<&EndpointSlice>,
+    ) -> Result<bool, ApiError> {
+        let seen = match slice {
+            None => Some(Mark::NoSlice),
+            Some(slice) => slice.metadata.labels.get(MARK).cloned().map(Mark::Label),
+        };
         match (&self.mark, seen) {
-            (Some((mark, since)), Some(seen)) if mark == seen => {
+            (Some((mark, since)), Some(seen)) if *mark == seen => {
                 return Ok(since.elapsed() >= RECONCILER_ROUND);
             }
             // A peer may have made the slice, or left the mark.
-            (None, Some(seen)) => self.mark = Some((seen.clone(), Instant::now())),
-            (None | Some((Value::Null, _)), _) => {
-                let mark = json!(fastrand::u32(..).to_string());
-                api.apply(SLICE, MARKER, &marked(slice, json!({MARK: mark}))).await?;
-                self.mark = Some((mark, Instant::now()));
+            (None, Some(seen)) => self.mark = Some((seen, Instant::now())),
+            (None | Some((Mark::NoSlice, _)), _) => {
+                let label = fastrand::u32(..).to_string();
+                api.apply(SLICE, MARKER, &with_only_labels(slice, &[(MARK, &label)])).await?;
+                self.mark = Some((Mark::Label(label), Instant::now()));
             }
             (Some(_), _) => {
                 self.has_yielded = true;
@@ -129,73 +146,60 @@ fn wanted(listed: &Addresses, own: Option<SocketAddr>, peers: &[SocketAddr]) -> 
 }
 
 /// Whoever changes the list becomes its manager.
-fn is_managed_by_gateway(endpoints: &Value) -> bool {
-    let owns_list =
-        |entry: &Value| entry["manager"] == MANAGER && entry["fieldsV1"].get("f:subsets").is_some();
-    items(&endpoints["metadata"]["managedFields"]).any(owns_list)
+fn is_managed_by_gateway(endpoints: &Endpoints) -> bool {
+    let mut writers = endpoints.metadata.managed_fields.iter();
+    writers.any(|writer| writer.manager == MANAGER && writer.fields_v1.contains_key("f:subsets"))
 }
 
-fn marked(slice: &Value, labels: Value) -> Value {
-    json!({"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "metadata": metadata(slice, labels)})
-}
-
-fn in_endpoints(endpoints: &Value) -> Addresses {
-    let in_subset = |subset: &Value| {
-        let port = https_port(&subset["ports"]);
-        items(&subset["addresses"]).filter_map(|entry| address(&entry["ip"], port?)).collect::<Vec<_>>()
-    };
-    items(&endpoints["subsets"]).flat_map(in_subset).collect()
-}
-
-/// The endpoints that are ready. One that does not say counts as ready.
-pub fn in_slice(slice: &Value) -> Vec<SocketAddr> {
-    let ready = items(&slice["endpoints"]).filter(|endpoint| endpoint["conditions"]["ready"] != false);
-    ready.filter_map(|endpoint| address(&endpoint["addresses"][0], https_port(&slice["ports"])?)).collect()
-}
-
-pub fn https_port(ports: &Value) -> Option<u16> {
-    let port = items(ports).find(|port| port["name"] == "https").or(ports.get(0))?;
-    port["port"].as_u64()?.try_into().ok()
-}
-
-pub fn address(ip: &Value, port: u16) -> Option<SocketAddr> {
-    Some((ip.as_str()?.parse::<IpAddr>().ok()?, port).into())
-}
-
-fn endpoints(wanted: &Addresses, current: &Value) -> Value {
-    let addresses: Vec<_> = wanted.iter().map(|address| json!({"ip": address.ip().to_string()})).collect();
+fn endpoints(wanted: &Addresses, current: &Endpoints) -> Endpoints {
+    let addresses: Vec<_> = wanted.iter().collect();
     // A reconciler that finds one subset puts its addresses back but keeps the gateways' port, which
     // would cut every pod off. Finding two, it writes everything anew. A lone address is in both.
     let (first, rest) = addresses.split_at(addresses.len().min(1));
-    let subsets = [first, if rest.is_empty() { first } else { rest }]
-        .map(|addresses| json!({"addresses": addresses, "ports": ports(wanted)}));
-    json!({
-        "apiVersion": "v1",
-        "kind": "Endpoints",
-        // Without the label, the controller-manager would make a second slice of it.
-        "metadata": metadata(current, json!({"endpointslice.kubernetes.io/skip-mirror": "true"})),
-        "subsets": subsets,
-    })
+    let subsets = [first, if rest.is_empty() { first } else { rest }].map(|addresses| EndpointSubset {
+        addresses: addresses.iter().map(|address| EndpointAddress { ip: address.ip().to_string() }).collect(),
+        ports: ports(wanted),
+    });
+    // Without the label, the controller-manager would make a second slice of it.
+    let labels = [("endpointslice.kubernetes.io/skip-mirror", "true")];
+    Endpoints { metadata: metadata(Some(&current.metadata), &labels), subsets: subsets.into() }
 }
 
-fn slice(wanted: &Addresses, current: &Value) -> Value {
-    let endpoint = |address: &SocketAddr| json!({"addresses": [address.ip().to_string()], "conditions": {"ready": true}});
-    json!({
-        "apiVersion": "discovery.k8s.io/v1",
-        "kind": "EndpointSlice",
-        "metadata": metadata(current, json!({"kubernetes.io/service-name": "kubernetes"})),
-        "addressType": if wanted.iter().all(SocketAddr::is_ipv4) { "IPv4" } else { "IPv6" },
-        "endpoints": wanted.iter().map(endpoint).collect::<Vec<_>>(),
-        "ports": ports(wanted),
-    })
+fn endpoint_slice(wanted: &Addresses, current: Option<&EndpointSlice>) -> EndpointSlice {
+    let endpoint = |address: &SocketAddr| SliceEndpoint {
+        addresses: vec![address.ip().to_string()],
+        conditions: EndpointConditions { ready: Some(true) },
+    };
+    EndpointSlice {
+        address_type: if wanted.iter().all(SocketAddr::is_ipv4) { "IPv4" } else { "IPv6" }.into(),
+        endpoints: wanted.iter().map(endpoint).collect(),
+        ports: ports(wanted),
+        ..with_only_labels(current, &[("kubernetes.io/service-name", "kubernetes")])
+    }
 }
 
-fn metadata(current: &Value, labels: Value) -> Value {
-    json!({"name": "kubernetes", "labels": labels, "resourceVersion": current["metadata"]["resourceVersion"].as_str().unwrap_or("")})
+fn with_only_labels(current: Option<&EndpointSlice>, labels: &[(&str, &str)]) -> EndpointSlice {
+    EndpointSlice {
+        metadata: metadata(current.map(|slice| &slice.metadata), labels),
+        ..EndpointSlice::default()
+    }
 }
 
-fn ports(wanted: &Addresses) -> Value {
-    json!([{"name": "https", "protocol": "TCP", "port": wanted.first().map(SocketAddr::port)}])
+fn metadata(current: Option<&ObjectMeta>, labels: &[(&str, &str)]) -> ObjectMeta {
+    ObjectMeta {
+        name: "kubernetes".into(),
+        labels: labels.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect(),
+        resource_version: current.map(|current| current.resource_version.clone()).unwrap_or_default(),
+        ..ObjectMeta::default()
+    }
+}
+
+fn ports(wanted: &Addresses) -> Vec<EndpointPort> {
+    vec![EndpointPort {
+        name: "https".into(),
+        protocol: "TCP".into(),
+        port: wanted.first().map(SocketAddr::port),
+    }]
 }
 
 #[cfg(test)]

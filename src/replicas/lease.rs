@@ -8,10 +8,11 @@
 use std::net::SocketAddr;
 use std::time::{Duration, SystemTime};
 
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use crate::cluster::{ApiClient, ApiError, MANAGER};
-use crate::kube::items;
+use crate::kube::objects::{Lease, LeaseSpec, List, ObjectMeta};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Report {
@@ -21,62 +22,65 @@ pub struct Report {
 }
 
 #[derive(Clone, Debug)]
-pub struct Lease {
+pub struct PeerLease {
     pub name: String,
     pub version: String,
     pub report: Report,
 }
 
-pub const RENEWAL: Duration = Duration::from_secs(2);
+pub const RENEW_INTERVAL: Duration = Duration::from_secs(2);
 /// Four renewals. With a round to notice the last and one to act, a dead replica is gone in 12 s.
-pub const LIFE: Duration = Duration::from_secs(8);
+pub const LEASE_DURATION: Duration = Duration::from_secs(8);
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/evenkeel/leases";
 const ANNOTATION: &str = "evenkeel/report";
 
+/// The annotation's contents.
+#[derive(Deserialize, Serialize)]
+struct StoredReport {
+    version: u32,
+    load: Option<f64>,
+    address: Option<SocketAddr>,
+}
+
 pub async fn renew(api: &mut ApiClient, name: &str, report: &Report) -> Result<(), ApiError> {
-    let report = json!({"version": 1, "load": report.load, "address": report.address.map(|address| address.to_string())});
-    let now = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
-    let lease = json!({
-        "apiVersion": "coordination.k8s.io/v1",
-        "kind": "Lease",
-        "metadata": {"name": name, "annotations": {ANNOTATION: report.to_string()}},
-        "spec": {"holderIdentity": name, "leaseDurationSeconds": LIFE.as_secs(), "renewTime": now},
-    });
+    let report = json!(StoredReport { version: 1, load: report.load, address: report.address }).to_string();
+    let lease = Lease {
+        metadata: ObjectMeta {
+            name: name.into(),
+            annotations: [(ANNOTATION.into(), report)].into(),
+            ..ObjectMeta::default()
+        },
+        spec: LeaseSpec {
+            holder_identity: name.into(),
+            lease_duration_seconds: LEASE_DURATION.as_secs(),
+            renew_time: humantime::format_rfc3339_micros(SystemTime::now()).to_string(),
+        },
+    };
     api.apply(&format!("{LEASES}/{name}"), MANAGER, &lease).await
 }
 
-/// Those that are malformed, or in a format from the future, are left out.
-pub async fn list(api: &mut ApiClient) -> Result<Vec<Lease>, ApiError> {
-    Ok(items(&api.get(LEASES).await?["items"]).filter_map(parse).collect())
+/// Leases whose reports are malformed, or in a later format, are left out.
+pub async fn list(api: &mut ApiClient) -> Result<Vec<PeerLease>, ApiError> {
+    let list = api.get::<List<Lease>>(LEASES).await?;
+    Ok(list.into_iter().flat_map(|list| list.items).filter_map(parse).collect())
 }
 
-/// With a `version`, only if it has not been renewed since.
+/// With a `version`, the Lease is deleted only if it has not been renewed since.
 pub async fn delete(api: &mut ApiClient, name: &str, version: Option<&str>) -> Result<(), ApiError> {
-    match api
-        .delete(&format!("{LEASES}/{name}"), &json!({"preconditions": {"resourceVersion": version}}))
-        .await
-    {
+    match api.delete(&format!("{LEASES}/{name}"), version).await {
         Err(ApiError::Conflict) => Ok(()),
         outcome => outcome,
     }
 }
 
-fn parse(lease: &Value) -> Option<Lease> {
-    let metadata = &lease["metadata"];
-    let report: Value = serde_json::from_str(metadata["annotations"][ANNOTATION].as_str()?).ok()?;
-    let load = match &report["load"] {
-        Value::Null => None,
-        load => Some(load.as_f64().filter(|load| (0.0..1e9).contains(load))?),
-    };
-    let address = match &report["address"] {
-        Value::Null => None,
-        address => Some(address.as_str()?.parse().ok()?),
-    };
-    let text = |key: &str| metadata[key].as_str().map(str::to_owned);
-    (report["version"] == 1).then_some(Lease {
-        name: text("name")?,
-        version: text("resourceVersion")?,
+fn parse(Lease { metadata, .. }: Lease) -> Option<PeerLease> {
+    let StoredReport { version, load, address } =
+        serde_json::from_str(metadata.annotations.get(ANNOTATION)?).ok()?;
+    let is_valid = version == 1 && load.is_none_or(|load| (0.0..1e9).contains(&load));
+    is_valid.then_some(PeerLease {
+        name: metadata.name,
+        version: metadata.resource_version,
         report: Report { load, address },
     })
 }
@@ -86,7 +90,8 @@ mod tests {
     use super::*;
 
     fn report(text: &str) -> Option<Report> {
-        parse(&json!({"metadata": {"name": "a", "resourceVersion": "1", "annotations": {"evenkeel/report": text}}})).map(|lease| lease.report)
+        let lease = json!({"metadata": {"name": "a", "resourceVersion": "1", "annotations": {"evenkeel/report": text}}});
+        parse(serde_json::from_value(lease).unwrap()).map(|lease| lease.report)
     }
 
     #[test]

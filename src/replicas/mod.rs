@@ -9,5 +9,4 @@ mod lease;
 mod peers;
 mod replica;
 
-pub use self::endpoints::in_slice;
 pub use self::replica::Replica;

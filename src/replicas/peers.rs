@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::lease::{LIFE, Lease, RENEWAL};
+use super::lease::{LEASE_DURATION, PeerLease, RENEW_INTERVAL};
 
 #[derive(Default)]
 pub struct Peers {
@@ -18,7 +18,7 @@ pub struct Peers {
 }
 
 struct Peer {
-    lease: Lease,
+    lease: PeerLease,
     /// Only time in which the API was answering counts: when it is not, nobody can renew.
     unchanged_for: Duration,
     /// A Lease that is seen for the first time may have been left long ago.
@@ -26,10 +26,12 @@ struct Peer {
 }
 
 impl Peers {
-    pub fn observe(&mut self, leases: impl Iterator<Item = Lease>, now: Instant) {
-        let elapsed =
-            self.last_list.replace(now).map_or(Duration::ZERO, |last| (now - last).min(RENEWAL * 5 / 4));
-        let peer = |lease: Lease| {
+    pub fn observe(&mut self, leases: impl Iterator<Item = PeerLease>, now: Instant) {
+        let elapsed = self
+            .last_list
+            .replace(now)
+            .map_or(Duration::ZERO, |last| (now - last).min(RENEW_INTERVAL * 5 / 4));
+        let peer = |lease: PeerLease| {
             let (unchanged_for, has_renewed) = match self.known.get(&lease.name) {
                 None => (Duration::ZERO, false),
                 Some(old) if old.lease.version == lease.version => {
@@ -60,12 +62,12 @@ impl Peers {
 
     /// The name and version of a Lease that can be cleared away.
     pub fn long_dead(&self) -> Option<(String, String)> {
-        let dead = self.known.values().find(|peer| peer.unchanged_for >= 4 * LIFE)?;
+        let dead = self.known.values().find(|peer| peer.unchanged_for >= 4 * LEASE_DURATION)?;
         Some((dead.lease.name.clone(), dead.lease.version.clone()))
     }
 
     fn alive(&self) -> impl Iterator<Item = &Peer> {
-        self.known.values().filter(|peer| peer.unchanged_for < LIFE)
+        self.known.values().filter(|peer| peer.unchanged_for < LEASE_DURATION)
     }
 }
 
@@ -79,7 +81,7 @@ mod tests {
         let (mut peers, start) = (Peers::default(), Instant::now());
         for (second, version) in looks {
             let report = Report { load: Some(1.0), address: "10.0.0.1:1".parse().ok() };
-            let lease = Lease { name: "a".into(), version: version.to_string(), report };
+            let lease = PeerLease { name: "a".into(), version: version.to_string(), report };
             peers.observe([lease].into_iter(), start + Duration::from_secs(*second));
         }
         (!peers.loads().is_empty(), !peers.addresses().is_empty())

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::endpoints::{self, Publisher};
+use super::endpoints::{self, EndpointPublisher};
 use super::lease::{self, Report};
 use super::peers::Peers;
 use crate::cluster::{ApiClient, ApiError, ClusterSnapshot};
@@ -29,7 +29,7 @@ pub struct Replica {
 struct State {
     api: ApiClient,
     peers: Peers,
-    publisher: Publisher,
+    publisher: EndpointPublisher,
     /// What the Lease says, if there is one.
     reported: Option<Report>,
 }
@@ -46,7 +46,7 @@ impl Replica {
         let state = State {
             api: ApiClient::new(snapshot.clone()),
             peers: Peers::default(),
-            publisher: Publisher::default(),
+            publisher: EndpointPublisher::default(),
             reported: None,
         };
         // Random, so that several can run on one host, and a successor is not taken for its predecessor.
@@ -86,7 +86,7 @@ impl Replica {
                 self.peer_loads.take();
             }
             self.metrics.replica_peers.set(self.peer_loads.borrow().len() as i64);
-            tokio::time::sleep(lease::RENEWAL).await;
+            tokio::time::sleep(lease::RENEW_INTERVAL).await;
         }
     }
 

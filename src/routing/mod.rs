@@ -3,4 +3,5 @@
 mod router;
 mod sender;
 
-pub use self::router::PickConstraints;
+pub use self::router::{PickConstraints, Router};
+pub use self::sender::Sender;

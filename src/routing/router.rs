@@ -1,90 +1,120 @@
 //! Chooses a backend for a call.
 
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::time::Instant;
 
-use crate::auth::{Caller, TokenStatus};
+use crate::auth::{Caller, TokenCache, TokenStatus};
 use crate::balance::BackendId;
 use crate::balance::pick::{self, Candidate};
 use crate::config::{Fallback, Mode, Rule};
+use crate::downstream::Call;
 use crate::kube::request_info::RequestKind;
 use crate::kube::version::ResourceVersion;
-use crate::proxy::{Call, ClusterView, Proxy};
-use crate::upstream::{BackendHandle, InFlightGuard};
+use crate::upstream::{BackendHandle, ClusterView, CurrentView, InFlightGuard};
+
+/// One worker's router.
+pub struct Router {
+    view: Rc<CurrentView>,
+    tokens: Rc<RefCell<TokenCache>>,
+    /// Counts the requests routed, so that backends with equal loads take turns.
+    turn: Cell<u64>,
+}
 
 /// What a choice has to respect beyond the call itself.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PickConstraints<'a> {
-    /// Backends that have had their chance.
-    pub not: &'a [BackendId],
-    /// Where a watch is to start.
+    /// Backends that must not be chosen, because they have been tried.
+    pub excluded: &'a [BackendId],
+    /// The version after which a watch is to start. Backends whose caches reach back to it are preferred.
     pub cursor: Option<ResourceVersion>,
-    /// Whether a watch is moving only to even the load, for which its client's home does not count.
+    /// Whether a watch is moving only to even the load. The backend that its client is pinned to then does not count.
     pub rebalancing: bool,
 }
 
-/// Indexes into a view's targets.
+/// A subset of a view's backends.
 #[derive(Clone, Copy)]
 struct Candidates<'a> {
     view: &'a ClusterView,
+    /// Bit n stands for the view's handle n.
     backends: u64,
 }
 
-impl Proxy {
-    /// The load counts from now, so that calls that arrive together spread out.
-    pub fn route(&self, call: &Call, wish: PickConstraints<'_>) -> Option<InFlightGuard> {
-        let (view, now) = (self.view(), Instant::now());
-        let able = Candidates::able(&view, call);
-        let mut set = able.filter(|target| !wish.not.contains(&target.backend.id));
-        if let Some(rule) = call.routing_rule() {
-            set = set.prefer(|target| is_named(target, rule));
-        }
-        if let Caller::Token(token) = call.caller {
-            let tokens = self.tokens.borrow();
-            set =
-                set.prefer(|target| tokens.standing(token, target.backend.id, now) != TokenStatus::Rejected);
-        }
-        if let (Some(cursor), Some(resource)) = (wish.cursor, call.info.resource()) {
-            set = set
-                .prefer(|target| target.state().caches.floor(&resource).is_none_or(|floor| floor <= cursor));
-        }
-        let index = match view.snapshot.config.balance.mode {
-            Mode::Source => {
-                pick::by_source(call.client.address.ip(), set.iter().map(|(i, t)| (i, t.backend.name_hash)))?
-            }
-            // A rule's backends must not become the home of all the client's other requests.
-            Mode::Connection if !wish.rebalancing && call.routing_rule().is_none() => {
-                self.home(call, able, set, now)?
-            }
-            Mode::Request | Mode::Connection => self.least_busy(call, set, now)?,
-        };
-        let target = view.targets[index].clone();
-        Some(if call.info.kind == RequestKind::Watch {
-            InFlightGuard::watch(target)
-        } else {
-            InFlightGuard::request(target)
+impl Router {
+    pub fn new(view: Rc<CurrentView>, tokens: Rc<RefCell<TokenCache>>) -> Rc<Self> {
+        Rc::new(Self { view, tokens, turn: Cell::new(0) })
+    }
+
+    /// The call counts against the backend from now, so that calls that arrive together spread out.
+    pub fn route(
+        &self,
+        call: &Call,
+        constraints: PickConstraints<'_>,
+        now: Instant,
+    ) -> Option<InFlightGuard> {
+        let handle = self.pick(call, constraints, now)?;
+        Some(match call.info.kind {
+            RequestKind::Watch => InFlightGuard::watch(handle),
+            _ => InFlightGuard::request(handle),
         })
     }
 
-    /// The backends that could take this call now.
-    pub fn able_targets(&self, call: &Call) -> Vec<Rc<BackendHandle>> {
-        let view = self.view();
-        Candidates::able(&view, call).iter().map(|(index, _)| view.targets[index].clone()).collect()
+    pub fn pick(
+        &self,
+        call: &Call,
+        constraints: PickConstraints<'_>,
+        now: Instant,
+    ) -> Option<Rc<BackendHandle>> {
+        let view = self.view.get();
+        let eligible = Candidates::eligible(&view, call);
+        let mut candidates = eligible.filter(|handle| !constraints.excluded.contains(&handle.backend.id));
+        if let Some(rule) = call.routing_rule() {
+            candidates = candidates.prefer(|handle| is_named(handle, rule));
+        }
+        if let Caller::Token(token) = call.caller {
+            let tokens = self.tokens.borrow();
+            candidates = candidates
+                .prefer(|handle| tokens.status(token, handle.backend.id, now) != TokenStatus::Rejected);
+        }
+        if let (Some(cursor), Some(resource)) = (constraints.cursor, call.info.resource()) {
+            candidates = candidates
+                .prefer(|handle| handle.state().caches.floor(&resource).is_none_or(|floor| floor <= cursor));
+        }
+        let index = match view.snapshot.config.balance.mode {
+            Mode::Source => pick::by_source(
+                call.client.address.ip(),
+                candidates.iter().map(|(i, t)| (i, t.backend.name_hash)),
+            )?,
+            // A rule's backends must not attract all the connection's other requests.
+            Mode::Connection if !constraints.rebalancing && call.routing_rule().is_none() => {
+                self.pinned(call, eligible, candidates, now)?
+            }
+            Mode::Request | Mode::Connection => self.least_busy(call, candidates, now)?,
+        };
+        Some(view.handles[index].clone())
     }
 
-    fn least_busy(&self, call: &Call, set: Candidates<'_>, now: Instant) -> Option<usize> {
+    /// The backends that could take this call now.
+    pub fn eligible(&self, call: &Call) -> Vec<Rc<BackendHandle>> {
+        let view = self.view.get();
+        Candidates::eligible(&view, call).iter().map(|(index, _)| view.handles[index].clone()).collect()
+    }
+
+    fn least_busy(&self, call: &Call, candidates: Candidates<'_>, now: Instant) -> Option<usize> {
         // Two releases differ in discovery and in fields, and a client should not see them by turns.
         let pinned = call.client.release.get();
-        let set = set.prefer(|target| pinned.is_none() || target.state().release() == pinned);
-        let load = |target: &BackendHandle| match call.info.kind {
-            RequestKind::Watch => target.backend.watches() as u64,
-            _ => target.in_flight(),
+        let candidates = candidates.prefer(|handle| pinned.is_none() || handle.state().release() == pinned);
+        let load = |handle: &BackendHandle| match call.info.kind {
+            RequestKind::Watch => handle.backend.watch_count() as u64,
+            _ => handle.in_flight(),
         };
-        let index = self.least_loaded(set, load, call.info.kind != RequestKind::Watch, now)?;
-        let release = set.view.targets[index].state().release();
-        if Candidates::all(set.view).filter(|t| t.state().usable && t.state().release() == pinned).backends
+        let index = self.least_loaded(candidates, load, call.info.kind != RequestKind::Watch, now)?;
+        let release = candidates.view.handles[index].state().release();
+        if Candidates::all(candidates.view)
+            .filter(|t| t.state().usable && t.state().release() == pinned)
+            .backends
             == 0
         {
             call.client.release.set(release);
@@ -92,56 +122,61 @@ impl Proxy {
         Some(index)
     }
 
-    /// A client keeps its home for as long as that is `able`, even if one call has to go elsewhere.
-    fn home(&self, call: &Call, able: Candidates<'_>, set: Candidates<'_>, now: Instant) -> Option<usize> {
-        let handle = &call.client.handle;
-        let is_home = |target: &BackendHandle| target.backend.id == handle.home();
-        if able.filter(is_home).backends == 0 {
+    /// A connection stays pinned to its backend for as long as that is `eligible`, even if one call has to go elsewhere.
+    fn pinned(
+        &self,
+        call: &Call,
+        eligible: Candidates<'_>,
+        candidates: Candidates<'_>,
+        now: Instant,
+    ) -> Option<usize> {
+        let connection = &call.client.handle;
+        let is_pinned = |handle: &BackendHandle| handle.backend.id == connection.pinned_to();
+        if eligible.filter(is_pinned).backends == 0 {
             let index =
-                self.least_loaded(set, |target| target.backend.pinned_load.load(Relaxed), false, now)?;
-            handle.pin_to(&set.view.targets[index].backend);
+                self.least_loaded(candidates, |handle| handle.backend.pinned_load.load(Relaxed), false, now)?;
+            connection.pin_to(&candidates.view.handles[index].backend);
         }
-        set.filter(is_home).iter().map(|(index, _)| index).next().or_else(|| self.least_busy(call, set, now))
+        candidates
+            .filter(is_pinned)
+            .iter()
+            .map(|(index, _)| index)
+            .next()
+            .or_else(|| self.least_busy(call, candidates, now))
     }
 
     fn least_loaded(
         &self,
-        set: Candidates<'_>,
+        candidates: Candidates<'_>,
         load: impl Fn(&BackendHandle) -> u64,
         takes_turn: bool,
         now: Instant,
     ) -> Option<usize> {
-        let period = set.view.snapshot.config.balance.slow_start;
-        let candidates = set.iter().map(|(index, target)| Candidate {
+        let period = candidates.view.snapshot.config.balance.slow_start;
+        let loads = candidates.iter().map(|(index, handle)| Candidate {
             index,
-            load: load(target),
-            last_turn: target.last_turn.get(),
-            weight: target.state().joined.map_or(1.0, |joined| pick::slow_start(now - joined, period)),
+            load: load(handle),
+            last_turn: handle.last_turn.get(),
+            weight: handle.state().joined.map_or(1.0, |joined| pick::slow_start(now - joined, period)),
         });
-        let choice = pick::least_loaded(candidates, fastrand::f32())?;
-        // Watches and homes are evened by their counts, and must not disturb the rotation of requests.
+        let choice = pick::least_loaded(loads, fastrand::f32())?;
+        // Watches and connections are evened by their counts, and must not disturb the rotation of requests.
         for index in choice.passed_over.into_iter().chain([choice.chosen]).filter(|_| takes_turn) {
             self.turn.update(|turn| turn + 1);
-            set.view.targets[index].last_turn.set(self.turn.get());
+            candidates.view.handles[index].last_turn.set(self.turn.get());
         }
         Some(choice.chosen)
     }
 }
 
-impl Call {
-    fn routing_rule(&self) -> Option<&Rule> {
-        Some(&self.grant.as_ref()?.route.as_ref()?.config)
-    }
+fn is_named(handle: &BackendHandle, rule: &Rule) -> bool {
+    rule.backends.contains(&handle.backend.config.endpoint)
 }
 
-fn is_named(target: &BackendHandle, rule: &Rule) -> bool {
-    rule.backends.contains(&target.backend.config.endpoint)
-}
-
-fn can_take(target: &BackendHandle, call: &Call) -> bool {
+fn can_take(handle: &BackendHandle, call: &Call) -> bool {
     match call.caller {
-        Caller::Certificate(_) => target.state().accepts_all_callers(),
-        Caller::Token(_) | Caller::Anonymous => target.state().usable,
+        Caller::Certificate(_) => handle.state().accepts_all_callers(),
+        Caller::Token(_) | Caller::Anonymous => handle.state().usable,
     }
 }
 
@@ -151,20 +186,20 @@ impl<'a> Candidates<'a> {
     }
 
     /// The backends that can take the call, and that its rule does not forbid.
-    fn able(view: &'a ClusterView, call: &Call) -> Self {
+    fn eligible(view: &'a ClusterView, call: &Call) -> Self {
         let strict = call.routing_rule().filter(|rule| rule.fallback == Fallback::Refuse);
         Self::all(view)
-            .filter(|target| can_take(target, call) && strict.is_none_or(|rule| is_named(target, rule)))
+            .filter(|handle| can_take(handle, call) && strict.is_none_or(|rule| is_named(handle, rule)))
     }
 
     fn iter(self) -> impl Iterator<Item = (usize, &'a BackendHandle)> + Clone {
-        let targets = self.view.targets.iter().map(Rc::as_ref).enumerate();
-        targets.filter(move |(index, _)| self.backends >> index & 1 == 1)
+        let handles = self.view.handles.iter().map(Rc::as_ref).enumerate();
+        handles.filter(move |(index, _)| self.backends >> index & 1 == 1)
     }
 
     fn filter(self, keep: impl Fn(&BackendHandle) -> bool) -> Self {
         Self {
-            backends: self.iter().filter(|(_, target)| keep(target)).map(|(index, _)| 1 << index).sum(),
+            backends: self.iter().filter(|(_, handle)| keep(handle)).map(|(index, _)| 1 << index).sum(),
             ..self
         }
     }
@@ -172,5 +207,74 @@ impl<'a> Candidates<'a> {
     /// Narrows the set, unless that would leave nothing.
     fn prefer(self, keep: impl Fn(&BackendHandle) -> bool) -> Self {
         Some(self.filter(keep)).filter(|narrowed| narrowed.backends != 0).unwrap_or(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::auth::{TokenHash, User};
+    use crate::fixtures::Worker;
+
+    /// Routes six calls that all stay open, and returns the first letters of their backends in order of name.
+    fn spread(worker: &Worker, call: &Call, constraints: PickConstraints<'_>) -> String {
+        let open: Vec<_> =
+            (0..6).filter_map(|_| worker.router.route(call, constraints, Instant::now())).collect();
+        let mut letters: Vec<_> = open.iter().map(|guard| &guard.handle.backend.name[..1]).collect();
+        letters.sort_unstable();
+        letters.concat()
+    }
+
+    #[tokio::test]
+    async fn calls_spread_over_the_backends_that_are_usable_and_untried() {
+        let worker = Worker::new("balance: {mode: request}");
+        let call = worker.call(Caller::Anonymous, "/api/v1/pods");
+        assert_eq!(spread(&worker, &call, PickConstraints::default()), "aabbcc");
+        worker.set_usable(0, false);
+        assert_eq!(spread(&worker, &call, PickConstraints::default()), "bbbccc");
+        let excluded = &[worker.view.get().handles[1].backend.id];
+        assert_eq!(
+            spread(&worker, &call, PickConstraints { excluded, ..PickConstraints::default() }),
+            "cccccc"
+        );
+    }
+
+    #[tokio::test]
+    async fn a_certificate_user_needs_a_backend_that_has_passed_the_front_proxy_check() {
+        let worker = Worker::new("");
+        let call = worker.call(Caller::Certificate(Rc::new(User::gateway())), "/api/v1/pods");
+        assert_eq!(spread(&worker, &call, PickConstraints::default()), "");
+    }
+
+    #[tokio::test]
+    async fn a_backend_that_rejects_the_token_or_lacks_the_history_comes_last() {
+        let (worker, token) = (Worker::new("balance: {mode: request}"), TokenHash::of("a"));
+        let (call, view) = (worker.call(Caller::Token(token), "/api/v1/pods?watch=1"), worker.view.get());
+        worker.tokens.borrow_mut().note(
+            token,
+            view.handles[0].backend.id,
+            TokenStatus::Rejected,
+            Instant::now(),
+        );
+        view.handles[1].state().caches.of(&call.info.resource().unwrap()).set_floor(ResourceVersion(10));
+        let from =
+            |cursor| PickConstraints { cursor: Some(ResourceVersion(cursor)), ..PickConstraints::default() };
+        assert_eq!(spread(&worker, &call, from(10)), "bbbccc");
+        assert_eq!(spread(&worker, &call, from(9)), "cccccc");
+        worker.set_usable(2, false);
+        assert_eq!(spread(&worker, &call, from(9)), "bbbbbb");
+    }
+
+    #[tokio::test]
+    async fn a_pinned_connection_moves_only_when_its_backend_is_out() {
+        let worker = Worker::new("balance: {mode: connection}");
+        let call = worker.call(Caller::Anonymous, "/api/v1/pods");
+        worker.set_usable(0, false);
+        worker.set_usable(2, false);
+        assert_eq!(spread(&worker, &call, PickConstraints::default()), "bbbbbb");
+        worker.set_usable(0, true);
+        assert_eq!(spread(&worker, &call, PickConstraints::default()), "bbbbbb");
+        worker.set_usable(1, false);
+        assert_eq!(spread(&worker, &call, PickConstraints::default()), "aaaaaa");
     }
 }

@@ -1,38 +1,51 @@
 //! Sends one request to one backend, in the lane that its caller belongs in.
 
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Request, StatusCode};
 use tokio::time::{Instant, timeout};
 
-use crate::auth::{Caller, TokenHash, TokenStatus};
+use crate::auth::{Caller, TokenCache, TokenHash, TokenStatus};
 use crate::cluster::{Abandon, DialError};
-use crate::downstream::remove_hop_by_hop;
+use crate::downstream::{Call, remove_hop_by_hop};
 use crate::io::Upload;
 use crate::kube::request_info::RequestKind;
 use crate::kube::responses::shows_authentication;
-use crate::proxy::{Call, Proxy};
-use crate::upstream::{BackendHandle, BackendResponse, Failure, Outbound, Traffic, hold_permit_briefly};
+use crate::upstream::{
+    BackendHandle, BackendResponse, CurrentView, Failure, Outbound, Traffic, hold_permit_briefly,
+};
 
-impl Proxy {
+/// One worker's sender.
+pub struct Sender {
+    view: Rc<CurrentView>,
+    tokens: Rc<RefCell<TokenCache>>,
+}
+
+impl Sender {
+    pub fn new(view: Rc<CurrentView>, tokens: Rc<RefCell<TokenCache>>) -> Rc<Self> {
+        Rc::new(Self { view, tokens })
+    }
+
     /// `request` is the call's own, or one derived from it.
-    pub async fn attempt(
+    pub async fn send(
         &self,
-        target: &BackendHandle,
+        handle: &BackendHandle,
         call: &Call,
         mut request: Request<()>,
         upload: &mut Upload,
     ) -> Result<BackendResponse, Failure> {
         let mut answer = match &call.caller {
             Caller::Certificate(user) => {
-                let trust = target.state().trust.clone().map_err(|_| DialError::Refused)?;
-                let outbound = Outbound::FrontProxy(trust.identity_headers.assert(user, request));
-                target.send(outbound, traffic(call), upload, call.abandon_level()).await?
+                let trust = handle.state().trust.clone().map_err(|_| DialError::Refused)?;
+                let outbound = Outbound::FrontProxy(trust.check.identity_headers.assert(user, request));
+                handle.send(outbound, traffic(call), upload, call.abandon_level()).await?
             }
             Caller::Token(_) | Caller::Anonymous => {
-                self.view().strip.apply(request.headers_mut());
-                Box::pin(self.send_unvouched(target, call, request, upload)).await?
+                self.view.get().strip.apply(request.headers_mut());
+                Box::pin(self.send_unvouched(handle, call, request, upload)).await?
             }
         };
         if answer.head.version != http::Version::HTTP_2
@@ -46,84 +59,87 @@ impl Proxy {
     /// A short call on the caller's behalf, whose answer is for the gateway. The caller sets the deadline.
     pub async fn fetch(
         &self,
-        target: &BackendHandle,
+        handle: &BackendHandle,
         call: &Call,
         request: Request<()>,
     ) -> Option<(StatusCode, Bytes)> {
         let fetch = async {
-            let mut answer = self.attempt(target, call, request, &mut Upload::none()).await.ok()?;
+            let mut answer = self.send(handle, call, request, &mut Upload::none()).await.ok()?;
             Some((answer.head.status, answer.body.read_start().await?))
         };
         Box::pin(fetch).await
     }
 
     /// Asks the backend whether it knows the call's token, with a call that does nothing else.
-    pub async fn try_token(&self, target: &BackendHandle, call: &Call, token: TokenHash) -> TokenStatus {
+    pub async fn try_token(&self, handle: &BackendHandle, call: &Call, token: TokenHash) -> TokenStatus {
         // Priority and Fairness never queues this path, and without that check it needs no etcd.
         let Some(mut request) = call.head.internal_get("/livez?exclude=etcd", "*/*") else {
             return TokenStatus::Unknown;
         };
-        self.view().strip.apply(request.headers_mut());
+        self.view.get().strip.apply(request.headers_mut());
         let ask = async {
             let (outbound, upload) = (Outbound::Unproven(request), &mut Upload::none());
-            let mut answer = target.send(outbound, traffic(call), upload, Abandon::Repeatable).await.ok()?;
+            let mut answer = handle.send(outbound, traffic(call), upload, Abandon::Repeatable).await.ok()?;
             // Reading it to the end keeps the connection usable.
             answer.body.read_start().await;
             Some(answer.head)
         };
-        let standing = match timeout(TOKEN_TRIAL_TIMEOUT, Box::pin(ask)).await {
+        let status = match timeout(TOKEN_TRIAL_TIMEOUT, Box::pin(ask)).await {
             Ok(Some(head)) if head.status == StatusCode::UNAUTHORIZED => TokenStatus::Rejected,
             Ok(Some(head)) if shows_authentication(head.status, &head.headers) => TokenStatus::Accepted,
             _ => return TokenStatus::Unknown,
         };
-        self.tokens.borrow_mut().note(token, target.backend.id, standing, Instant::now());
-        standing
+        self.tokens.borrow_mut().note(token, handle.backend.id, status, Instant::now());
+        status
     }
 
     async fn send_unvouched(
         &self,
-        target: &BackendHandle,
+        handle: &BackendHandle,
         call: &Call,
         request: Request<()>,
         upload: &mut Upload,
     ) -> Result<BackendResponse, Failure> {
         let token = if let Caller::Token(token) = call.caller { Some(token) } else { None };
         let known =
-            || token.map(|token| self.tokens.borrow().standing(token, target.backend.id, Instant::now()));
-        let (mut standing, mut turn) = (known(), None);
-        if standing != Some(TokenStatus::Accepted) {
+            || token.map(|token| self.tokens.borrow().status(token, handle.backend.id, Instant::now()));
+        let (mut status, mut turn) = (known(), None);
+        if status != Some(TokenStatus::Accepted) {
             // The wait is for this client's own earlier calls, one of which may prove the token.
-            let waited = timeout(SLOW_UPLOAD, call.client.unproven_turns.acquire()).await;
+            let waited = timeout(SLOW_UPLOAD_TIMEOUT, call.client.unproven_turns.acquire()).await;
             turn = waited.map_err(|_| DialError::Crowded)?.ok();
-            standing = known();
+            status = known();
         }
-        if standing != Some(TokenStatus::Accepted) && !upload.is_whole() {
-            timeout(GATHER, upload.gather()).await.unwrap_or(Ok(())).map_err(|_| Failure::Abandoned)?;
+        if status != Some(TokenStatus::Accepted) && !upload.is_whole() {
+            timeout(GATHER_TIMEOUT, upload.gather())
+                .await
+                .unwrap_or(Ok(()))
+                .map_err(|_| Failure::Abandoned)?;
         }
         // A stream or a slow upload would hold an HTTP/1.1 connection for its whole life.
         let lasts = call.info.kind != RequestKind::Plain || !upload.is_whole();
-        if let (Some(token), Some(TokenStatus::Unknown), true) = (token, standing, lasts) {
-            standing = Some(self.try_token(target, call, token).await);
+        if let (Some(token), Some(TokenStatus::Unknown), true) = (token, status, lasts) {
+            status = Some(self.try_token(handle, call, token).await);
         }
         let (traffic, abandon_level) = (traffic(call), call.abandon_level());
-        let answer = if standing == Some(TokenStatus::Accepted) {
+        let answer = if status == Some(TokenStatus::Accepted) {
             drop(turn);
-            target.send(Outbound::Proven(request), traffic, upload, abandon_level).await?
+            handle.send(Outbound::Proven(request), traffic, upload, abandon_level).await?
         } else if upload.is_whole() {
-            let sent = target.send(Outbound::Unproven(request), traffic, upload, abandon_level);
+            let sent = handle.send(Outbound::Unproven(request), traffic, upload, abandon_level);
             Box::pin(hold_permit_briefly(turn, sent)).await?
         } else {
-            let sent = target.send(Outbound::UnprovenAndSlow(request), traffic, upload, abandon_level);
-            timeout(SLOW_UPLOAD, sent).await.map_err(|_| Failure::Abandoned)??
+            let sent = handle.send(Outbound::UnprovenAndSlow(request), traffic, upload, abandon_level);
+            timeout(SLOW_UPLOAD_TIMEOUT, sent).await.map_err(|_| Failure::Abandoned)??
         };
         let seen = match answer.head.status {
             status if shows_authentication(status, &answer.head.headers) => Some(TokenStatus::Accepted),
             // Whose 401 it is gets decided later. Until then the token stays off shared connections.
-            StatusCode::UNAUTHORIZED if standing == Some(TokenStatus::Accepted) => Some(TokenStatus::Unknown),
+            StatusCode::UNAUTHORIZED if status == Some(TokenStatus::Accepted) => Some(TokenStatus::Unknown),
             _ => None,
         };
         if let (Some(token), Some(seen)) = (token, seen) {
-            self.tokens.borrow_mut().note(token, target.backend.id, seen, Instant::now());
+            self.tokens.borrow_mut().note(token, handle.backend.id, seen, Instant::now());
         }
         Ok(answer)
     }
@@ -138,21 +154,9 @@ fn traffic(call: &Call) -> Traffic {
     }
 }
 
-impl Call {
-    /// Whether running it twice does no harm.
-    pub fn is_repeatable(&self) -> bool {
-        self.info.is_read() || self.info.is_log()
-    }
-
-    /// A call that cannot be sent elsewhere loses nothing by waiting for its backend.
-    pub fn abandon_level(&self) -> Abandon {
-        if self.is_repeatable() { Abandon::Repeatable } else { Abandon::Everything }
-    }
-}
-
 /// A body that was sent with its head is here by then.
-const GATHER: Duration = Duration::from_millis(100);
+const GATHER_TIMEOUT: Duration = Duration::from_millis(100);
 /// The apiserver's own request timeout, which it does not apply to a request that it is about to reject.
-const SLOW_UPLOAD: Duration = Duration::from_secs(60);
+const SLOW_UPLOAD_TIMEOUT: Duration = Duration::from_secs(60);
 /// A trial is slow only where authentication is, as with a token webhook, and then the call itself would be too.
 const TOKEN_TRIAL_TIMEOUT: Duration = Duration::from_secs(20);

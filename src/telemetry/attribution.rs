@@ -1,17 +1,20 @@
 //! Counts each answered request towards its caller, for the list of top callers.
 
 use std::borrow::Cow;
+use std::cell::RefCell;
 
-use http::{HeaderValue, header, response};
+use http::{HeaderMap, HeaderValue, header, response};
 
-use super::callers::Account;
+use super::callers::{Account, Callers};
 use crate::auth::{Caller, TokenHash, claimed_service_account};
 use crate::kube::request_info::RequestKind;
 use crate::kube::responses::shows_authentication;
-use crate::proxy::{Call, Proxy};
 
-/// Whose the last request on a connection was. The next is nearly always the same's.
-pub struct LastCaller {
+/// The caller of a connection's last request, cached because it rarely changes.
+#[derive(Default)]
+pub struct LastCaller(RefCell<Option<CachedCaller>>);
+
+struct CachedCaller {
     proof: Proof,
     agent: Box<[u8]>,
     account: Account,
@@ -25,33 +28,38 @@ enum Proof {
     None,
 }
 
-impl Proxy {
-    /// `answer` is an apiserver's. The gateway's own answers say nothing about a token.
-    pub fn attribute(&self, call: &Call, answer: Option<&response::Parts>) {
+impl LastCaller {
+    /// Counts a request. `answer` is the apiserver's, since the gateway's own answers say nothing about a token.
+    pub fn count(
+        &self,
+        callers: &Callers,
+        caller: &Caller,
+        kind: RequestKind,
+        headers: &HeaderMap,
+        answer: Option<&response::Parts>,
+    ) {
         let is_authenticated = |head: &response::Parts| shows_authentication(head.status, &head.headers);
-        let proof = match call.caller {
+        let proof = match *caller {
             Caller::Certificate(_) => Proof::Certificate,
             // An upgrade can carry two tokens, and its answer does not say which was accepted.
-            Caller::Token(token)
-                if call.info.kind != RequestKind::Upgrade && answer.is_some_and(is_authenticated) =>
-            {
+            Caller::Token(token) if kind != RequestKind::Upgrade && answer.is_some_and(is_authenticated) => {
                 Proof::AcceptedToken(token)
             }
             Caller::Token(_) => Proof::OtherToken,
             Caller::Anonymous => Proof::None,
         };
-        let agent = call.head.headers.get(header::USER_AGENT).map_or(&[][..], HeaderValue::as_bytes);
+        let agent = headers.get(header::USER_AGENT).map_or(&[][..], HeaderValue::as_bytes);
         let agent = &agent[..agent.len().min(MAX_AGENT_LENGTH)];
-        let mut last = call.client.last_caller.borrow_mut();
+        let mut last = self.0.borrow_mut();
         last.take_if(|last| (last.proof, &*last.agent) != (proof, agent));
         let last = last.get_or_insert_with(|| {
             let user = match proof {
-                Proof::AcceptedToken(_) => claimed_service_account(&call.head.headers).map(Cow::from),
+                Proof::AcceptedToken(_) => claimed_service_account(headers).map(Cow::from),
                 _ => None,
             };
-            let user = user.unwrap_or_else(|| call.caller.describe());
-            let account = self.shared.callers.account(&user, &String::from_utf8_lossy(agent));
-            LastCaller { proof, agent: agent.into(), account }
+            let user = user.unwrap_or_else(|| caller.describe());
+            let account = callers.account(&user, &String::from_utf8_lossy(agent));
+            CachedCaller { proof, agent: agent.into(), account }
         });
         last.account.count_request();
     }

@@ -7,8 +7,9 @@ use std::time::Duration;
 use rustls::ClientConfig;
 use tokio::time::{Instant, sleep};
 
-use crate::auth::FrontProxyTrust;
-use crate::cluster::{Backend, BackendStream, CONVINCING_PONGS, ClusterSnapshot, DialError, open_tls};
+use crate::cluster::{
+    Backend, BackendStream, CONVINCING_PONGS, ClusterSnapshot, DialError, FrontProxyTrust, open_tls,
+};
 use crate::limits::TokenBucket;
 use crate::tls::{BackendTls, Pki};
 

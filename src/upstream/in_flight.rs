@@ -7,7 +7,7 @@ use super::backend_handle::BackendHandle;
 
 /// Counts a request or a watch against a backend for as long as it lives.
 pub struct InFlightGuard {
-    pub target: Rc<BackendHandle>,
+    pub handle: Rc<BackendHandle>,
     weight: Weight,
 }
 
@@ -18,32 +18,36 @@ enum Weight {
 }
 
 impl InFlightGuard {
-    pub fn request(target: Rc<BackendHandle>) -> Self {
-        target.in_flight.update(|count| count + 1);
-        target.backend.requests.fetch_add(1, Relaxed);
-        Self::new(target, Weight::Request)
+    pub fn request(handle: Rc<BackendHandle>) -> Self {
+        handle.in_flight.update(|count| count + 1);
+        handle.backend.requests.fetch_add(1, Relaxed);
+        Self::new(handle, Weight::Request)
     }
 
-    pub fn watch(target: Rc<BackendHandle>) -> Self {
-        target.backend.metrics.watches.inc();
-        Self::new(target, Weight::Watch)
+    pub fn watch(handle: Rc<BackendHandle>) -> Self {
+        handle.backend.watches.fetch_add(1, Relaxed);
+        handle.backend.metrics.watches.inc();
+        Self::new(handle, Weight::Watch)
     }
 
     /// For a call of the gateway's own, which must not sway the balancing.
-    pub fn uncounted(target: Rc<BackendHandle>) -> Self {
-        Self::new(target, Weight::Nothing)
+    pub fn uncounted(handle: Rc<BackendHandle>) -> Self {
+        Self::new(handle, Weight::Nothing)
     }
 
-    fn new(target: Rc<BackendHandle>, weight: Weight) -> Self {
-        target.backend.metrics.open_requests.inc();
-        Self { target, weight }
+    fn new(handle: Rc<BackendHandle>, weight: Weight) -> Self {
+        handle.backend.metrics.open_requests.inc();
+        Self { handle, weight }
     }
 
     /// Stops weighing on the balancing. A followed log says nothing about how busy its backend is.
     pub fn stop_counting(&mut self) {
         match std::mem::replace(&mut self.weight, Weight::Nothing) {
-            Weight::Request => self.target.in_flight.update(|count| count - 1),
-            Weight::Watch => self.target.backend.metrics.watches.dec(),
+            Weight::Request => self.handle.in_flight.update(|count| count - 1),
+            Weight::Watch => {
+                self.handle.backend.watches.fetch_sub(1, Relaxed);
+                self.handle.backend.metrics.watches.dec();
+            }
             Weight::Nothing => {}
         }
     }
@@ -52,6 +56,6 @@ impl InFlightGuard {
 impl Drop for InFlightGuard {
     fn drop(&mut self) {
         self.stop_counting();
-        self.target.backend.metrics.open_requests.dec();
+        self.handle.backend.metrics.open_requests.dec();
     }
 }

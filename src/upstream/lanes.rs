@@ -11,6 +11,7 @@ use super::exchange::RequestSlot;
 use super::failure::Failure;
 use super::http1::{self, Http1Pool};
 use super::http2::Http2Pool;
+use super::probed_slot::ProbedSlot;
 use super::tuning::Tuning;
 use crate::auth::{AssertedRequest, HeaderProber};
 use crate::cluster::{Backend, BackendState, ClusterSnapshot, DialError};
@@ -105,11 +106,15 @@ impl Lanes {
         asserted: AssertedRequest,
         traffic: Traffic,
     ) -> Result<(RequestSlot, Request<()>), Failure> {
-        let request_slot = self.shared_slot(Credential::FrontProxy, traffic).await?;
-        match self.header_prober.release(&self.dialer.backend, request_slot, asserted).await {
-            (Some(request_slot), request) => Ok((request_slot, request)),
-            (None, request) => Ok((self.shared_slot(Credential::FrontProxy, traffic).await?, request)),
-        }
+        let slot = self.shared_slot(Credential::FrontProxy, traffic).await?;
+        let (probed, backend) = (slot.probed_headers(), &*self.dialer.backend);
+        let released = self.header_prober.release(ProbedSlot { slot, backend }, &probed, asserted).await;
+        backend.metrics.dropped_headers.inc_by(released.dropped_headers as u64);
+        let slot = match released.connection {
+            Some(probed_slot) => probed_slot.slot,
+            None => self.shared_slot(Credential::FrontProxy, traffic).await?,
+        };
+        Ok((slot, released.request))
     }
 
     async fn shared_slot(&self, credential: Credential, traffic: Traffic) -> Result<RequestSlot, DialError> {

@@ -73,7 +73,7 @@ impl Outlet {
             Ending::Drained => "drain",
             Ending::Expired(_) => "expired",
         };
-        watch.proxy.shared.metrics.watch_ends.with_label_values(&[reason]).inc();
+        watch.call.client.metrics().watch_ends.with_label_values(&[reason]).inc();
         let loses_objects = matches!(ending, Ending::Forced(_)) && cursor.may_be_midway();
         match (ending, watch.encoding) {
             (Ending::ClientLeft, _) => return,
@@ -95,7 +95,7 @@ impl Outlet {
             }
         }
         if self.sink.send(Chunk::END).is_ok() {
-            watch.proxy.slow_readers.flush(self.sink, &watch.call.client).await;
+            watch.call.client.flush(self.sink).await;
         }
     }
 

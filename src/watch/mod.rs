@@ -11,7 +11,8 @@ mod search;
 mod session;
 mod stream;
 mod warm;
+mod watches;
 
 pub use self::rebalance::keep_rebalancing;
-pub use self::registry::Registry;
-pub use self::session::start_watch;
+pub use self::session::{OpenedWatch, relay_watch};
+pub use self::watches::Watches;

@@ -2,19 +2,19 @@
 
 use std::time::Duration;
 
+use super::watches::Watches;
 use crate::balance::rebalance::next_moves;
 use crate::config::Mode;
-use crate::proxy::Proxy;
 
-pub async fn keep_rebalancing(proxy: &Proxy) {
+pub async fn keep_rebalancing(watches: &Watches) {
     let (mut joins_swept, mut unswept) = (0, 0);
     loop {
-        if !proxy.snapshot().config.watches.rebalance {
-            proxy.watches.changed.notified().await;
+        if !watches.view.snapshot().config.watches.rebalance {
+            watches.registry.changed.notified().await;
             continue;
         }
         tokio::time::sleep(ROUND).await;
-        let snapshot = proxy.snapshot();
+        let snapshot = watches.view.snapshot();
         let usable: Vec<_> = snapshot.backends.iter().filter(|state| state.usable).collect();
         // By the end of a slow start the cursors have been refreshed, and can go to the newcomer.
         if usable
@@ -26,14 +26,14 @@ pub async fn keep_rebalancing(proxy: &Proxy) {
         if snapshot.config.balance.mode == Mode::Source {
             // Each watch has one right place, and goes there once after every join.
             if std::mem::replace(&mut joins_swept, snapshot.joins) != snapshot.joins {
-                unswept = proxy.watches.len();
+                unswept = watches.registry.len();
             }
-            proxy.watches.ask_to_move(None, unswept.min(SWEPT_PER_ROUND));
+            watches.registry.ask_to_move(None, unswept.min(SWEPT_PER_ROUND));
             unswept = unswept.saturating_sub(SWEPT_PER_ROUND);
         } else if let Some((from, count)) =
-            next_moves(&usable.iter().map(|m| m.backend.watches()).collect::<Vec<_>>())
+            next_moves(&usable.iter().map(|m| m.backend.watch_count()).collect::<Vec<_>>())
         {
-            proxy.watches.ask_to_move(Some(usable[from].backend.id), count);
+            watches.registry.ask_to_move(Some(usable[from].backend.id), count);
         }
     }
 }

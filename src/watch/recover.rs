@@ -52,7 +52,7 @@ impl Relay {
         }
         self.refresher.review(&self.watch);
         self.leg.retry_at.take_if(|retry| now >= *retry);
-        let may_stay = stream.load.target.state().keeps_its_watches();
+        let may_stay = stream.load.handle.state().keeps_its_watches();
         match may_stay {
             false => self.evacuate(stream),
             true if mail.rebalance => Box::pin(self.rebalance(stream)),
@@ -63,7 +63,7 @@ impl Relay {
     /// Where a clean end might lose something, a moment of silence from a healthy backend has to show
     /// first that it would not.
     fn drain(&mut self, now: Instant, stream: &Stream) -> Result<(), Ending> {
-        let was_silent = self.leg.is_silent() && !stream.may_be_queued() && stream.load.target.state().usable;
+        let was_silent = self.leg.is_silent() && !stream.may_be_queued() && stream.load.handle.state().usable;
         if !self.cursor.may_be_midway() || was_silent {
             return Err(Ending::Drained);
         }
@@ -76,18 +76,18 @@ impl Relay {
     }
 
     fn evacuate(&mut self, stream: Stream) -> Recovery<'_> {
-        let condition = stream.load.target.state().condition.clone();
+        let condition = stream.load.handle.state().condition.clone();
         // A stopping apiserver waits a minute for its watches, so they leave even with nowhere to go.
         let is_exiting = condition == Condition::Down(DialError::Refused);
         // A drain has to end too.
-        let may_stay = !is_exiting && !stream.load.target.state().drained;
-        if may_stay && self.watch.proxy.able_targets(&self.watch.call).is_empty() {
+        let may_stay = !is_exiting && !stream.load.handle.state().drained;
+        if may_stay && self.watch.watches.router.eligible(&self.watch.call).is_empty() {
             return at_once(Ok(stream));
         }
         // A reload ends nothing, so a watch that cannot leave a removed backend stays there.
         let has_to_go =
-            self.leg.failed_moves >= MAX_FAILED_MOVES && stream.load.target.state().removed.is_none();
-        let is_stuck = stream.load.target.state().abandon != Abandon::Nothing;
+            self.leg.failed_moves >= MAX_FAILED_MOVES && stream.load.handle.state().removed.is_none();
+        let is_stuck = stream.load.handle.state().abandon != Abandon::Nothing;
         if is_exiting || is_stuck || has_to_go {
             return self.fail_over(stream, "unready");
         }
@@ -114,15 +114,18 @@ impl Relay {
 
     /// The old stream is kept, unread, until the new one has proved itself.
     async fn rebalance(&mut self, mut stream: Stream) -> Result<Stream, Ending> {
-        let (watch, own) = (self.watch.clone(), stream.load.target.clone());
+        let (watch, own) = (self.watch.clone(), stream.load.handle.clone());
         let Ok(resume @ Resume::After(cursor)) = self.cursor.resume() else { return Ok(stream) };
-        let wish = PickConstraints { not: &[], cursor: Some(cursor), rebalancing: true };
-        let by_source = watch.proxy.snapshot().config.balance.mode == Mode::Source;
+        let wish = PickConstraints { excluded: &[], cursor: Some(cursor), rebalancing: true };
+        let by_source = watch.watches.view.snapshot().config.balance.mode == Mode::Source;
         let is_better = |load: &InFlightGuard| {
-            load.target.backend.id != own.backend.id
-                && (by_source || load.target.backend.watches() < own.backend.watches())
+            load.handle.backend.id != own.backend.id
+                && (by_source || load.handle.backend.watch_count() < own.backend.watch_count())
         };
-        let Some(load) = watch.proxy.route(&watch.call, wish).filter(is_better) else { return Ok(stream) };
+        let Some(load) = watch.watches.router.route(&watch.call, wish, Instant::now()).filter(is_better)
+        else {
+            return Ok(stream);
+        };
         stream.load.stop_counting();
         let search = search(&watch, resume, &stream);
         let found = self.await_search(pin!(search.ask(load)), PLANNED).await?;
@@ -138,10 +141,10 @@ impl Relay {
     fn fail_over(&mut self, stream: Stream, reason: &'static str) -> Recovery<'_> {
         let (watch, resume) = (self.watch.clone(), self.resume_after(&stream));
         // Only the connection may have failed, and then the watch stays where it was.
-        let own = Some(stream.load.target.clone()).filter(|own| own.state().usable);
+        let own = Some(stream.load.handle.clone()).filter(|own| own.state().usable);
         let Stream { release, outages, .. } = stream;
         Box::pin(async move {
-            let (resume, window) = (resume?, watch.proxy.snapshot().config.watches.resume_window);
+            let (resume, window) = (resume?, watch.watches.view.snapshot().config.watches.resume_window);
             let mut search =
                 Search { watch: &watch, resume, excluded: Vec::new(), expired: None, release, outages };
             let find = async {
@@ -183,7 +186,7 @@ impl Relay {
     async fn after_410(&mut self, stream: Stream, event: Bytes) -> Result<Stream, Ending> {
         let watch = self.watch.clone();
         let Ok(resume) = self.resume_after(&stream) else { return Err(Ending::Expired(event)) };
-        let excluded = vec![stream.load.target.backend.id];
+        let excluded = vec![stream.load.handle.backend.id];
         let mut search = Search { excluded, expired: Some(event), ..search(&watch, resume, &stream) };
         drop(stream);
         let found = self.await_search(pin!(search.persist()), PLANNED).await??;
@@ -216,8 +219,8 @@ impl Relay {
     }
 
     fn switch_to(&mut self, stream: Stream, resume: Resume, reason: &'static str) -> Stream {
-        let (proxy, backend) = (&self.watch.proxy, &stream.load.target.backend);
-        proxy.shared.metrics.watch_moves.with_label_values(&[reason]).inc();
+        let backend = &stream.load.handle.backend;
+        self.watch.call.client.metrics().watch_moves.with_label_values(&[reason]).inc();
         tracing::debug!(
             path = self.watch.call.info.path(),
             to = &*backend.name,
@@ -226,7 +229,7 @@ impl Relay {
             "watch moved"
         );
         self.outlet.finish_line();
-        self.outlet.record.moved(&stream.load.target.series, &self.watch.call.info);
+        self.outlet.record.moved(&stream.load.handle.series, &self.watch.call.info);
         self.registration.moved_to(backend.id);
         self.cursor.resumed(resume);
         (self.leg, self.refresher) = (Leg::resumed(), Refresher::default());
@@ -247,7 +250,7 @@ impl From<NotFound> for Ending {
 /// An apiserver that has ended a watch because it is stopping soon shows that.
 async fn stays_healthy(stream: &Stream) -> bool {
     tokio::time::sleep(Duration::from_millis(250)).await;
-    stream.load.target.state().keeps_its_watches()
+    stream.load.handle.state().keeps_its_watches()
 }
 
 fn at_once<'a>(outcome: Result<Stream, Ending>) -> Recovery<'a> {

@@ -39,7 +39,7 @@ enum Outcome {
 impl Refresher {
     /// Call it when the roster may have changed.
     pub(super) fn review(&mut self, watch: &Watch) {
-        let snapshot = watch.proxy.snapshot();
+        let snapshot = watch.watches.view.snapshot();
         // Events are served from etcd, where an old version works until the next compaction.
         if snapshot.config.watches.refresh
             && !watch.resource().is_events()
@@ -112,7 +112,7 @@ async fn round(
         .await
         .unwrap_or(Err(LookupError::Transient));
     let result = if bookmark.is_ok_and(|version| version >= floor) { "fresh" } else { "stale" };
-    watch.proxy.shared.metrics.watch_refreshes.with_label_values(&[result]).inc();
+    watch.call.client.metrics().watch_refreshes.with_label_values(&[result]).inc();
     match bookmark {
         Ok(version) => {
             Outcome::Advanced { version, enough: untold != Some(LookupError::Transient) && version >= floor }
@@ -125,7 +125,7 @@ async fn round(
 /// Warms the other backends where need be. It also says why one of them has not told its floor.
 async fn highest_floor(watch: &Watch, own: &BackendHandle) -> (ResourceVersion, Option<LookupError>) {
     let (mut highest, mut untold, resource) = (ResourceVersion(0), None, watch.resource());
-    for other in watch.proxy.able_targets(&watch.call) {
+    for other in watch.watches.router.eligible(&watch.call) {
         // A built-in cache that has run since before the gateway started is taken to be old enough.
         if other.backend.id == own.backend.id || (resource.is_built_in() && other.state().joined.is_none()) {
             continue;

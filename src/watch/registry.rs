@@ -18,8 +18,6 @@ pub struct Registry {
     ending: Cell<bool>,
     /// Where the search for watches to move goes on, so that one that cannot move blocks no other.
     hand: Cell<usize>,
-    /// Each watch that awaits its first answer holds a clone.
-    pub starting: Rc<()>,
     /// Rung with each new roster.
     pub changed: Notify,
 }

@@ -66,7 +66,7 @@ pub(super) enum Interruption {
 impl Relay {
     pub(super) fn new(watch: Rc<Watch>, cursor: Cursor, stream: &Stream, sink: Sink, record: Record) -> Self {
         Self {
-            registration: watch.proxy.watches.register(stream.load.target.backend.id),
+            registration: watch.watches.registry.register(stream.load.handle.backend.id),
             watch,
             cursor,
             outlet: Outlet::new(sink, record),
@@ -119,17 +119,15 @@ impl Relay {
         if let Poll::Ready(mail) = self.registration.poll_mail(cx) {
             return Poll::Ready(Interruption::Mail(mail));
         }
-        self.refresher.poll(cx, &self.watch, &stream.load.target, &mut self.cursor);
+        self.refresher.poll(cx, &self.watch, &stream.load.handle, &mut self.cursor);
         timer.poll(cx).map(|()| Interruption::Timer)
     }
 
     fn poll_stream(&mut self, cx: &mut Context<'_>, stream: &mut Stream) -> Poll<Interruption> {
         loop {
-            let (proxy, client) = (&self.watch.proxy, &self.watch.call.client);
+            let client = &self.watch.call.client;
             let blocked_since = self.leg.stall.as_ref().map(Stall::since);
-            if ready!(proxy.slow_readers.poll_room(cx, &mut self.outlet.sink, client, &mut self.leg.stall))
-                .is_err()
-            {
+            if ready!(client.poll_room(cx, &mut self.outlet.sink, &mut self.leg.stall)).is_err() {
                 return Poll::Ready(Interruption::ClientLeft);
             }
             if blocked_since.is_some_and(|since| since.elapsed() > SLOW) {
@@ -170,7 +168,7 @@ impl Relay {
         };
         if event.kind == EventKind::Error {
             let expired = watch
-                .error_in(&frame, &stream.load.target)
+                .error_in(&frame, &stream.load.handle)
                 .is_some_and(|status| status.code == StatusCode::GONE);
             if expired && is_first && self.cursor.resume().is_ok() {
                 return Some(Interruption::Expired(frame));

@@ -47,7 +47,7 @@ pub enum NotFound {
 impl Search<'_> {
     /// Keeps asking for as long as there is hope. The caller sets the deadline.
     pub async fn persist(&mut self) -> Result<Stream, NotFound> {
-        let registry = &self.watch.proxy.watches;
+        let registry = &self.watch.watches.registry;
         let mut pause = Duration::from_millis(50);
         loop {
             match self.ask_each().await {
@@ -66,10 +66,14 @@ impl Search<'_> {
         let cursor = if let Resume::After(version) = self.resume { Some(version) } else { None };
         let (mut asked, mut hope) = (self.excluded.clone(), false);
         let route = |not: &[_]| {
-            self.watch.proxy.route(&self.watch.call, PickConstraints { not, cursor, rebalancing: false })
+            self.watch.watches.router.route(
+                &self.watch.call,
+                PickConstraints { excluded: not, cursor, rebalancing: false },
+                Instant::now(),
+            )
         };
         while let Some(load) = route(&asked) {
-            let backend = load.target.backend.id;
+            let backend = load.handle.backend.id;
             asked.push(backend);
             match self.ask(load).await {
                 Ok(stream) => return Ok(stream),
@@ -82,7 +86,7 @@ impl Search<'_> {
             }
         }
         match &self.expired {
-            _ if hope || self.watch.proxy.able_targets(&self.watch.call).is_empty() => {
+            _ if hope || self.watch.watches.router.eligible(&self.watch.call).is_empty() => {
                 Err(NotFound::Unavailable)
             }
             Some(event) => Err(NotFound::Expired(event.clone())),
@@ -91,13 +95,13 @@ impl Search<'_> {
     }
 
     pub async fn ask(&self, load: InFlightGuard) -> Result<Stream, NotFound> {
-        let (watch, target) = (self.watch, load.target.clone());
+        let (watch, target) = (self.watch, load.handle.clone());
         // A Table's columns can differ between releases, and the client has been given them already.
         if !watch.caller_is_current() || (watch.request.table && target.state().release() != self.release) {
             return Err(NotFound::Refused);
         }
         if let (Resume::After(cursor), Some(encoding)) = (self.resume, watch.encoding)
-            && watch.proxy.snapshot().outages != self.outages
+            && watch.watches.view.snapshot().outages != self.outages
             && let Some(current) =
                 self.current_version(&target, cursor).await?.filter(|current| *current < cursor)
         {
@@ -142,7 +146,7 @@ impl Search<'_> {
     }
 
     async fn open(&self, load: InFlightGuard) -> Result<Stream, NotFound> {
-        let (watch, target) = (self.watch, load.target.clone());
+        let (watch, target) = (self.watch, load.handle.clone());
         // Those ahead hold their turns only until they have an answer's head. Tens of thousands may wait
         // here, so what comes after is boxed.
         let _turn = target
@@ -157,7 +161,8 @@ impl Search<'_> {
         };
         let request =
             watch.call.head.get(&path).filter(|_| watch.caller_is_current()).ok_or(NotFound::Refused)?;
-        let answer = Box::pin(watch.proxy.attempt(&target, &watch.call, request, &mut Upload::none())).await;
+        let answer =
+            Box::pin(watch.watches.sender.send(&target, &watch.call, request, &mut Upload::none())).await;
         let answer = answer.map_err(|_| NotFound::Unavailable)?;
         let headers = &answer.head.headers;
         if answer.head.status != StatusCode::OK {

@@ -4,29 +4,26 @@
 //! `--rebalance-watches` moves it otherwise.
 
 use std::cell::OnceCell;
-use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
-use http::{HeaderMap, HeaderValue, StatusCode, header};
-use tokio::sync::SemaphorePermit;
+use http::{HeaderMap, HeaderValue, header};
 use tokio::task::spawn_local;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
 use super::cursor::{Cursor, Unresumable};
 use super::relay::Relay;
 use super::stream::Stream;
-use crate::downstream::{Refusal, Responder, Stop};
-use crate::io::Upload;
+use super::watches::Watches;
+use crate::downstream::{Call, Responder};
 use crate::kube::request_info::Resource;
 use crate::kube::responses;
-use crate::kube::watch::{Encoding, Event, ObjectType, Start, WatchRequest};
-use crate::proxy::{Call, Proxy, relay_response};
+use crate::kube::watch::{Encoding, Event, ObjectType, WatchRequest};
+use crate::upstream::{BackendResponse, InFlightGuard};
 
 /// What stays the same for the whole of a client's watch.
 pub(super) struct Watch {
-    pub proxy: Rc<Proxy>,
+    pub watches: Rc<Watches>,
     pub call: Call,
     pub request: WatchRequest,
     /// A new stream has to match it to the byte.
@@ -38,51 +35,20 @@ pub(super) struct Watch {
     pub deadline: Instant,
 }
 
-/// A watch that awaits its first answer.
-struct Starting<'a> {
-    _counted: Rc<()>,
-    _turn: Option<SemaphorePermit<'a>>,
+/// A watch whose first request has been answered with 200.
+pub struct OpenedWatch {
+    pub call: Call,
+    pub request: WatchRequest,
+    pub started: Instant,
+    pub response: BackendResponse,
+    pub in_flight: InFlightGuard,
+    /// Whether the request asked for bookmarks that the client does not want.
+    pub added_bookmarks: bool,
 }
 
-/// A watch takes three times the memory while it starts, and a seat in the apiserver. So when a whole cluster
-/// connects at once, each client's watches start a few at a time. They wait only for that client's own.
-pub fn start_watch(proxy: Rc<Proxy>, mut call: Call, mut responder: Responder) {
-    if Rc::strong_count(&proxy.watches.starting) <= CROWD {
-        let starting = Starting { _counted: proxy.watches.starting.clone(), _turn: None };
-        return drop(spawn_local(Box::pin(open(proxy, call, responder, starting))));
-    }
-    call.head.detach(&call.client);
-    spawn_local(async move {
-        let client = call.client.clone();
-        let waited =
-            responder.unless_gone(pin!(timeout(MAX_WAIT, client.watch_turns.acquire()).map(Ok))).await;
-        let Ok(turn) = waited else { return responder.stop(&proxy, &call, Stop::Abandoned) };
-        let starting =
-            Starting { _counted: proxy.watches.starting.clone(), _turn: turn.ok().and_then(Result::ok) };
-        Box::pin(open(proxy, call, responder, starting)).await;
-    });
-}
-
-/// Opens the watch, then leaves it to a task of its own, which is much smaller than this one.
-async fn open(proxy: Rc<Proxy>, mut call: Call, mut responder: Responder, starting: Starting<'_>) {
-    if proxy.watches.is_ending() {
-        return responder.refuse(&proxy, &call.info, &Refusal::Draining);
-    }
-    let (request, started) = (WatchRequest::parse(&call.head.uri, &call.head.headers), Instant::now());
-    let with_bookmarks = request.first_target(&call.head.uri).and_then(|target| call.head.get(&target));
-    let first = || with_bookmarks.clone().unwrap_or_else(|| call.head.request());
-    let from = if let Start::After(version) = request.start { Some(version) } else { None };
-    let sent = responder.unless_gone(pin!(proxy.dispatch(&call, first, from, &mut Upload::none()))).await;
-    drop(starting);
-    let mut delivery = match sent {
-        Ok(delivery) => delivery,
-        Err(stop) => return responder.stop(&proxy, &call, stop),
-    };
-    let Some(body) = delivery.rest.take_if(|_| delivery.head.status == StatusCode::OK) else {
-        return relay_response(&proxy, &call, delivery, Upload::none(), responder).await;
-    };
-
-    let (mut head, load) = (delivery.head, delivery.load);
+pub fn relay_watch(watches: Rc<Watches>, opened: OpenedWatch, responder: Responder) {
+    let OpenedWatch { mut call, request, started, response, in_flight: load, added_bookmarks } = opened;
+    let BackendResponse { mut head, body } = response;
     head.headers.remove(header::CONTENT_LENGTH);
     let encoding = Encoding::of(&head.headers);
     let mut cursor =
@@ -94,14 +60,14 @@ async fn open(proxy: Rc<Proxy>, mut call: Call, mut responder: Responder, starti
     }
     // A copy, because the original would keep all the response's headers alive.
     let content_type = head.headers.get(header::CONTENT_TYPE).map(|value| value.as_bytes().into());
-    let (Some(sink), record) = responder.begin(&proxy, &call, &load.target, head, false) else {
+    let (Some(sink), record) = responder.begin(&call, &load.handle.series, head, false) else {
         return;
     };
     let drawn = || DRAWN_TIMEOUT.start + (DRAWN_TIMEOUT.end - DRAWN_TIMEOUT.start).mul_f32(fastrand::f32());
     let deadline = started + request.timeout().unwrap_or_else(drawn);
     call.head.detach(&call.client);
     let watch = Rc::new(Watch {
-        proxy,
+        watches,
         call,
         request,
         content_type,
@@ -110,7 +76,7 @@ async fn open(proxy: Rc<Proxy>, mut call: Call, mut responder: Responder, starti
         started,
         deadline,
     });
-    let stream = Stream::new(&watch, body, load, with_bookmarks.is_some());
+    let stream = Stream::new(&watch, body, load, added_bookmarks);
     spawn_local(Relay::new(watch, cursor, &stream, sink, record).run(stream));
 }
 
@@ -131,15 +97,9 @@ impl Watch {
 
     /// To be asked before every further request in the caller's name.
     pub fn caller_is_current(&self) -> bool {
-        self.call.client.is_still_valid(&self.call.caller, &self.proxy.snapshot().pki)
+        self.call.client.is_still_valid(&self.call.caller, &self.watches.view.snapshot().pki)
     }
 }
-
-/// Watches that are starting on a worker. Only a storm comes near it.
-const CROWD: usize = 1000;
-/// For a client whose earlier watches hang, as on an aggregated server that is down. A watch's timeout counts
-/// from the end of the wait, as it does after a wait for Priority and Fairness.
-const MAX_WAIT: Duration = Duration::from_secs(10);
 
 /// What an apiserver draws by default for a watch that has no timeout. No series of moves makes one last longer.
 const DRAWN_TIMEOUT: std::ops::Range<Duration> = Duration::from_mins(30)..Duration::from_mins(60);

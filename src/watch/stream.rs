@@ -59,13 +59,13 @@ pub enum Item {
 
 impl Stream {
     pub(super) fn new(watch: &Watch, body: ResponseBody, load: InFlightGuard, hides_bookmarks: bool) -> Self {
-        let release = load.target.state().release();
+        let release = load.handle.state().release();
         Self {
             load,
             release,
             hides_bookmarks,
             opened: Instant::now(),
-            outages: watch.proxy.snapshot().outages,
+            outages: watch.watches.view.snapshot().outages,
             body,
             framer: watch.encoding.map(Framer::new),
             unread: Bytes::new(),

@@ -62,8 +62,9 @@ impl Watch {
             self.call.head.get(path).filter(|_| self.caller_is_current()).ok_or(LookupError::Permanent)?;
         request.headers_mut().remove(AUDIT_ID);
         let answer = self
-            .proxy
-            .attempt(target, &self.call, request, &mut Upload::none())
+            .watches
+            .sender
+            .send(target, &self.call, request, &mut Upload::none())
             .await
             .map_err(|_| LookupError::Transient)?;
         if answer.head.status != StatusCode::OK || !self.has_content_type_of(&answer.head.headers) {
@@ -97,7 +98,13 @@ impl Watch {
                 .internal_get(&path, METADATA)
                 .filter(|_| self.caller_is_current())
                 .ok_or(LookupError::Permanent)?;
-            match self.proxy.fetch(target, &self.call, request).await.ok_or(LookupError::Transient)? {
+            match self
+                .watches
+                .sender
+                .fetch(target, &self.call, request)
+                .await
+                .ok_or(LookupError::Transient)?
+            {
                 (StatusCode::OK, list) => return list_version(&list).ok_or(LookupError::Permanent),
                 (StatusCode::FORBIDDEN, _) => {
                     let path = WatchRequest::empty_watch_list_target(uri, &resource);

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use crate::auth::{CheckError, FrontProxyTrust, check_front_proxy};
+use crate::auth::CheckError;
 use crate::cluster::backend::Backend;
 use crate::cluster::backend_state::{BackendState, NoTrust};
 use crate::cluster::condition::Condition;
+use crate::cluster::front_proxy_trust::FrontProxyTrust;
 use crate::cluster::publisher::SnapshotPublisher;
 
 pub async fn keep_checking_front_proxy(publisher: Rc<SnapshotPublisher>, backend: Arc<Backend>) {
@@ -39,15 +40,15 @@ pub async fn keep_checking_front_proxy(publisher: Rc<SnapshotPublisher>, backend
 /// Returns whether there is nothing left to wait for.
 async fn renew(publisher: &SnapshotPublisher, state: &BackendState, last_error: &mut Option<String>) -> bool {
     let (backend, (config, pki)) = (&state.backend, publisher.settings());
-    let mut outcome = check_front_proxy(backend, &config, &pki, state.trust.as_deref().ok()).await;
+    let mut outcome = FrontProxyTrust::establish(backend, &config, &pki, state.trust.as_deref().ok()).await;
     let error = outcome.as_ref().err().map(|failed| failed.reason().to_owned());
     if let (Err(CheckError::Rejected(_)), Ok(earlier)) = (&outcome, &state.trust)
         && earlier.pki.backend_fingerprint != pki.backend_fingerprint
     {
         // A bad rotation need not be an outage while the certificate before it still works.
-        outcome = check_front_proxy(backend, &config, &earlier.pki, Some(earlier)).await;
+        outcome = FrontProxyTrust::establish(backend, &config, &earlier.pki, Some(earlier)).await;
     }
-    let settled = outcome.as_ref().is_ok_and(|trust| trust.is_complete);
+    let settled = outcome.as_ref().is_ok_and(|trust| trust.check.is_complete);
     let open = publisher.update_backend(backend, |current| {
         // The answer may have come from a process that has since been replaced.
         if current.restarts == state.restarts {
@@ -77,8 +78,8 @@ async fn renew(publisher: &SnapshotPublisher, state: &BackendState, last_error: 
 
 fn record(trust: &mut Result<Arc<FrontProxyTrust>, NoTrust>, outcome: Result<FrontProxyTrust, CheckError>) {
     let unchanged = |a: &FrontProxyTrust, b: &FrontProxyTrust| {
-        (&a.identity_headers, a.release, &a.pki.backend_fingerprint)
-            == (&b.identity_headers, b.release, &b.pki.backend_fingerprint)
+        (&a.check.identity_headers, a.check.release, &a.pki.backend_fingerprint)
+            == (&b.check.identity_headers, b.check.release, &b.pki.backend_fingerprint)
     };
     *trust = match (outcome, &*trust) {
         (Ok(new), Ok(old)) if unchanged(&new, old) => return,

@@ -1,0 +1,95 @@
+//! Reads one setting at a time. A bad value is noted, so that reading goes on and finds the next.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rustls::pki_types::ServerName;
+
+use super::keys::KEYS;
+use super::problem::{Origin, Problems};
+use super::value;
+use super::value::Parsed;
+use super::yaml::{Node, Value};
+
+pub(super) type Settings = HashMap<&'static str, Node>;
+
+pub struct Reader {
+    pub settings: Settings,
+    pub problems: Problems,
+    /// What to blame for a setting that is missing.
+    pub whole: Origin,
+}
+
+impl Reader {
+    pub(super) fn server_name(&mut self) -> Option<ServerName<'static>> {
+        self.get("serverName", value::server_name)
+            .or_else(|| value::server_name("kubernetes.default.svc").ok())
+    }
+
+    pub(super) fn millis(&mut self, key: &'static str, least: u64, default: u64) -> Duration {
+        self.get(key, value::duration(Duration::from_millis(least))).unwrap_or(Duration::from_millis(default))
+    }
+
+    pub(super) fn path(&mut self, key: &'static str) -> Option<(PathBuf, Origin)> {
+        let path = self
+            .get(key, |text| (!text.is_empty()).then(|| PathBuf::from(text)).ok_or("write a path".into()))?;
+        let origin = self.node(key)?.origin;
+        Some((origin.folder().join(path), origin))
+    }
+
+    pub(super) fn get<T>(&mut self, key: &'static str, parse: impl Fn(&str) -> Parsed<T>) -> Option<T> {
+        let node = self.node(key)?;
+        self.scalar(key, &node, parse)
+    }
+
+    pub(super) fn list<T>(&mut self, key: &'static str, parse: impl Fn(&str) -> Parsed<T>) -> Vec<T> {
+        let items = self.items(key);
+        items
+            .iter()
+            .enumerate()
+            .filter_map(|(i, item)| self.scalar(&format!("{key}[{i}]"), item, &parse))
+            .collect()
+    }
+
+    /// A lone value counts as a list of one.
+    pub(super) fn items(&self, key: &'static str) -> Vec<Node> {
+        match self.node(key) {
+            Some(Node { value: Value::List(items), .. }) => items,
+            other => Vec::from_iter(other),
+        }
+    }
+
+    pub(super) fn scalar<T>(
+        &mut self,
+        key: &str,
+        node: &Node,
+        parse: impl Fn(&str) -> Parsed<T>,
+    ) -> Option<T> {
+        let (fault, remedy) = match &node.value {
+            Value::Text(text) => match parse(text.trim()) {
+                Ok(value) => return Some(value),
+                // A URL's user part may hold a password.
+                Err(remedy) if text.contains('@') => ("this value is not valid".to_owned(), remedy),
+                Err(remedy) => (format!("{text:?} is not valid"), remedy),
+            },
+            Value::Null => ("it is empty".to_owned(), "give it a value or remove it".to_owned()),
+            _ => (
+                "it is a list or a map".to_owned(),
+                "write one value, in quotes if it starts with a bracket".to_owned(),
+            ),
+        };
+        self.problems.add(&node.origin, key, fault, remedy);
+        None
+    }
+
+    /// A key with nothing after it counts as not set.
+    pub(super) fn node(&self, key: &'static str) -> Option<Node> {
+        debug_assert!(KEYS.contains(&key), "{key} is missing from KEYS");
+        self.settings.get(key).filter(|node| !matches!(node.value, Value::Null)).cloned()
+    }
+
+    pub(super) fn missing(&mut self, key: &str, remedy: &str) {
+        self.problems.add(&self.whole, key, "not set", remedy);
+    }
+}

@@ -1,0 +1,42 @@
+//! What the client connections of all workers share.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::registry::ConnectionRegistry;
+use crate::config::Config;
+use crate::limits::Budget;
+use crate::telemetry::Metrics;
+use crate::telemetry::callers::Callers;
+use crate::telemetry::client_certificates::ClientCertificates;
+
+pub struct SharedState {
+    pub metrics: Arc<Metrics>,
+    pub connections: Arc<ConnectionRegistry>,
+    pub callers: Callers,
+    pub client_certificates: ClientCertificates,
+    pub header_budget: Arc<Budget>,
+    pub replay_budget: Arc<Budget>,
+    pub event_budget: Arc<Budget>,
+}
+
+impl SharedState {
+    pub fn new(metrics: Arc<Metrics>) -> Arc<Self> {
+        Arc::new(Self {
+            connections: ConnectionRegistry::new(metrics.client_connections.clone()),
+            metrics,
+            callers: Callers::new(Instant::now()),
+            client_certificates: ClientCertificates::default(),
+            header_budget: Arc::default(),
+            replay_budget: Arc::default(),
+            event_budget: Arc::default(),
+        })
+    }
+
+    pub fn configure(&self, Config { limits, .. }: &Config) {
+        self.header_budget.set_limit(limits.header_buffer);
+        self.replay_budget.set_limit(limits.replay_buffer);
+        self.event_budget.set_limit(limits.event_buffer);
+    }
+}

@@ -1,0 +1,14 @@
+//! A backend's response on its way to the client.
+
+use http::response;
+
+use super::buffered_response::BufferedResponse;
+use crate::upstream::{InFlightGuard, ResponseBody};
+
+pub struct PendingResponse {
+    pub head: response::Parts,
+    pub buffered: BufferedResponse,
+    /// What is still to come after `buffered`.
+    pub rest: Option<ResponseBody>,
+    pub in_flight: InFlightGuard,
+}

@@ -1,0 +1,230 @@
+//! Decides whether a request is sent again, and which outcome its client gets in the end. Nothing here does I/O.
+//!
+//! A read can always be sent again. A write can only if it provably never ran.
+
+use std::time::Duration;
+
+use http::StatusCode;
+use tokio::time::Instant;
+
+use crate::auth::TokenHash;
+use crate::balance::BackendId;
+use crate::downstream::Refusal;
+use crate::limits::TokenBucket;
+use crate::upstream::Failure;
+
+/// One worker's policy.
+pub struct RetryPolicy {
+    /// The budget for reads that may have run. It covers all that a dying backend has in hand, but a read that
+    /// kills apiservers cannot be multiplied without end.
+    read_replays: TokenBucket,
+}
+
+/// What the attempts at one request have come to.
+#[derive(Debug, Default)]
+pub struct RetryState {
+    pub tried: Vec<BackendId>,
+    /// Those of `tried` that get another attempt once all others have had theirs.
+    deferred: Vec<BackendId>,
+    /// When the request stops waiting for a backend. It is set at the first wait.
+    deadline: Option<Instant>,
+    refused_streams: u32,
+    was_lost: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RetryReason {
+    /// No connection could be had.
+    Unreachable,
+    /// The backend refused the stream, or its GOAWAY came first.
+    Refused,
+    /// The connection failed while the request was open.
+    Lost,
+    ShuttingDown,
+    /// The backend cannot verify the caller's token.
+    Token(TokenHash),
+    /// The backend does not accept the gateway's own certificate.
+    FrontProxy,
+    MissingApi,
+}
+
+/// An attempt that got no response.
+pub struct FailedAttempt {
+    pub backend: BackendId,
+    pub failure: Failure,
+    pub is_repeatable: bool,
+    pub is_only_backend: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Decision {
+    /// It is `None` if the request must not be sent again.
+    pub retry: Option<RetryReason>,
+    /// What the client gets unless a later attempt does better. With `None`, the earlier outcome stands.
+    pub refusal: Option<Refusal>,
+}
+
+/// What a request does when every backend has been tried.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Exhausted {
+    GiveUp,
+    /// Some backends were only slow, and may be tried again.
+    TryAgain,
+    /// A backend whose first checks are under way is worth waiting for until then.
+    WaitUntil(Instant),
+}
+
+impl RetryPolicy {
+    pub fn new(now: Instant) -> Self {
+        Self { read_replays: TokenBucket::new(5_000, 200, now) }
+    }
+
+    pub fn after_failure(
+        &mut self,
+        state: &mut RetryState,
+        attempt: FailedAttempt,
+        now: Instant,
+    ) -> Decision {
+        if attempt.failure == Failure::Refused {
+            state.refused_streams += 1;
+            // After a GOAWAY the same backend may well take the request on a new connection.
+            if state.refused_streams < MAX_REFUSED_STREAMS {
+                return Decision { retry: Some(RetryReason::Refused), refusal: None };
+            }
+        }
+        state.tried.push(attempt.backend);
+        let (refusal, retry) = match attempt.failure {
+            Failure::Unreachable(error) => {
+                if error.is_delay() {
+                    state.deferred.push(attempt.backend);
+                }
+                (Refusal::Unavailable(error.to_string()), Some(RetryReason::Unreachable))
+            }
+            Failure::Refused => {
+                (Refusal::Unavailable("it refused the request".into()), Some(RetryReason::Refused))
+            }
+            Failure::Abandoned => (Refusal::BadRequest("the request's body did not arrive"), None),
+            Failure::Malformed => (Refusal::BadRequest("the apiserver found the request malformed"), None),
+            Failure::Lost if attempt.is_repeatable && self.read_replays.take(now) => {
+                // Only the connection may have failed, so a lone backend gets one more attempt.
+                if attempt.is_only_backend && state.tried.len() == 1 && !state.was_lost {
+                    state.deferred.push(attempt.backend);
+                }
+                state.was_lost = true;
+                (Refusal::Lost, Some(RetryReason::Lost))
+            }
+            Failure::Lost => (Refusal::Lost, None),
+        };
+        Decision { retry, refusal: Some(refusal) }
+    }
+}
+
+impl RetryState {
+    /// The request waits for a backend that is only slow, as it would on a direct connection, unless another has
+    /// answered it.
+    pub fn when_exhausted(&mut self, has_response: bool, now: Instant) -> Exhausted {
+        let deadline = *self.deadline.get_or_insert(now + MAX_WAIT_FOR_BACKEND);
+        if now >= deadline || has_response {
+            return Exhausted::GiveUp;
+        }
+        if self.deferred.is_empty() {
+            return Exhausted::WaitUntil(deadline);
+        }
+        let deferred = std::mem::take(&mut self.deferred);
+        self.tried.retain(|backend| !deferred.contains(backend));
+        Exhausted::TryAgain
+    }
+}
+
+impl RetryReason {
+    /// Whether a response that was rejected for this reason is a better last word than an earlier outcome, which
+    /// has a status if a backend gave it. "Try again" from a backend that might have served the call beats a 404
+    /// from another, and that beats a 401, which would make the client drop a token that works.
+    pub fn replaces(self, earlier_status: Option<StatusCode>) -> bool {
+        self == Self::ShuttingDown || earlier_status == Some(StatusCode::UNAUTHORIZED)
+    }
+
+    /// The metric label.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Unreachable => "unreachable",
+            Self::Refused => "refused",
+            Self::Lost => "lost",
+            Self::ShuttingDown => "shutting_down",
+            Self::Token(_) => "token",
+            Self::FrontProxy => "front_proxy",
+            Self::MissingApi => "missing_api",
+        }
+    }
+}
+
+/// This is the apiserver's own request timeout.
+const MAX_WAIT_FOR_BACKEND: Duration = Duration::from_secs(60);
+const MAX_REFUSED_STREAMS: u32 = 10;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::DialError;
+
+    fn attempt(failure: impl Into<Failure>, is_repeatable: bool) -> FailedAttempt {
+        FailedAttempt { backend: BackendId(1), failure: failure.into(), is_repeatable, is_only_backend: true }
+    }
+
+    #[test]
+    fn a_write_is_sent_again_only_if_it_never_ran() {
+        let now = Instant::now();
+        for (failure, read, write) in [
+            (Failure::from(DialError::Refused), true, true),
+            (Failure::Refused, true, true),
+            (Failure::Lost, true, false),
+            (Failure::Malformed, false, false),
+            (Failure::Abandoned, false, false),
+        ] {
+            let retries = [true, false].map(|is_repeatable| {
+                let attempt = attempt(failure.clone(), is_repeatable);
+                RetryPolicy::new(now).after_failure(&mut RetryState::default(), attempt, now).retry.is_some()
+            });
+            assert_eq!(retries, [read, write], "{failure:?}");
+        }
+    }
+
+    #[test]
+    fn a_backend_that_keeps_refusing_streams_is_given_up() {
+        let now = Instant::now();
+        let (mut policy, mut state) = (RetryPolicy::new(now), RetryState::default());
+        for count in 1..=MAX_REFUSED_STREAMS {
+            policy.after_failure(&mut state, attempt(Failure::Refused, false), now);
+            assert_eq!(state.tried.is_empty(), count < MAX_REFUSED_STREAMS);
+        }
+    }
+
+    #[test]
+    fn lost_reads_are_replayed_within_a_budget() {
+        let now = Instant::now();
+        let mut policy = RetryPolicy::new(now);
+        let decisions = (0..6_000)
+            .map(|_| policy.after_failure(&mut RetryState::default(), attempt(Failure::Lost, true), now));
+        assert_eq!(decisions.filter(|decision| decision.retry.is_some()).count(), 5_000);
+    }
+
+    #[test]
+    fn a_slow_backend_is_tried_until_the_deadline_and_a_lone_one_twice() {
+        let now = Instant::now();
+        let wait = || Exhausted::WaitUntil(now + MAX_WAIT_FOR_BACKEND);
+        for (failure, expected) in [
+            (Failure::from(DialError::HandshakeStalled), [Exhausted::TryAgain, Exhausted::TryAgain]),
+            (Failure::from(DialError::Refused), [wait(), wait()]),
+            (Failure::Lost, [Exhausted::TryAgain, wait()]),
+        ] {
+            let (mut policy, mut state) = (RetryPolicy::new(now), RetryState::default());
+            let rounds = [(); 2].map(|()| {
+                policy.after_failure(&mut state, attempt(failure.clone(), true), now);
+                state.when_exhausted(false, now)
+            });
+            assert_eq!(rounds, expected, "{failure:?}");
+            assert_eq!(state.when_exhausted(true, now), Exhausted::GiveUp);
+            assert_eq!(state.when_exhausted(false, now + MAX_WAIT_FOR_BACKEND), Exhausted::GiveUp);
+        }
+    }
+}

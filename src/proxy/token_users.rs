@@ -1,0 +1,104 @@
+//! Asks an apiserver whose a token is, and caches the answer.
+//!
+//! This is for rules only. The token still travels with every request, and the apiserver still decides who is calling.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use http::{HeaderName, HeaderValue, Method, StatusCode, header};
+use tokio::time::{Instant, timeout};
+
+use crate::auth::{TokenCache, TokenHash};
+use crate::cluster::Backend;
+use crate::downstream::Call;
+use crate::io::Upload;
+use crate::kube::review;
+use crate::limits::RecentMap;
+use crate::policy::UserInfo;
+use crate::routing::{PickConstraints, Router, Sender};
+
+pub struct TokenUserCache {
+    router: Rc<Router>,
+    sender: Rc<Sender>,
+    tokens: Rc<RefCell<TokenCache>>,
+    /// Each token's user, and when that is to be looked up again.
+    users: RefCell<RecentMap<TokenHash, (Rc<UserInfo>, Instant), 16_384>>,
+}
+
+impl TokenUserCache {
+    pub fn new(router: Rc<Router>, sender: Rc<Sender>, tokens: Rc<RefCell<TokenCache>>) -> Rc<Self> {
+        Rc::new(Self { router, sender, tokens, users: RefCell::default() })
+    }
+
+    /// If no apiserver will say, the last answer stands, or else the caller is nobody in particular.
+    pub async fn user_of(self: &Rc<Self>, token: TokenHash, call: &Call) -> Rc<UserInfo> {
+        let known = || self.users.borrow().get(&token).cloned();
+        let Some((user, until)) = known() else {
+            // A client's first requests come together, and one lookup serves them all.
+            let _alone = timeout(LOOKUP_TIMEOUT, call.client.lookup.lock()).await;
+            return match known() {
+                Some((user, _)) => user,
+                None => self.look_up(token, call, None).await,
+            };
+        };
+        if Instant::now() >= until {
+            // A lookup is a create, which a webhook can hold up. So no request waits for an answer's renewal.
+            self.users
+                .borrow_mut()
+                .insert(token, (user.clone(), Instant::now() + FAILURE_TTL + LOOKUP_TIMEOUT));
+            let (cache, call, stale) = (self.clone(), call.duplicate(), user.clone());
+            tokio::task::spawn_local(async move { cache.look_up(token, &call, Some(stale)).await });
+        }
+        user
+    }
+
+    async fn look_up(&self, token: TokenHash, call: &Call, stale: Option<Rc<UserInfo>>) -> Rc<UserInfo> {
+        let (user, keep) = match (timeout(LOOKUP_TIMEOUT, self.review(call)).await.ok().flatten(), stale) {
+            (Some(user), _) => (Rc::new(user), TTL),
+            (None, Some(user)) if !user.name.is_empty() => (user, TTL / 10),
+            (None, _) => (Rc::default(), FAILURE_TTL),
+        };
+        self.users.borrow_mut().insert(token, (user.clone(), Instant::now() + keep));
+        user
+    }
+
+    /// Asks each backend in turn, since one may be unable to verify a token that the others can.
+    async fn review(&self, call: &Call) -> Option<UserInfo> {
+        let mut request = call.head.internal_get(review::PATH, "application/json")?;
+        *request.method_mut() = Method::POST;
+        let headers = request.headers_mut();
+        // A rule is about who is calling, not about whom they ask to be taken for.
+        let impersonation: Vec<HeaderName> =
+            headers.keys().filter(|name| name.as_str().starts_with("impersonate-")).cloned().collect();
+        impersonation.iter().for_each(|name| drop(headers.remove(name)));
+        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        let mut asked = Vec::new();
+        loop {
+            let mut in_flight = self.router.route(
+                call,
+                PickConstraints { excluded: &asked, ..PickConstraints::default() },
+                Instant::now(),
+            )?;
+            in_flight.stop_counting();
+            let backend: &Backend = &in_flight.handle.backend;
+            asked.push(backend.id);
+            let mut body = Upload::of(review::BODY);
+            let attempt = self.sender.send(&in_flight.handle, call, request.clone(), &mut body);
+            let Ok(Ok(mut answer)) = timeout(LOOKUP_TIMEOUT / 3, attempt).await else { continue };
+            if let Some(user) = answer.body.read_start().await.and_then(|body| review::user_info(&body)) {
+                return Some(UserInfo { name: user.username, groups: user.groups });
+            }
+            let mut tokens = self.tokens.borrow_mut();
+            if answer.head.status == StatusCode::UNAUTHORIZED
+                && !tokens.deserves_second_opinion(backend.id, Instant::now())
+            {
+                return None;
+            }
+        }
+    }
+}
+
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
+const TTL: Duration = Duration::from_secs(300);
+const FAILURE_TTL: Duration = Duration::from_secs(2);

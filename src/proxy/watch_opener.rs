@@ -1,0 +1,95 @@
+//! Sends a watch's first request, and hands a successful one over to the watch relay.
+
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use http::StatusCode;
+use tokio::sync::SemaphorePermit;
+use tokio::task::spawn_local;
+use tokio::time::{Instant, timeout};
+
+use super::dispatcher::Dispatcher;
+use super::forward::relay_response;
+use crate::downstream::Stop;
+use crate::downstream::{Call, Refusal, Responder};
+use crate::io::Upload;
+use crate::kube::watch::{Start, WatchRequest};
+use crate::limits::{CountGuard, Counter};
+use crate::upstream::BackendResponse;
+use crate::watch::{OpenedWatch, Watches, relay_watch};
+
+pub struct WatchOpener {
+    dispatcher: Rc<Dispatcher>,
+    watches: Rc<Watches>,
+    /// The watches that await their first response.
+    starting: Counter,
+}
+
+impl WatchOpener {
+    pub fn new(dispatcher: Rc<Dispatcher>, watches: Rc<Watches>) -> Rc<Self> {
+        Rc::new(Self { dispatcher, watches, starting: Counter::default() })
+    }
+
+    /// A watch takes three times the memory while it starts, and a seat in the apiserver. So when a whole cluster
+    /// connects at once, each client's watches start a few at a time. They wait only for that client's own.
+    pub fn start(self: &Rc<Self>, mut call: Call, mut responder: Responder) {
+        let opener = self.clone();
+        if self.starting.get() < MAX_UNPACED {
+            spawn_local(Box::pin(opener.open(call, responder, (self.starting.increment(), None))));
+            return;
+        }
+        call.head.detach(&call.client);
+        spawn_local(async move {
+            let client = call.client.clone();
+            let waited =
+                responder.unless_gone(pin!(timeout(MAX_WAIT, client.watch_turns.acquire()).map(Ok))).await;
+            let Ok(permit) = waited else { return responder.stop(&call, Stop::Abandoned) };
+            let guards = (opener.starting.increment(), permit.ok().and_then(Result::ok));
+            Box::pin(opener.open(call, responder, guards)).await;
+        });
+    }
+
+    /// `starting` is held until the response's head is in.
+    async fn open(
+        self: Rc<Self>,
+        call: Call,
+        mut responder: Responder,
+        starting: (CountGuard, Option<SemaphorePermit<'_>>),
+    ) {
+        if self.watches.registry.is_ending() {
+            return responder.refuse(&call.client, &call.info, &Refusal::Draining);
+        }
+        let (request, started) = (WatchRequest::parse(&call.head.uri, &call.head.headers), Instant::now());
+        let with_bookmarks = request.first_target(&call.head.uri).and_then(|target| call.head.get(&target));
+        let first = || with_bookmarks.clone().unwrap_or_else(|| call.head.request());
+        let cursor = if let Start::After(version) = request.start { Some(version) } else { None };
+        let sent = responder
+            .unless_gone(pin!(self.dispatcher.dispatch(&call, first, cursor, &mut Upload::none())))
+            .await;
+        drop(starting);
+        let mut response = match sent {
+            Ok(response) => response,
+            Err(stop) => return responder.stop(&call, stop),
+        };
+        let Some(body) = response.rest.take_if(|_| response.head.status == StatusCode::OK) else {
+            return relay_response(&call, response, Upload::none(), responder).await;
+        };
+        let opened = OpenedWatch {
+            call,
+            request,
+            started,
+            response: BackendResponse { head: response.head, body },
+            in_flight: response.in_flight,
+            added_bookmarks: with_bookmarks.is_some(),
+        };
+        relay_watch(self.watches.clone(), opened, responder);
+    }
+}
+
+/// Only a storm has this many watches starting on one worker.
+const MAX_UNPACED: usize = 1000;
+/// This bounds the wait of a client whose earlier watches hang, as on an aggregated server that is down. A watch's
+/// timeout counts from the end of the wait, as it does after a wait for Priority and Fairness.
+const MAX_WAIT: Duration = Duration::from_secs(10);
