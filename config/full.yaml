@@ -137,7 +137,10 @@ identity:
   stripPrefixes: []
 
 watches:
-  # Move watches to refill a backend that has come back. Otherwise they even out as clients renew them.
+  # Move a watch back to the backend that it started on, once that is healthy again. The default is true unless
+  # rebalance is set.
+  failback: true
+  # Move any watch to even the counts, even one that has never had to move.
   rebalance: false
   # Keep quiet watches' cursors fresh, so that a rolling restart causes no "too old resource version".
   # It costs a few audited requests in each watcher's name whenever a backend joins.

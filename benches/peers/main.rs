@@ -16,7 +16,7 @@ use lab::load::{self, Nodes, StandIn};
 
 use self::contenders::{Contender, Ring};
 use self::report::Row;
-use self::work::{Bout, MOST_CLIENTS, Work};
+use self::work::{Bout, MAX_CLIENTS, Work};
 
 /// For its first ten seconds with a backend, the gateway makes further checks of each request's headers.
 const SETTLING: Duration = Duration::from_secs(10);
@@ -69,7 +69,7 @@ async fn main() {
         baseline: args.baseline,
         cores,
     };
-    let (nodes, backend) = (Nodes::new(&ring.pki, MOST_CLIENTS), StandIn::start(&ring.pki, Duration::ZERO));
+    let (nodes, backend) = (Nodes::new(&ring.pki, MAX_CLIENTS), StandIn::start(&ring.pki, Duration::ZERO));
 
     println!("{}\n", report::hardware());
     println!("{}", report::heading(contenders));

@@ -24,7 +24,7 @@ pub enum Work {
     MemoryInTurn,
 }
 
-pub const MOST_CLIENTS: usize = 1000;
+pub const MAX_CLIENTS: usize = 1000;
 /// Events that fall far behind it come as a flood, which is cheaper to relay.
 const PERIOD_MS: u64 = 100;
 /// Time for all the watches to open before their first events.
@@ -183,7 +183,7 @@ pub async fn memory(proxy: &Running, nodes: &Nodes, at_once: usize) -> f64 {
     nodes.connect(0, proxy.address).await.get().await;
     sleep(WARM_UP).await;
     let (before, mut clients) = (proxy.process.memory("VmRSS"), Vec::new());
-    for batch in (0..MOST_CLIENTS).collect::<Vec<_>>().chunks(at_once) {
+    for batch in (0..MAX_CLIENTS).collect::<Vec<_>>().chunks(at_once) {
         let join = async |index: &usize| {
             let client = nodes.connect(*index, proxy.address).await;
             let watch = async |_| {
@@ -200,5 +200,5 @@ pub async fn memory(proxy: &Running, nodes: &Nodes, at_once: usize) -> f64 {
         clients.extend(lab::promptly("the watches", join_all(batch.iter().map(join))).await);
     }
     sleep(Duration::from_secs(3)).await;
-    (proxy.process.memory("VmRSS") - before) as f64 / 1024.0 / MOST_CLIENTS as f64
+    (proxy.process.memory("VmRSS") - before) as f64 / 1024.0 / MAX_CLIENTS as f64
 }

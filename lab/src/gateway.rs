@@ -144,16 +144,21 @@ impl Gateway {
         self.metrics().await.sum(&format!("evenkeel_{name}"), labels)
     }
 
+    /// For a series that may not exist yet.
+    pub async fn try_metric(&self, name: &str, labels: &[(&str, &str)]) -> Option<f64> {
+        self.metrics().await.try_sum(&format!("evenkeel_{name}"), labels)
+    }
+
     /// Waits until exactly this many backends can take any caller.
     pub async fn until_usable(&self, count: usize) {
         crate::until(&format!("{count} backends are usable"), async || {
             let metrics = self.metrics().await;
-            let vetted =
+            let is_trusting =
                 |line: &&str| metrics.0.contains(&line.replace("backend_ready", "backend_front_proxy_ready"));
             metrics
                 .series("evenkeel_backend_ready")
                 .filter(|line| line.ends_with(" 1"))
-                .filter(vetted)
+                .filter(is_trusting)
                 .count()
                 == count
         })

@@ -24,11 +24,11 @@ pub mod sim;
 use std::time::{Duration, Instant};
 
 /// Long enough for a loaded machine. A test that passes never waits it out.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Polls until `check` gives a value.
 pub async fn until_some<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         if let Some(value) = check().await {
             return value;
@@ -44,7 +44,7 @@ pub async fn until(what: &str, mut check: impl AsyncFnMut() -> bool) {
 
 /// Turns a hang into a failure that says what it was.
 pub async fn promptly<T>(what: &str, work: impl Future<Output = T>) -> T {
-    tokio::time::timeout(PATIENCE, work).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+    tokio::time::timeout(TIMEOUT, work).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
 }
 
 /// How far the least even count is from the mean, as a fraction of the mean.

@@ -156,7 +156,7 @@ impl Process {
             match self.child.try_wait().unwrap() {
                 Some(status) => return status,
                 None => {
-                    assert!(start.elapsed() < 2 * crate::PATIENCE, "{} does not exit", self.log.display())
+                    assert!(start.elapsed() < 2 * crate::TIMEOUT, "{} does not exit", self.log.display())
                 }
             }
             tokio::time::sleep(std::time::Duration::from_millis(10)).await;

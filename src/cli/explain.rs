@@ -87,6 +87,7 @@ fn class(attributes: &RequestAttributes<'_>) -> String {
         }
     }
     parts.extend(attributes.is_unpaginated().then(|| "unpaginated".into()));
+    parts.extend(attributes.is_watch_list().then(|| "watch-list".into()));
     parts.extend((call.kind != RequestKind::Plain).then(|| "long-running".into()));
     parts.join(", ")
 }

@@ -32,4 +32,3 @@ pub use self::heartbeat::CONVINCING_PONGS;
 pub use self::membership::{Cluster, DrainError};
 pub use self::probes::PROBE_HEADER;
 pub use self::snapshot::ClusterSnapshot;
-pub use self::watch_caches::Listing;

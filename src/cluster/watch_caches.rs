@@ -5,8 +5,6 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use tokio::time::Instant;
-
 use crate::kube::request_info::Resource;
 use crate::kube::version::ResourceVersion;
 
@@ -16,17 +14,10 @@ pub struct WatchCaches(Mutex<HashMap<String, Arc<WatchCache>>>);
 /// One resource's cache.
 #[derive(Debug, Default)]
 pub struct WatchCache {
-    /// Zero while unknown.
+    /// It is 0 while unknown, and `UNCACHED` for a resource that is served from etcd.
     floor: AtomicU64,
-    /// Held during a list, so that many watches share one.
-    pub listing: tokio::sync::Mutex<Option<Listing>>,
-}
-
-/// The latest consistent list.
-#[derive(Clone, Copy, Debug)]
-pub struct Listing {
-    pub version: ResourceVersion,
-    pub asked: Instant,
+    /// The version of the latest consistent list, or 0.
+    listed: AtomicU64,
 }
 
 impl WatchCaches {
@@ -47,21 +38,33 @@ impl WatchCaches {
 impl WatchCache {
     /// The lowest cursor that the cache is known to serve.
     pub fn floor(&self) -> Option<ResourceVersion> {
-        Some(ResourceVersion(self.floor.load(Relaxed))).filter(|floor| floor.0 > 0)
+        Some(ResourceVersion(self.floor.load(Relaxed))).filter(|floor| !matches!(floor.0, 0 | UNCACHED))
     }
 
-    /// From a 410, which names the floor.
+    /// Whether the floor is known, or known not to exist.
+    pub fn is_probed(&self) -> bool {
+        self.floor.load(Relaxed) != 0
+    }
+
+    pub fn is_uncached(&self) -> bool {
+        self.floor.load(Relaxed) == UNCACHED
+    }
+
+    /// A cache's 410 names its floor.
     pub fn set_floor(&self, floor: ResourceVersion) {
         self.floor.store(floor.0, Relaxed);
     }
 
-    /// A cache that has answered a list began at that version or before.
-    pub fn assume_floor(&self, listed: ResourceVersion) -> ResourceVersion {
-        ResourceVersion(
-            self.floor
-                .compare_exchange(0, listed.0, Relaxed, Relaxed)
-                .map_or_else(|known| known, |_| listed.0),
-        )
+    pub fn set_uncached(&self) {
+        self.floor.store(UNCACHED, Relaxed);
+    }
+
+    pub fn listed(&self) -> Option<ResourceVersion> {
+        Some(ResourceVersion(self.listed.load(Relaxed))).filter(|listed| listed.0 > 0)
+    }
+
+    pub fn note_listed(&self, version: ResourceVersion) {
+        self.listed.store(version.0, Relaxed);
     }
 }
 
@@ -71,3 +74,4 @@ fn key(resource: &Resource<'_>) -> String {
 }
 
 const MAX_RESOURCES: usize = 4096;
+const UNCACHED: u64 = u64::MAX;

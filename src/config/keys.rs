@@ -40,6 +40,7 @@ pub const KEYS: &[&str] = &[
     "identity.extraPrefix",
     "identity.stripHeaders",
     "identity.stripPrefixes",
+    "watches.failback",
     "watches.rebalance",
     "watches.refresh",
     "watches.refreshRate",
@@ -75,6 +76,7 @@ pub const MATCH_KEYS: &[&str] = &[
     "userAgents",
     "sources",
     "unpaginated",
+    "watchList",
 ];
 pub const LIMIT_KEYS: &[&str] = &["rate", "burst", "inFlight", "per", "queue", "queueTimeout"];
 

@@ -24,5 +24,5 @@ pub use self::sources::{Flag, Sources};
 pub use self::tls::{PkiFile, ServingTls, SniValue, TlsVersion};
 pub use self::types::{
     Balance, Config, DEFAULT_ADMIN_LISTEN, DiscoverySource, GoawayClients, Identity, Log, LogFormat,
-    MAX_BACKENDS, Mode, PkiFiles,
+    MAX_BACKENDS, Mode, PkiFiles, Watches,
 };

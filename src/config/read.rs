@@ -225,8 +225,11 @@ fn read_identity(reader: &mut Reader) -> Identity {
 }
 
 fn read_watches(reader: &mut Reader) -> Watches {
+    let rebalance = reader.get("watches.rebalance", value::boolean);
     Watches {
-        rebalance: reader.get("watches.rebalance", value::boolean).unwrap_or(false),
+        // Whoever has set `rebalance` has already said whether watches on healthy backends may move, and how.
+        failback: reader.get("watches.failback", value::boolean).unwrap_or(rebalance.is_none()),
+        rebalance: rebalance.unwrap_or(false),
         refresh: reader.get("watches.refresh", value::boolean).unwrap_or(true),
         refresh_rate: reader.get("watches.refreshRate", value::count(1..=100_000)).unwrap_or(200),
         resume_window: reader.millis("watches.resumeWindow", 2_000, 30_000),

@@ -90,6 +90,7 @@ fn read_matcher(reader: &mut Reader, fields: &Fields) -> Matcher {
         verbs: read_field_list(reader, fields, "verbs", negatable(verb)),
         sources: read_field_list(reader, fields, "sources", negatable(value::range)),
         unpaginated: read_field(reader, fields, "unpaginated", value::boolean),
+        watch_list: read_field(reader, fields, "watchList", value::boolean),
     }
 }
 

@@ -33,6 +33,7 @@ pub struct Matcher {
     pub user_agents: Vec<Pattern<String>>,
     pub sources: Vec<Pattern<IpNet>>,
     pub unpaginated: Option<bool>,
+    pub watch_list: Option<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -112,8 +112,10 @@ pub struct Identity {
     pub strip_prefixes: Vec<HeaderName>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Watches {
+    /// Whether a watch that had to leave the backend that it started on goes back.
+    pub failback: bool,
     pub rebalance: bool,
     pub refresh: bool,
     /// Refreshes a second on each backend.

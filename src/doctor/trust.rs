@@ -103,7 +103,7 @@ pub async fn safety(config: &Config, servers: &[Server]) -> Vec<Finding> {
                     (None, true) => {
                         check.not_made(
                             "each apiserver's allowed names",
-                            "some have been published, but by whom and when takes the front-proxy CA's key to tell",
+                            "this needs front-proxy-ca.key",
                             ON_A_MASTER,
                         );
                     }

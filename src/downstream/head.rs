@@ -10,6 +10,7 @@ use super::refusal::Refusal;
 use crate::kube::query::has_valid_escapes;
 use crate::kube::request_info::{RequestInfo, RequestKind};
 use crate::kube::responses::AUDIT_ID;
+use crate::kube::watch::WatchRequest;
 use crate::limits::Reservation;
 
 /// The path and query are the client's, byte for byte. Identity headers are dealt with for each backend.
@@ -50,8 +51,11 @@ impl Head {
             }
         }
         if info.kind == RequestKind::Watch {
-            // Events cannot be told apart in a compressed stream, and a watch has no use for a body.
-            headers.remove(header::ACCEPT_ENCODING);
+            // Only a watch-list has enough data to be worth inflating and compressing again.
+            if headers.contains_key(header::ACCEPT_ENCODING) && !WatchRequest::is_watch_list(&uri) {
+                headers.remove(header::ACCEPT_ENCODING);
+            }
+            // A watch has no use for a body.
             headers.remove(header::CONTENT_LENGTH);
         }
         if let Some(address) = &client.forwarded_for {
@@ -101,13 +105,15 @@ impl Head {
         request
     }
 
-    /// The same caller's GET of another path and query. `None` if that has grown too long for a URI.
+    /// Makes the same caller's GET of another path and query, with no compression. Returns `None` if that has grown too
+    /// long for a URI.
     pub fn get(&self, target: &str) -> Option<Request<()>> {
         let mut uri = self.uri.clone().into_parts();
         uri.path_and_query = Some(target.parse().ok()?);
         let mut request = self.request();
         (*request.method_mut(), *request.uri_mut()) = (Method::GET, Uri::from_parts(uri).ok()?);
         request.headers_mut().remove(header::CONTENT_LENGTH);
+        request.headers_mut().remove(header::ACCEPT_ENCODING);
         Some(request)
     }
 
@@ -115,7 +121,7 @@ impl Head {
     pub fn internal_get(&self, target: &str, accept: &'static str) -> Option<Request<()>> {
         let mut request = self.get(target)?;
         let headers = request.headers_mut();
-        for name in [header::ACCEPT_ENCODING, header::IF_NONE_MATCH, AUDIT_ID] {
+        for name in [header::IF_NONE_MATCH, AUDIT_ID] {
             headers.remove(name);
         }
         headers.insert(header::ACCEPT, HeaderValue::from_static(accept));

@@ -16,6 +16,12 @@ pub fn string_at<'a>(json: &'a [u8], path: &[&str]) -> Option<&'a [u8]> {
     string(find(json, path)?).map(|(text, _)| text)
 }
 
+/// Where the value at `path` begins and ends.
+pub fn span(json: &[u8], path: &[&str]) -> Option<std::ops::Range<usize>> {
+    let value = find(json, path)?;
+    Some(json.len() - value.len()..json.len() - skip_value(value)?.len())
+}
+
 fn member<'a>(object: &'a [u8], key: &str) -> Option<&'a [u8]> {
     let mut rest = after(object, b'{')?;
     loop {

@@ -3,13 +3,22 @@
 //! A webhook, an aggregated server or a pod can send any status and body, but cannot remove a header
 //! that the apiserver has already set.
 
+use std::time::Duration;
+
 use http::{HeaderMap, HeaderName, StatusCode, header};
 
 use super::request_info::RequestInfo;
 use super::status::Status;
 
 const FLOW_SCHEMA: HeaderName = HeaderName::from_static("x-kubernetes-pf-flowschema-uid");
+pub const PRIORITY_LEVEL: &str = "x-kubernetes-pf-prioritylevel-uid";
 pub const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
+
+/// An apiserver gives `Retry-After` in seconds, never as a date.
+pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let seconds: u32 = headers.get(header::RETRY_AFTER)?.to_str().ok()?.parse().ok()?;
+    (seconds > 0).then(|| Duration::from_secs(seconds.into()))
+}
 
 /// Whether the request got as far as Priority and Fairness, which comes after authentication and the
 /// shutdown filters and before any handler. Long-running requests other than watches bypass it.

@@ -1,5 +1,7 @@
 //! The `Status` object, in which a Kubernetes server reports a failure.
 
+use std::time::Duration;
+
 use http::StatusCode;
 use serde_json::{Value, json};
 
@@ -10,33 +12,52 @@ use super::{cbor, protobuf};
 pub struct Status {
     pub code: StatusCode,
     pub message: String,
+    /// How long the server asks the client to wait, from `details.retryAfterSeconds`.
+    pub retry_after: Option<Duration>,
     /// Whether it has the reason `NotFound`, and its details name no kind of object.
     pub is_bare_not_found: bool,
 }
 
 impl Status {
     pub fn new(code: StatusCode, message: impl Into<String>) -> Self {
-        Self { code, message: message.into(), is_bare_not_found: false }
+        Self { code, message: message.into(), retry_after: None, is_bare_not_found: false }
     }
 
     /// Reads a `Status` in JSON, protobuf or CBOR.
     pub fn parse(body: &[u8]) -> Option<Self> {
         const TEXTS: [&[&str]; 3] = [&["message"], &["reason"], &["details", "kind"]];
-        let (code, [message, reason, kind]): (_, [String; 3]) = if let Some(status) = protobuf::unwrap(body) {
-            let text = |path: &[_]| {
-                String::from_utf8_lossy(protobuf::bytes_at(status, path).unwrap_or_default()).into()
+        const RETRY_AFTER: &[&str] = &["details", "retryAfterSeconds"];
+        let (code, retry_after, [message, reason, kind]): (_, _, [String; 3]) =
+            if let Some(status) = protobuf::unwrap(body) {
+                let text = |path: &[_]| {
+                    String::from_utf8_lossy(protobuf::bytes_at(status, path).unwrap_or_default()).into()
+                };
+                let retry_after =
+                    protobuf::bytes_at(status, &[5]).and_then(|details| protobuf::number_at(details, 5));
+                (protobuf::number_at(status, 6)?, retry_after, [text(&[3]), text(&[4]), text(&[5, 3])])
+            } else if let Some(status) = cbor::Object::parse(body) {
+                (
+                    status.number_at(&["code"])?,
+                    status.number_at(RETRY_AFTER),
+                    TEXTS.map(|path| status.text_at(path).unwrap_or_default().into()),
+                )
+            } else {
+                // In a watch event, the event's own closing brace follows.
+                let status: Value = serde_json::Deserializer::from_slice(body).into_iter().next()?.ok()?;
+                let at = |path: &[&str]| path.iter().fold(&status, |value, key| &value[key]);
+                (
+                    status["code"].as_u64()?,
+                    at(RETRY_AFTER).as_u64(),
+                    TEXTS.map(|path| at(path).as_str().unwrap_or_default().into()),
+                )
             };
-            (protobuf::number_at(status, 6)?, [text(&[3]), text(&[4]), text(&[5, 3])])
-        } else if let Some(status) = cbor::Object::parse(body) {
-            (status.number_at(&["code"])?, TEXTS.map(|path| status.text_at(path).unwrap_or_default().into()))
-        } else {
-            // In a watch event, the event's own closing brace follows.
-            let status: Value = serde_json::Deserializer::from_slice(body).into_iter().next()?.ok()?;
-            let text = |path: &[&str]| path.iter().fold(&status, |value, key| &value[key]).as_str();
-            (status["code"].as_u64()?, TEXTS.map(|path| text(path).unwrap_or_default().into()))
-        };
         let is_bare_not_found = reason == "NotFound" && kind.is_empty();
-        Some(Self { code: StatusCode::from_u16(code.try_into().ok()?).ok()?, message, is_bare_not_found })
+        Some(Self {
+            code: StatusCode::from_u16(code.try_into().ok()?).ok()?,
+            message,
+            retry_after: retry_after.filter(|seconds| *seconds > 0).map(Duration::from_secs),
+            is_bare_not_found,
+        })
     }
 
     /// The oldest version that the server could have served, from `too old resource version: 1 (198)`.
@@ -99,7 +120,11 @@ mod tests {
     #[test]
     fn a_message_stays_text_in_both_encodings() {
         let status = Status::new(StatusCode::GONE, "a \"quoted\"\n\\ é");
-        assert_eq!(Status::parse(status.to_json(Some(1)).as_bytes()).as_ref(), Some(&status));
+        assert_eq!(Status::parse(status.to_json(None).as_bytes()).as_ref(), Some(&status));
+        assert_eq!(
+            Status::parse(status.to_json(Some(3)).as_bytes()).unwrap().retry_after,
+            Some(Duration::from_secs(3))
+        );
         assert_eq!(Status::parse(&status.to_protobuf()), Some(status));
     }
 

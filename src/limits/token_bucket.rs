@@ -29,7 +29,9 @@ impl TokenBucket {
 
     pub fn take(&mut self, now: Instant) -> bool {
         let granted = self.has_token(now);
-        self.left -= f64::from(u8::from(granted));
+        if granted {
+            self.left -= 1.0;
+        }
         granted
     }
 
@@ -43,8 +45,11 @@ impl TokenBucket {
     /// As `reserve`, unless the wait would be longer than `max_wait`. Then the error is that wait.
     pub fn reserve_within(&mut self, now: Instant, max_wait: Duration) -> Result<Duration, Duration> {
         let wait = self.reserve(now);
-        self.left += f64::from(u8::from(wait > max_wait));
-        if wait > max_wait { Err(wait) } else { Ok(wait) }
+        if wait > max_wait {
+            self.left += 1.0;
+            return Err(wait);
+        }
+        Ok(wait)
     }
 
     pub fn is_full(&mut self, now: Instant) -> bool {
@@ -52,8 +57,8 @@ impl TokenBucket {
         self.left >= self.burst
     }
 
-    pub fn set_rate(&mut self, per_second: u32) {
-        self.per_second = per_second.into();
+    pub fn set_rate(&mut self, per_second: f64) {
+        self.per_second = per_second;
     }
 
     fn refill(&mut self, now: Instant) {

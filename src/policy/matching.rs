@@ -6,7 +6,8 @@ use http::Uri;
 
 use crate::config::{Matcher, Pattern, Rule};
 use crate::kube::query::Query;
-use crate::kube::request_info::{RequestInfo, Verb};
+use crate::kube::request_info::{RequestInfo, RequestKind, Verb};
+use crate::kube::watch::WatchRequest;
 
 /// All that a rule can ask of a request but who sent it.
 pub struct RequestAttributes<'a> {
@@ -47,13 +48,22 @@ impl RequestAttributes<'_> {
                         || !(rule.deny || rule.limit.is_some()))
             }
         };
+        let is_watch_list = self.is_watch_list();
+        // A watch-list sends a whole collection, and is how client-go lists from 1.35.
+        let counts_as_list = is_watch_list && matcher.unpaginated == Some(true);
+        let verb = if counts_as_list { Verb::List } else { self.call.verb };
         fits_target
-            && fits(&matcher.verbs, [&*self.call.verb.as_str().to_ascii_lowercase()])
+            && fits(&matcher.verbs, [&*verb.as_str().to_ascii_lowercase()])
+            && matcher.watch_list.is_none_or(|wanted| wanted == is_watch_list)
             && fits(&matcher.user_agents, [self.user_agent])
             && allows(&matcher.sources, |range| range.contains(&self.source))
-            && matcher
-                .unpaginated
-                .is_none_or(|wanted| self.call.verb == Verb::List && self.is_unpaginated() == wanted)
+            && matcher.unpaginated.is_none_or(|wanted| {
+                counts_as_list || (verb == Verb::List && self.is_unpaginated() == wanted)
+            })
+    }
+
+    pub fn is_watch_list(&self) -> bool {
+        self.call.kind == RequestKind::Watch && WatchRequest::is_watch_list(self.uri)
     }
 
     pub fn is_unpaginated(&self) -> bool {
@@ -120,6 +130,8 @@ mod tests {
     use super::*;
     use crate::config::Sources;
 
+    const WATCH_LIST: &str = "GET /api/v1/pods?watch=1&sendInitialEvents=true&allowWatchBookmarks=true";
+
     fn matches(rule: &str, request: &str) -> bool {
         let file = format!(
             "{{apiVersion: evenkeel/v1, listen: ':1', pki: {{dir: a}}, backends: [a], rules: [{{name: a, {rule}}}]}}"
@@ -162,6 +174,13 @@ mod tests {
             ("unpaginated: true", "GET /api/v1/pods?limit=500", false),
             ("unpaginated: true", "GET /api/v1/pods?limit=500&resourceVersion=0", true),
             ("unpaginated: true", "GET /api/v1/pods?watch=1", false),
+            ("verbs: [list], unpaginated: true", WATCH_LIST, true),
+            ("unpaginated: false", WATCH_LIST, false),
+            ("verbs: [list]", WATCH_LIST, false),
+            ("verbs: [watch]", WATCH_LIST, true),
+            ("watchList: true", WATCH_LIST, true),
+            ("watchList: false", WATCH_LIST, false),
+            ("watchList: true", "GET /api/v1/pods?watch=1", false),
         ] {
             assert_eq!(
                 matches(&format!("match: {{{matcher}}}"), request),

@@ -48,7 +48,7 @@ impl RuleEnforcer {
                 None => Ok(()),
                 Some(limiter) => match limiter.admit(&user.name, !config.dry_run).await {
                     Ok(permit) => {
-                        grant.permits.push(permit);
+                        grant.add_permit(permit, &config.matcher);
                         Ok(())
                     }
                     Err(wait) => Err(Refusal::Limited(config.name.clone(), wait)),

@@ -3,5 +3,5 @@
 mod router;
 mod sender;
 
-pub use self::router::{PickConstraints, Router};
+pub use self::router::{PickConstraints, Router, is_eligible};
 pub use self::sender::Sender;

@@ -173,11 +173,14 @@ fn is_named(handle: &BackendHandle, rule: &Rule) -> bool {
     rule.backends.contains(&handle.backend.config.endpoint)
 }
 
-fn can_take(handle: &BackendHandle, call: &Call) -> bool {
-    match call.caller {
+/// Whether a backend can take the call, and the call's rule does not forbid it.
+pub fn is_eligible(handle: &BackendHandle, call: &Call) -> bool {
+    let can_take = match call.caller {
         Caller::Certificate(_) => handle.state().accepts_all_callers(),
         Caller::Token(_) | Caller::Anonymous => handle.state().usable,
-    }
+    };
+    can_take
+        && call.routing_rule().is_none_or(|rule| rule.fallback != Fallback::Refuse || is_named(handle, rule))
 }
 
 impl<'a> Candidates<'a> {
@@ -185,11 +188,8 @@ impl<'a> Candidates<'a> {
         Self { view, backends: u64::MAX }
     }
 
-    /// The backends that can take the call, and that its rule does not forbid.
     fn eligible(view: &'a ClusterView, call: &Call) -> Self {
-        let strict = call.routing_rule().filter(|rule| rule.fallback == Fallback::Refuse);
-        Self::all(view)
-            .filter(|handle| can_take(handle, call) && strict.is_none_or(|rule| is_named(handle, rule)))
+        Self::all(view).filter(|handle| is_eligible(handle, call))
     }
 
     fn iter(self) -> impl Iterator<Item = (usize, &'a BackendHandle)> + Clone {

@@ -14,6 +14,7 @@ use crate::downstream::{Call, remove_hop_by_hop};
 use crate::io::Upload;
 use crate::kube::request_info::RequestKind;
 use crate::kube::responses::shows_authentication;
+use crate::kube::watch::WatchRequest;
 use crate::upstream::{
     BackendHandle, BackendResponse, CurrentView, Failure, Outbound, Traffic, hold_permit_briefly,
 };
@@ -40,8 +41,9 @@ impl Sender {
         let mut answer = match &call.caller {
             Caller::Certificate(user) => {
                 let trust = handle.state().trust.clone().map_err(|_| DialError::Refused)?;
+                let traffic = traffic(call, &request);
                 let outbound = Outbound::FrontProxy(trust.check.identity_headers.assert(user, request));
-                handle.send(outbound, traffic(call), upload, call.abandon_level()).await?
+                handle.send(outbound, traffic, upload, call.abandon_level()).await?
             }
             Caller::Token(_) | Caller::Anonymous => {
                 self.view.get().strip.apply(request.headers_mut());
@@ -78,8 +80,9 @@ impl Sender {
         };
         self.view.get().strip.apply(request.headers_mut());
         let ask = async {
+            let traffic = traffic(call, &request);
             let (outbound, upload) = (Outbound::Unproven(request), &mut Upload::none());
-            let mut answer = handle.send(outbound, traffic(call), upload, Abandon::Repeatable).await.ok()?;
+            let mut answer = handle.send(outbound, traffic, upload, Abandon::Repeatable).await.ok()?;
             // Reading it to the end keeps the connection usable.
             answer.body.read_start().await;
             Some(answer.head)
@@ -121,7 +124,7 @@ impl Sender {
         if let (Some(token), Some(TokenStatus::Unknown), true) = (token, status, lasts) {
             status = Some(self.try_token(handle, call, token).await);
         }
-        let (traffic, abandon_level) = (traffic(call), call.abandon_level());
+        let (traffic, abandon_level) = (traffic(call, &request), call.abandon_level());
         let answer = if status == Some(TokenStatus::Accepted) {
             drop(turn);
             handle.send(Outbound::Proven(request), traffic, upload, abandon_level).await?
@@ -145,9 +148,15 @@ impl Sender {
     }
 }
 
-fn traffic(call: &Call) -> Traffic {
+fn traffic(call: &Call, request: &Request<()>) -> Traffic {
     match call.info.kind {
         RequestKind::Upgrade => Traffic::Upgrade,
+        // Its initial events would hold up the live events of the other watches on the connection.
+        RequestKind::Watch
+            if WatchRequest::lists_a_collection(request.uri(), &call.info.resource().unwrap_or_default()) =>
+        {
+            Traffic::Bulk
+        }
         RequestKind::Watch | RequestKind::LongRunning => Traffic::Streaming,
         RequestKind::Plain if call.info.is_bulky() => Traffic::Bulk,
         RequestKind::Plain => Traffic::Short,

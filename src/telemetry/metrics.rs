@@ -205,15 +205,21 @@ impl Metrics {
         for (counters, values) in [
             (&self.goaways, "chance overload replicas certificate idle drain"),
             (&self.replays, "unreachable refused lost shutting_down token front_proxy missing_api"),
-            (&self.refusals, "unavailable lost too_many"),
-            (&self.watch_moves, "broken ended unready drained expired rebalance"),
-            (&self.watch_ends, "client timeout expired no_backend"),
+            (&self.refusals, "unauthorized bad_request unavailable lost draining rule loop too_many"),
+            (&self.watch_moves, "broken ended unready drained expired rebalance failback"),
+            (
+                &self.watch_ends,
+                "client timeout backend drain slow_client expired refused no_backend unstable rewound",
+            ),
+            (&self.watch_ends, "in_snapshot no_cursor unparsed aggregated error"),
             (&self.watch_refreshes, "fresh stale"),
             (&self.reloads, "ok failed"),
-            (&self.limit_hits, "connections"),
+            (&self.limit_hits, "connections handshakes frames stalled_streams"),
             (&self.rejected_certificates, "expired untrusted"),
         ] {
-            values.split(' ').for_each(|value| drop(counters.with_label_values(&[value])));
+            for value in values.split(' ') {
+                counters.with_label_values(&[value]);
+            }
         }
     }
 

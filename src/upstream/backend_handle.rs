@@ -5,7 +5,7 @@ use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::exchange::BackendResponse;
@@ -13,7 +13,6 @@ use super::failure::Failure;
 use super::lanes::{Lanes, Outbound, Traffic};
 use crate::cluster::{Abandon, Backend, BackendState, ClusterSnapshot, DialError};
 use crate::io::Upload;
-use crate::limits::TokenBucket;
 use crate::telemetry::SeriesCache;
 
 pub struct BackendHandle {
@@ -25,9 +24,6 @@ pub struct BackendHandle {
     pub last_turn: Cell<u64>,
     abandon: Cell<Abandon>,
     on_abandon: Notify,
-    /// Paces the watches that arrive here together: each takes a seat in the apiserver while it starts.
-    pub resumes: Semaphore,
-    pub refreshes: RefCell<TokenBucket>,
 }
 
 impl BackendHandle {
@@ -41,8 +37,6 @@ impl BackendHandle {
             last_turn: Cell::new(0),
             abandon: Cell::default(),
             on_abandon: Notify::new(),
-            resumes: Semaphore::new(MAX_RESUMES),
-            refreshes: RefCell::new(TokenBucket::new(10, 1, Instant::now())),
         })
     }
 
@@ -57,8 +51,6 @@ impl BackendHandle {
             }
         }
         self.lanes.update(snapshot, state);
-        let per_worker = snapshot.config.watches.refresh_rate.div_ceil(snapshot.config.workers as u32);
-        self.refreshes.borrow_mut().set_rate(per_worker);
         self.abandon.set(state.map_or(Abandon::Nothing, |state| state.abandon));
         if self.abandon.get() != Abandon::Nothing {
             self.on_abandon.notify_waiters();
@@ -109,5 +101,3 @@ impl BackendHandle {
         }
     }
 }
-
-const MAX_RESUMES: usize = 32;

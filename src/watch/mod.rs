@@ -1,18 +1,24 @@
 //! Relays a watch event by event, and carries it on elsewhere when its backend fails.
+//!
+//! `machine/` makes every decision, and does no I/O. `driver` feeds it inputs and carries its actions out, with
+//! `stream` towards the backend, `client_stream` towards the client, and `attempt` and `lookup` for further requests.
 
-mod cursor;
-mod ending;
+mod attempt;
+mod client_stream;
+mod cluster_view;
+mod driver;
+mod gzip;
+mod lookup;
+mod machine;
+#[cfg(test)]
+mod model;
+mod queues;
 mod rebalance;
-mod recover;
-mod refresh;
 mod registry;
-mod relay;
-mod search;
 mod session;
 mod stream;
-mod warm;
 mod watches;
 
+pub use self::driver::{OpenedWatch, relay_watch};
 pub use self::rebalance::keep_rebalancing;
-pub use self::session::{OpenedWatch, relay_watch};
 pub use self::watches::Watches;

@@ -13,65 +13,76 @@ use crate::balance::BackendId;
 
 #[derive(Default)]
 pub struct Registry {
-    boxes: Rc<RefCell<Slab<Mailbox>>>,
-    /// Set once the gateway is draining.
-    ending: Cell<bool>,
-    /// Where the search for watches to move goes on, so that one that cannot move blocks no other.
-    hand: Cell<usize>,
-    /// Rung with each new roster.
+    entries: Rc<RefCell<Slab<Entry>>>,
+    /// It is set once the gateway is draining.
+    is_ending: Cell<bool>,
+    /// Where the rebalancer goes on, so that a watch that cannot move blocks no other.
+    next_to_move: Cell<usize>,
+    /// It is notified with each new snapshot, and when the drain begins.
     pub changed: Notify,
 }
 
-struct Mailbox {
-    backend: BackendId,
-    mail: Option<Mail>,
+/// One watch, and the commands that it has yet to read.
+struct Entry {
+    /// It is `None` while the watch has no stream.
+    backend: Option<BackendId>,
+    drain_at: Option<Instant>,
+    has_cluster_changed: bool,
+    should_rebalance: bool,
     waker: Option<Waker>,
 }
 
-/// Any mail at all makes a watch look at the roster again.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Mail {
-    pub rebalance: bool,
-    pub end_at: Option<Instant>,
+#[derive(Clone, Copy, Debug)]
+pub enum Command {
+    Drain(Instant),
+    ClusterChanged,
+    Rebalance,
 }
 
-/// One watch's entry, removed on drop.
+/// One watch's entry, which is removed on drop.
 pub struct Registration {
-    boxes: Rc<RefCell<Slab<Mailbox>>>,
+    entries: Rc<RefCell<Slab<Entry>>>,
     key: usize,
 }
 
 impl Registry {
-    /// The first mail is there already, for whatever happened while the watch was being opened.
+    /// The first command is there already, for whatever happened while the watch was being opened.
     pub fn register(&self, backend: BackendId) -> Registration {
-        let mail = Mail { rebalance: false, end_at: self.ending.get().then(Instant::now) };
-        let key = self.boxes.borrow_mut().insert(Mailbox { backend, mail: Some(mail), waker: None });
-        Registration { boxes: self.boxes.clone(), key }
+        let entry = Entry {
+            backend: Some(backend),
+            drain_at: self.is_ending().then(Instant::now),
+            has_cluster_changed: true,
+            should_rebalance: false,
+            waker: None,
+        };
+        Registration { entries: self.entries.clone(), key: self.entries.borrow_mut().insert(entry) }
     }
 
-    /// Has the watches on some backends look at the roster again.
-    pub fn nudge(&self, is_concerned: impl Fn(BackendId) -> bool) {
-        let mut boxes = self.boxes.borrow_mut();
-        boxes
-            .iter_mut()
-            .filter(|(_, mailbox)| is_concerned(mailbox.backend))
-            .for_each(|(_, mailbox)| mailbox.post(|_| {}));
+    /// Tells of a new snapshot: to the watches on some backends, and to all that have no stream.
+    pub fn notify(&self, is_concerned: impl Fn(BackendId) -> bool) {
+        for (_, entry) in
+            self.entries.borrow_mut().iter_mut().filter(|(_, entry)| entry.backend.is_none_or(&is_concerned))
+        {
+            entry.has_cluster_changed = true;
+            entry.wake();
+        }
         self.changed.notify_waiters();
     }
 
-    /// Spaces the ends evenly, so that the clients do not all come back at once. A few need less time.
+    /// Spaces the ends evenly, so that the clients do not all come back at once. A few watches need less time.
     pub fn end_all(&self, now: Instant, period: Duration) {
-        self.ending.set(true);
-        let mut boxes = self.boxes.borrow_mut();
-        let gap = (period / boxes.len().max(1) as u32).min(MAX_GAP);
-        for (place, (_, mailbox)) in (1..).zip(boxes.iter_mut()) {
-            mailbox.post(|mail| mail.end_at = Some(now + gap * place));
+        self.is_ending.set(true);
+        let mut entries = self.entries.borrow_mut();
+        let gap = (period / entries.len().max(1) as u32).min(MAX_GAP);
+        for (place, (_, entry)) in (1..).zip(entries.iter_mut()) {
+            entry.drain_at = Some(now + gap * place);
+            entry.wake();
         }
         self.changed.notify_waiters();
     }
 
     pub fn is_ending(&self) -> bool {
-        self.ending.get()
+        self.is_ending.get()
     }
 
     pub async fn until_ending(&self) {
@@ -81,53 +92,63 @@ impl Registry {
     }
 
     pub fn len(&self) -> usize {
-        self.boxes.borrow().len()
+        self.entries.borrow().len()
     }
 
     /// Asks up to `count` watches, of `backend` or of any, to see whether they belong elsewhere.
     pub fn ask_to_move(&self, backend: Option<BackendId>, mut count: usize) {
-        let mut boxes = self.boxes.borrow_mut();
-        for _ in 0..boxes.capacity() {
+        let mut entries = self.entries.borrow_mut();
+        for _ in 0..entries.capacity() {
             if count == 0 {
                 break;
             }
-            self.hand.set((self.hand.get() + 1) % boxes.capacity());
-            if let Some(mailbox) =
-                boxes.get_mut(self.hand.get()).filter(|m| backend.is_none_or(|b| b == m.backend))
+            let key = (self.next_to_move.get() + 1) % entries.capacity();
+            self.next_to_move.set(key);
+            if let Some(entry) =
+                entries.get_mut(key).filter(|entry| backend.is_none() || backend == entry.backend)
             {
-                mailbox.post(|mail| mail.rebalance = true);
+                entry.should_rebalance = true;
+                entry.wake();
                 count -= 1;
             }
         }
     }
 }
 
-impl Mailbox {
-    fn post(&mut self, write: impl FnOnce(&mut Mail)) {
-        write(self.mail.get_or_insert_default());
-        self.waker.iter().for_each(Waker::wake_by_ref);
+impl Entry {
+    fn wake(&self) {
+        if let Some(waker) = &self.waker {
+            waker.wake_by_ref();
+        }
     }
 }
 
 impl Registration {
-    /// Must always be called from the same task.
-    pub fn poll_mail(&self, cx: &mut Context<'_>) -> Poll<Mail> {
-        let mailbox = &mut self.boxes.borrow_mut()[self.key];
-        mailbox.waker.get_or_insert_with(|| cx.waker().clone());
-        mailbox.mail.take().map_or(Poll::Pending, Poll::Ready)
+    /// It must always be called from the same task.
+    pub fn poll_command(&self, cx: &mut Context<'_>) -> Poll<Command> {
+        let entry = &mut self.entries.borrow_mut()[self.key];
+        entry.waker.get_or_insert_with(|| cx.waker().clone());
+        if let Some(at) = entry.drain_at.take() {
+            Poll::Ready(Command::Drain(at))
+        } else if std::mem::take(&mut entry.has_cluster_changed) {
+            Poll::Ready(Command::ClusterChanged)
+        } else if std::mem::take(&mut entry.should_rebalance) {
+            Poll::Ready(Command::Rebalance)
+        } else {
+            Poll::Pending
+        }
     }
 
-    /// Mail is left too, for whatever happened during the move.
-    pub fn moved_to(&self, backend: BackendId) {
-        let mailbox = &mut self.boxes.borrow_mut()[self.key];
-        mailbox.backend = backend;
-        mailbox.post(|mail| mail.rebalance = false);
+    pub fn set_backend(&self, backend: Option<BackendId>) {
+        let entry = &mut self.entries.borrow_mut()[self.key];
+        entry.backend = backend;
+        entry.should_rebalance = false;
     }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        self.boxes.borrow_mut().remove(self.key);
+        self.entries.borrow_mut().remove(self.key);
     }
 }
 

@@ -1,83 +1,36 @@
-//! Relays a watch event by event, and carries it on elsewhere when its backend fails.
-//!
-//! A watch stays on the backend that it started on for as long as that backend is usable. Only
-//! `--rebalance-watches` moves it otherwise.
+//! What stays the same for the whole of a client's watch.
 
 use std::cell::OnceCell;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
-use std::time::Duration;
 
 use http::{HeaderMap, HeaderValue, header};
-use tokio::task::spawn_local;
 use tokio::time::Instant;
 
-use super::cursor::{Cursor, Unresumable};
-use super::relay::Relay;
-use super::stream::Stream;
 use super::watches::Watches;
-use crate::downstream::{Call, Responder};
+use crate::auth::Caller;
+use crate::downstream::Call;
 use crate::kube::request_info::Resource;
-use crate::kube::responses;
+use crate::kube::status::Status;
+use crate::kube::version::Release;
 use crate::kube::watch::{Encoding, Event, ObjectType, WatchRequest};
-use crate::upstream::{BackendResponse, InFlightGuard};
+use crate::upstream::BackendHandle;
 
-/// What stays the same for the whole of a client's watch.
-pub(super) struct Watch {
+pub struct Watch {
     pub watches: Rc<Watches>,
     pub call: Call,
     pub request: WatchRequest,
-    /// A new stream has to match it to the byte.
+    /// A later stream has to match this to the byte.
     pub content_type: Option<Box<[u8]>>,
+    /// It is `None` for a stream that the gateway cannot take apart.
     pub encoding: Option<Encoding>,
+    /// The release of the first backend.
+    pub release: Option<Release>,
+    /// A hash of the Priority and Fairness level that the first request was given.
+    pub priority_level: u64,
     /// What a bookmark of the gateway's own has to say, if the client wants bookmarks.
     pub object_type: OnceCell<Option<ObjectType>>,
     pub started: Instant,
-    pub deadline: Instant,
-}
-
-/// A watch whose first request has been answered with 200.
-pub struct OpenedWatch {
-    pub call: Call,
-    pub request: WatchRequest,
-    pub started: Instant,
-    pub response: BackendResponse,
-    pub in_flight: InFlightGuard,
-    /// Whether the request asked for bookmarks that the client does not want.
-    pub added_bookmarks: bool,
-}
-
-pub fn relay_watch(watches: Rc<Watches>, opened: OpenedWatch, responder: Responder) {
-    let OpenedWatch { mut call, request, started, response, in_flight: load, added_bookmarks } = opened;
-    let BackendResponse { mut head, body } = response;
-    head.headers.remove(header::CONTENT_LENGTH);
-    let encoding = Encoding::of(&head.headers);
-    let mut cursor =
-        Cursor::new(request.start, call.info.resource().is_some_and(|resource| resource.is_events()));
-    if encoding.is_none() {
-        cursor.give_up(Unresumable::Unparsed);
-    } else if responses::is_aggregated(&call.info, &head.headers) {
-        cursor.give_up(Unresumable::Aggregated);
-    }
-    // A copy, because the original would keep all the response's headers alive.
-    let content_type = head.headers.get(header::CONTENT_TYPE).map(|value| value.as_bytes().into());
-    let (Some(sink), record) = responder.begin(&call, &load.handle.series, head, false) else {
-        return;
-    };
-    let drawn = || DRAWN_TIMEOUT.start + (DRAWN_TIMEOUT.end - DRAWN_TIMEOUT.start).mul_f32(fastrand::f32());
-    let deadline = started + request.timeout().unwrap_or_else(drawn);
-    call.head.detach(&call.client);
-    let watch = Rc::new(Watch {
-        watches,
-        call,
-        request,
-        content_type,
-        encoding,
-        object_type: OnceCell::new(),
-        started,
-        deadline,
-    });
-    let stream = Stream::new(&watch, body, load, added_bookmarks);
-    spawn_local(Relay::new(watch, cursor, &stream, sink, record).run(stream));
 }
 
 impl Watch {
@@ -85,8 +38,24 @@ impl Watch {
         self.call.info.resource().unwrap_or_default()
     }
 
-    pub fn has_content_type_of(&self, answer: &HeaderMap) -> bool {
-        answer.get(header::CONTENT_TYPE).map(HeaderValue::as_bytes) == self.content_type.as_deref()
+    /// Tells users apart for the queues. A token counts as a user of its own.
+    pub fn user_key(&self) -> u64 {
+        match &self.call.caller {
+            Caller::Certificate(user) => hash(user.name()),
+            Caller::Token(token) => hash(token),
+            Caller::Anonymous => hash(self.call.client.address.ip()),
+        }
+    }
+
+    /// Whether a response carries the same kind of stream as the first one did.
+    pub fn is_same_stream(&self, headers: &HeaderMap) -> bool {
+        headers.get(header::CONTENT_TYPE).map(HeaderValue::as_bytes) == self.content_type.as_deref()
+            && !headers.contains_key(header::CONTENT_ENCODING)
+            && !crate::kube::responses::is_aggregated(&self.call.info, headers)
+    }
+
+    pub fn parse<'a>(&self, frame: &'a [u8]) -> Option<Event<'a>> {
+        Event::parse(self.encoding?, frame)
     }
 
     pub fn learn_type(&self, event: &Event<'_>) {
@@ -95,20 +64,32 @@ impl Watch {
         }
     }
 
-    /// To be asked before every further request in the caller's name.
-    pub fn caller_is_current(&self) -> bool {
+    /// Reads an `ERROR` event. The floor that a 410 names is noted for later choices.
+    pub fn read_error(&self, event: &Event<'_>, from: &BackendHandle) -> Option<Status> {
+        let status = event.status()?;
+        if let Some(floor) = status.floor() {
+            from.state().caches.of(&self.resource()).set_floor(floor);
+        }
+        Some(status)
+    }
+
+    /// This has to be asked before every further request in the caller's name.
+    pub fn is_caller_valid(&self) -> bool {
         self.call.client.is_still_valid(&self.call.caller, &self.watches.view.snapshot().pki)
     }
 }
 
-/// What an apiserver draws by default for a watch that has no timeout. No series of moves makes one last longer.
-const DRAWN_TIMEOUT: std::ops::Range<Duration> = Duration::from_mins(30)..Duration::from_mins(60);
+pub fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// With its `Rc`'s 16 bytes, the next step up is 448.
+    /// With its `Rc`'s 16 bytes, the allocator's next size is 448.
     #[test]
     fn what_a_watch_keeps_fits_384_bytes() {
         assert!(size_of::<Watch>() <= 384 - 16, "{}", size_of::<Watch>());

@@ -1,42 +1,36 @@
 //! One backend's stream of a watch, cut into whole events.
 
+use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Bytes, BytesMut};
-use tokio::time::Instant;
 
+use super::gzip::Inflater;
 use super::session::Watch;
-use crate::io::Chunk;
-use crate::kube::version::Release;
+use crate::io::{Broken, Chunk};
 use crate::kube::watch::{Boundary, Framer};
-use crate::limits::Reservation;
+use crate::limits::{Quota, Reservation};
 use crate::upstream::{InFlightGuard, ResponseBody};
 
 pub struct Stream {
-    pub load: InFlightGuard,
-    /// Whether bookmarks were asked for that the client did not ask for.
-    pub hides_bookmarks: bool,
-    pub opened: Instant,
-    /// The backend's release and the roster's count of outages when it was opened.
-    pub release: Option<Release>,
-    pub outages: u64,
+    pub in_flight: InFlightGuard,
+    inflater: Option<Box<Inflater>>,
     body: ResponseBody,
     /// `None` once the stream has turned out not to be one that the gateway can take apart.
     framer: Option<Framer>,
     /// Read from the backend and not looked at yet.
     unread: Bytes,
     ended: bool,
-    partial: Partial,
-    reservation: Reservation,
-    peeked: Option<Box<Item>>,
+    /// The start of an event whose end has yet to come.
+    gathered: Option<Box<Gathered>>,
+    /// Whether an event is too large to gather, and is being passed on as it comes.
+    is_spilling: bool,
+    quota: Rc<Quota>,
 }
 
-/// The event that has begun and not ended.
-enum Partial {
-    None,
-    Gathering(BytesMut),
-    /// It is too large to gather, and is being passed on as it comes.
-    Spilling,
+struct Gathered {
+    bytes: BytesMut,
+    reservation: Reservation,
 }
 
 #[derive(Debug)]
@@ -58,37 +52,30 @@ pub enum Item {
 }
 
 impl Stream {
-    pub(super) fn new(watch: &Watch, body: ResponseBody, load: InFlightGuard, hides_bookmarks: bool) -> Self {
-        let release = load.handle.state().release();
+    pub fn new(watch: &Watch, body: ResponseBody, in_flight: InFlightGuard) -> Self {
         Self {
-            load,
-            release,
-            hides_bookmarks,
-            opened: Instant::now(),
-            outages: watch.watches.view.snapshot().outages,
+            in_flight,
+            inflater: None,
             body,
             framer: watch.encoding.map(Framer::new),
             unread: Bytes::new(),
             ended: false,
-            partial: Partial::None,
-            reservation: Reservation::new(&watch.call.client.event_quota),
-            peeked: None,
+            gathered: None,
+            is_spilling: false,
+            quota: watch.call.client.event_quota.clone(),
         }
+    }
+
+    /// For a response whose `Content-Encoding` is gzip.
+    pub fn inflate(&mut self) {
+        self.inflater = Some(Box::default());
     }
 
     pub fn may_be_queued(&self) -> bool {
         self.body.may_be_queued()
     }
 
-    /// Makes `item` the next again.
-    pub fn put_back(&mut self, item: Item) {
-        self.peeked = Some(Box::new(item));
-    }
-
     pub fn poll_item(&mut self, cx: &mut Context<'_>) -> Poll<Item> {
-        if let Some(item) = self.peeked.take() {
-            return Poll::Ready(*item);
-        }
         loop {
             if !self.unread.is_empty() {
                 match self.cut() {
@@ -96,19 +83,28 @@ impl Stream {
                     None => continue,
                 }
             }
+            match self.inflater.as_mut().map(|inflater| inflater.read()) {
+                Some(Ok(Some(bytes))) => {
+                    self.unread = bytes;
+                    continue;
+                }
+                Some(Err(Broken)) => return Poll::Ready(Item::Broken),
+                Some(Ok(None)) | None => {}
+            }
             if self.ended {
-                return Poll::Ready(if matches!(self.partial, Partial::None) {
-                    Item::End
-                } else {
-                    Item::Broken
-                });
+                let is_whole = self.gathered.is_none()
+                    && !self.is_spilling
+                    && self.inflater.as_ref().is_none_or(|inflater| inflater.is_between_members());
+                return Poll::Ready(if is_whole { Item::End } else { Item::Broken });
             }
             // Reading returns credit to the backend, so an event may be larger than the stream's window.
-            match ready!(self.body.poll_chunk(cx)) {
-                Ok(Chunk::Data(data)) => self.unread = data,
-                Ok(Chunk::Last(data)) => (self.unread, self.ended) = (data, true),
-                Ok(Chunk::Trailers(_)) => self.ended = true,
-                Err(_) => return Poll::Ready(Item::Broken),
+            let Ok(chunk) = ready!(self.body.poll_chunk(cx)) else { return Poll::Ready(Item::Broken) };
+            self.ended = chunk.is_end();
+            if let Chunk::Data(data) | Chunk::Last(data) = chunk {
+                match &mut self.inflater {
+                    Some(inflater) => inflater.feed(data),
+                    None => self.unread = data,
+                }
             }
         }
     }
@@ -125,27 +121,27 @@ impl Stream {
             }
         };
         let bytes = self.take(length);
-        let mut gathered = match std::mem::replace(&mut self.partial, Partial::None) {
-            Partial::None if last => return Some(Item::Event(bytes)),
-            Partial::None => BytesMut::new(),
-            Partial::Gathering(gathered) => gathered,
-            Partial::Spilling => return Some(self.spill(bytes, last)),
+        if self.is_spilling {
+            return Some(self.spill(bytes, last));
+        }
+        let mut gathered = match self.gathered.take() {
+            None if last => return Some(Item::Event(bytes)),
+            None => Box::new(Gathered { bytes: BytesMut::new(), reservation: Reservation::new(&self.quota) }),
+            Some(gathered) => gathered,
         };
-        gathered.extend_from_slice(&bytes);
+        gathered.bytes.extend_from_slice(&bytes);
         if last {
-            self.reservation.release();
-            Some(Item::Event(gathered.freeze()))
-        } else if self.reservation.grow(bytes.len(), MAX_EVENT) {
-            self.partial = Partial::Gathering(gathered);
+            Some(Item::Event(gathered.bytes.freeze()))
+        } else if gathered.reservation.grow(bytes.len(), MAX_EVENT) {
+            self.gathered = Some(gathered);
             None
         } else {
-            self.reservation.release();
-            Some(self.spill(gathered.freeze(), false))
+            Some(self.spill(gathered.bytes.freeze(), false))
         }
     }
 
     fn spill(&mut self, bytes: Bytes, last: bool) -> Item {
-        self.partial = if last { Partial::None } else { Partial::Spilling };
+        self.is_spilling = !last;
         Item::Fragment { bytes, last }
     }
 

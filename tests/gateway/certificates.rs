@@ -143,7 +143,7 @@ async fn a_good_certificate_with_the_wrong_key_gets_nowhere() {
         assert!(outcome.is_err(), "{key:?}, v1 {v1}, TLS 1.2 {tls12}: {outcome:?}");
     }
     lab::until("all are counted", async || {
-        gateway.metric("tls_failures_total", &[("reason", "proof_of_key")]).await == 8.0
+        gateway.try_metric("tls_failures_total", &[("reason", "proof_of_key")]).await == Some(8.0)
     })
     .await;
     assert_eq!(rig.count(""), 0);

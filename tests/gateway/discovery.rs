@@ -113,7 +113,13 @@ async fn a_gateway_takes_neither_itself_nor_another_for_a_backend() {
     for _ in 0..9 {
         assert_eq!(client.get("/api").await.status, 200);
     }
-    assert_eq!(other.metric("requests_total", &[("code", "200")]).await, 0.0);
+    // The other gateway has served this request and none of those.
+    assert_eq!(other.dial().token("t").client().get("/api").await.status, 200);
+    lab::until("it is counted", async || {
+        other.try_metric("requests_total", &[("code", "200")]).await.is_some()
+    })
+    .await;
+    assert_eq!(other.metric("requests_total", &[("code", "200")]).await, 1.0);
 }
 
 /// The static list may be a balancer that leads to the very apiserver that is being drained.

@@ -43,14 +43,15 @@ impl Scene {
 }
 
 #[tokio::test]
-async fn a_rolling_restart_goes_unnoticed_and_leaves_reads_even() {
+async fn a_rolling_restart_goes_unnoticed_and_leaves_reads_and_watches_even() {
     let mut scene = Scene::set(Scenario::RollingRestart, &[]).await;
     scene.stage.play().await;
     sleep(Duration::from_secs(10)).await;
     let reads = scenario::sample_reads(&scene.stage.plane, &scene.fleet).await;
     assert!(lab::skew(&reads) <= 0.10, "{reads:?}");
-    // The last to restart has none: a watch on a healthy backend does not move.
-    assert_eq!(scene.stage.plane.watches("/quiet/")[2], 0.0);
+    sleep(Duration::from_secs(10)).await;
+    let watches = scene.stage.plane.watches("");
+    assert!(lab::skew(&watches) <= 0.15, "{watches:?}");
     scene.assert_nobody_noticed().await;
 }
 

@@ -162,7 +162,10 @@ async fn takeovers_refuse_no_connection() {
             let next = launch.clone().listening().await;
             assert!(current.process.exit().await.success());
             current = next;
-            lab::until("it has served", async || current.metric("requests_total", &[]).await > 10.0).await;
+            lab::until("it has served", async || {
+                current.try_metric("requests_total", &[]).await > Some(10.0)
+            })
+            .await;
         }
     };
     tokio::select! {

@@ -15,12 +15,9 @@ const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/evenkeel/leases";
 
 /// How the fleet's next 600 reads fall on the gateways.
 async fn sample(gateways: [&Gateway; 2], fleet: &Fleet) -> Vec<f64> {
-    let count = async || {
-        futures_util::future::join_all(
-            gateways.map(|gateway| gateway.metric("requests_total", &fleet::READS)),
-        )
-        .await
-    };
+    let reads =
+        async |gateway: &Gateway| gateway.try_metric("requests_total", &fleet::READS).await.unwrap_or(0.0);
+    let count = async || futures_util::future::join_all(gateways.map(reads)).await;
     let before = count().await;
     fleet.reads(600).await;
     count().await.iter().zip(before).map(|(after, before)| after - before).collect()

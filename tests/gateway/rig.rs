@@ -67,6 +67,16 @@ impl Scripted {
         self.launch().start().await
     }
 
+    /// Starts a gateway with only the first server listening, so that watches start there.
+    pub async fn gateway_before_first(&mut self) -> Gateway {
+        for sim in &mut self.sims[1..] {
+            sim.kill().await;
+        }
+        let gateway = self.launch().listening().await;
+        gateway.until_usable(1).await;
+        gateway
+    }
+
     /// Over all of them.
     pub fn count(&self, prefix: &str) -> usize {
         self.sims.iter().map(|sim| sim.count(prefix)).sum()
@@ -116,4 +126,16 @@ pub fn assert_status(reply: &Reply, code: u16, reason: &str, retry: bool) {
     assert_eq!(head, json!(["Status", "v1", "Failure", reason, code]));
     assert_eq!(reply.header("retry-after"), retry.then_some("1"), "{reply:?}");
     assert_eq!(status["details"]["retryAfterSeconds"].as_u64(), retry.then_some(1));
+}
+
+/// Starts the first apiserver and a gateway, so that watches start on that one although others are usable later.
+pub async fn before_first_server(plane: &mut ControlPlane, settings: &str) -> Gateway {
+    plane.servers[0].start().await;
+    let gateway = before(plane).config(settings).listening().await;
+    gateway.until_usable(1).await;
+    gateway
+}
+
+pub fn object(name: &str, version: u64) -> Value {
+    json!({"kind": "ConfigMap", "apiVersion": "v1", "metadata": {"name": name, "resourceVersion": version.to_string()}})
 }

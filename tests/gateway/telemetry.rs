@@ -63,7 +63,7 @@ async fn failed_handshakes_and_bad_certificates_are_counted() {
         [("tls_failures", "malformed"), ("tls_failures", "alert"), ("rejected_certificates", "untrusted")]
     {
         lab::until(reason, async || {
-            gateway.metric(&format!("{name}_total"), &[("reason", reason)]).await == 1.0
+            gateway.try_metric(&format!("{name}_total"), &[("reason", reason)]).await == Some(1.0)
         })
         .await;
     }

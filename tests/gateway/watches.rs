@@ -5,29 +5,16 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use lab::client::{Dial, Protocol, Watch};
 use lab::control_plane::{ControlPlane, TOKEN};
-use lab::gateway::Gateway;
 use lab::pki::Template;
 use lab::sim::{self, Seen, SimCluster};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::rig::{CONFIG_MAPS, Scripted, before, before_sims, named};
-
-/// A gateway whose watches all start on the first of two apiservers, although both are usable later.
-async fn pinned(plane: &mut ControlPlane, settings: &str) -> Gateway {
-    plane.servers[0].start().await;
-    let gateway = before(plane).config(settings).listening().await;
-    gateway.until_usable(1).await;
-    gateway
-}
-
-fn object(name: &str, version: u64) -> Value {
-    json!({"kind": "ConfigMap", "apiVersion": "v1", "metadata": {"name": name, "resourceVersion": version.to_string()}})
-}
+use crate::rig::{CONFIG_MAPS, Scripted, before, before_first_server, before_sims, named, object};
 
 #[tokio::test]
 async fn every_spelling_of_a_watch_stays_through_a_join_and_survives_a_kill() {
     let mut plane = ControlPlane::prepare(2, &[]).await;
-    let gateway = pinned(&mut plane, "").await;
+    let gateway = before_first_server(&mut plane, "").await;
     let admin = plane.direct();
     // This user may watch but not list.
     let rule = json!({"apiGroups": [""], "resources": ["configmaps"], "verbs": ["watch"]});
@@ -72,7 +59,8 @@ async fn every_spelling_of_a_watch_stays_through_a_join_and_survives_a_kill() {
 #[tokio::test]
 async fn a_version_that_one_server_has_lost_is_served_by_another_and_one_that_all_have_lost_gets_its_410() {
     let mut plane = ControlPlane::prepare(2, &[]).await;
-    let gateway = pinned(&mut plane, "watches: {refresh: false}\nbalance: {slowStart: 0s}").await;
+    let gateway =
+        before_first_server(&mut plane, "watches: {refresh: false}\nbalance: {slowStart: 0s}").await;
     let version = plane.direct().version_of(CONFIG_MAPS).await;
     plane.direct().create(CONFIG_MAPS, &named("a")).await;
     plane.servers[1].start().await;
@@ -105,7 +93,8 @@ async fn a_version_that_one_server_has_lost_is_served_by_another_and_one_that_al
 
 #[tokio::test]
 async fn when_a_watch_cannot_go_on_it_ends_in_the_way_that_loses_nothing() {
-    let mut plane = ControlPlane::start_with(1, &[]).await;
+    // Without that feature, as before 1.34, nothing marks the end of a snapshot.
+    let mut plane = ControlPlane::start_with(1, &["--feature-gates=WatchList=false"]).await;
     let gateway = before(&plane).start().await;
     let admin = plane.direct();
     admin.create(CONFIG_MAPS, &named("a")).await;
@@ -118,15 +107,14 @@ async fn when_a_watch_cannot_go_on_it_ends_in_the_way_that_loses_nothing() {
     for snapshot in &mut snapshots {
         assert_eq!(snapshot.change().await.name, "a");
     }
-    let live = open("sendInitialEvents=false&resourceVersionMatch=NotOlderThan", json).await;
     let timed = open(&format!("resourceVersion={version}&timeoutSeconds=4"), json).await;
 
     plane.servers[0].kill();
     for snapshot in snapshots {
         assert_eq!(snapshot.rest().await.iter().map(|event| event.code).collect::<Vec<_>>(), [410]);
     }
-    assert_eq!((live.rest().await, timed.rest().await), (vec![], vec![]));
-    for (reason, count) in [("in_snapshot", 2.0), ("no_cursor", 1.0), ("timeout", 1.0)] {
+    assert_eq!(timed.rest().await, []);
+    for (reason, count) in [("in_snapshot", 2.0), ("timeout", 1.0)] {
         assert_eq!(gateway.metric("watch_ends_total", &[("reason", reason)]).await, count, "{reason}");
     }
 }
@@ -294,13 +282,15 @@ async fn a_format_that_is_not_parsed_passes_through_at_once_and_untouched() {
 
 #[tokio::test]
 async fn a_watch_that_cannot_be_carried_on_ends_cleanly_and_the_reason_is_counted() {
-    for reason in ["aggregated", "unstable", "no_backend"] {
+    for reason in ["aggregated", "unstable", "no_backend", "no_cursor"] {
         let mut rig = Scripted::new(1, move |_, seen: Seen| async move {
             let (mut answer, feed) = sim::feed("application/json");
             if reason == "aggregated" {
                 answer.headers_mut().append("audit-id", 2.into());
             }
+            // An event from before the start shows that the versions are not in order.
             let next = seen.query("resourceVersion").unwrap().parse::<u64>().unwrap() + 1;
+            let next = if reason == "no_cursor" { 4 } else { next };
             tokio::spawn(async move {
                 if feed.event("ADDED", &object("a", next)).await && reason != "unstable" {
                     feed.closed().await;
@@ -311,7 +301,7 @@ async fn a_watch_that_cannot_be_carried_on_ends_cleanly_and_the_reason_is_counte
         let gateway = rig.launch().config("watches: {resumeWindow: 2s}").start().await;
         let target = "/apis/lab.example/v1/widgets?watch=1&resourceVersion=5";
         let mut watch = gateway.client().call("GET", target).watch().await;
-        assert_eq!(watch.change().await.version, 6);
+        assert_eq!(watch.change().await.name, "a");
         if reason != "unstable" {
             rig.sims[0].kill().await;
         }
@@ -343,6 +333,8 @@ async fn a_refresh_never_moves_the_cursor_past_an_event_that_is_still_on_its_way
     let mut rig = Scripted::new(2, async |index, seen: Seen| {
         if seen.query("watch").is_none() {
             return sim::json(200, &json!({"metadata": {"resourceVersion": "9"}}));
+        } else if seen.query("resourceVersion") == Some("1") {
+            return sim::expired(9);
         }
         let (answer, feed) = sim::feed("application/json");
         let shows = (index == 1 || seen.query("timeoutSeconds") == Some("3"))

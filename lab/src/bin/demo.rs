@@ -123,7 +123,9 @@ async fn show(gateway: &Gateway, fleet: &Fleet) {
         tokio::time::sleep(Duration::from_secs(1)).await;
         let metrics = gateway.metrics().await;
         let reads = |url: &String| {
-            metrics.sum("evenkeel_requests_total", &[("verb", "GET"), ("backend", &url["https://".len()..])])
+            metrics
+                .try_sum("evenkeel_requests_total", &[("verb", "GET"), ("backend", &url["https://".len()..])])
+                .unwrap_or(0.0)
         };
         let now: Vec<f64> = gateway.launch.backends.iter().map(reads).collect();
         let fresh: Vec<f64> = now.iter().zip(&before).map(|(now, before)| now - before).collect();

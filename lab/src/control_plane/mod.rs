@@ -72,7 +72,7 @@ impl ControlPlane {
         join_all(
             self.servers
                 .iter()
-                .map(async |server| server.metrics().await.sum("apiserver_request_total", labels)),
+                .map(async |server| server.metrics().await.count("apiserver_request_total", labels)),
         )
         .await
     }

@@ -31,6 +31,12 @@ pub fn status(code: u16, message: &str) -> Value {
     serde_json::json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "message": message, "code": code})
 }
 
+/// A watch cache's answer to a version below its floor.
+pub fn expired(floor: u64) -> Answer {
+    let status = status(410, &format!("too old resource version: 1 ({floor})"));
+    json(200, &serde_json::json!({"type": "ERROR", "object": status}))
+}
+
 /// As from a filter that comes before Priority and Fairness.
 pub fn early(mut answer: Answer) -> Answer {
     answer.headers_mut().remove(FLOW_SCHEMA);

@@ -11,7 +11,7 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-pub use answers::{Answer, Feed, early, feed, json, status, text};
+pub use answers::{Answer, Feed, early, expired, feed, json, status, text};
 use bytes::Bytes;
 pub use cluster::SimCluster;
 use futures_util::future::BoxFuture;

@@ -39,8 +39,9 @@ pub struct ObjectType {
 }
 
 impl Encoding {
+    /// The events are in this encoding once the response has been inflated, if it is compressed with gzip.
     pub fn of(response: &HeaderMap) -> Option<Self> {
-        if response.contains_key(header::CONTENT_ENCODING) {
+        if response.get(header::CONTENT_ENCODING).is_some_and(|coding| coding != "gzip") {
             return None;
         }
         match response.get(header::CONTENT_TYPE)?.to_str().ok()?.split(';').next()?.trim() {
@@ -111,6 +112,10 @@ impl<'a> Event<'a> {
     /// A Table carries its row's version in its own metadata, so it needs no case of its own.
     pub fn version(&self) -> Option<ResourceVersion> {
         ResourceVersion::parse(self.metadata("resourceVersion", 6)?)
+    }
+
+    pub fn has_namespace(&self) -> bool {
+        self.metadata("namespace", 3).is_some_and(|namespace| !namespace.is_empty())
     }
 
     pub fn uid(&self) -> Option<&'a [u8]> {

@@ -17,6 +17,8 @@ pub struct WatchRequest {
     timeout_seconds: Option<NonZeroU32>,
     /// Whether the answer may be a Table, whose columns come with the first event, even a bookmark.
     pub table: bool,
+    /// Whether it has a `shardSelector`.
+    pub is_sharded: bool,
     /// Whether every media type that the client accepts is one whose bookmarks can be taken out.
     filterable: bool,
 }
@@ -36,7 +38,19 @@ pub enum Start {
     Opaque,
 }
 
+/// How many objects a watch can match.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    Collection,
+    /// It matches one name in any namespace, which is one object if the resource is cluster-scoped.
+    Name,
+    NamespacedName,
+}
+
 impl WatchRequest {
+    /// A watch from this version begins with the objects as the backend's cache has them.
+    pub const ANY_VERSION: ResourceVersion = ResourceVersion(0);
+
     pub fn parse(uri: &Uri, headers: &HeaderMap) -> Self {
         let query = Query::of(uri);
         let bookmarks = query.flag("allowWatchBookmarks") == Some(true);
@@ -64,33 +78,57 @@ impl WatchRequest {
                 "" | "*/*" | "application/*" | "application/json" | "application/vnd.kubernetes.protobuf"
             )
         };
-        Self { start, bookmarks, timeout_seconds, table, filterable: !table && accepted().all(parsed) }
+        Self {
+            start,
+            bookmarks,
+            timeout_seconds,
+            table,
+            is_sharded: query.first("shardSelector").is_some_and(|selector| !selector.is_empty()),
+            filterable: accepted().all(parsed),
+        }
     }
 
     pub fn timeout(&self) -> Option<Duration> {
         self.timeout_seconds.map(|seconds| Duration::from_secs(seconds.get().into()))
     }
 
-    /// The target of the first attempt, where it is not the client's own. Bookmarks keep a quiet
-    /// watch's cursor fresh, but asking for them changes the answer unless a version is given.
+    pub fn is_watch_list(uri: &Uri) -> bool {
+        let query = Query::of(uri);
+        query.flag("sendInitialEvents") == Some(true) && query.flag("allowWatchBookmarks") == Some(true)
+    }
+
+    /// Whether this is a watch-list whose initial events can be as large as any list.
+    pub fn lists_a_collection(uri: &Uri, resource: &Resource<'_>) -> bool {
+        Self::is_watch_list(uri) && !selects_one_name(uri, resource)
+    }
+
+    pub fn scope(&self, uri: &Uri, resource: &Resource<'_>) -> Scope {
+        match (selects_one_name(uri, resource), resource.namespace) {
+            (false, _) => Scope::Collection,
+            // A Table's rows need not show their namespace.
+            (true, "") if self.table => Scope::Collection,
+            (true, "") => Scope::Name,
+            (true, _) => Scope::NamespacedName,
+        }
+    }
+
+    /// The target of the first attempt, where it is not the client's own. Bookmarks keep a quiet watch's cursor
+    /// fresh, and from 1.34 one of them marks the end of a snapshot.
     pub fn first_target(&self, uri: &Uri) -> Option<String> {
-        (matches!(self.start, Start::After(_)) && self.adds_bookmarks())
+        (self.filterable && !self.bookmarks && self.start != Start::Opaque)
             .then(|| rewrite(uri.path(), uri, &["allowWatchBookmarks"], "allowWatchBookmarks=true"))
     }
 
-    /// Whether a watch from a version asks for bookmarks that the client must not see.
-    pub fn adds_bookmarks(&self) -> bool {
-        self.filterable && !self.bookmarks
+    /// The same watch from where it began, for a client that has been sent nothing.
+    pub fn repeat_target(&self, uri: &Uri, time_left: Duration, adds_bookmarks: bool) -> String {
+        let bookmarks = if self.bookmarks || adds_bookmarks { "&allowWatchBookmarks=true" } else { "" };
+        let added = format!("timeoutSeconds={}{bookmarks}", self.seconds_left(time_left));
+        rewrite(uri.path(), uri, &["timeoutSeconds", "allowWatchBookmarks"], &added)
     }
 
-    /// The same watch from where it began, for a client that has been sent nothing.
-    pub fn repeat_target(&self, uri: &Uri, time_left: Duration) -> String {
-        rewrite(
-            uri.path(),
-            uri,
-            &["timeoutSeconds"],
-            &format!("timeoutSeconds={}", self.seconds_left(time_left)),
-        )
+    /// A short watch from the oldest version there can be, which a cache refuses with its floor.
+    pub fn floor_target(uri: &Uri) -> String {
+        from_cursor(uri, ResourceVersion(1), false, 1)
     }
 
     /// The same watch from `cursor` on.
@@ -128,6 +166,20 @@ impl WatchRequest {
 /// The version of a list in JSON.
 pub fn list_version(body: &[u8]) -> Option<ResourceVersion> {
     ResourceVersion::parse(crate::kube::json::string_at(body, &["metadata", "resourceVersion"])?)
+}
+
+/// Whether a list in JSON says that its server has applied a `shardSelector`.
+pub fn has_shard_info(body: &[u8]) -> bool {
+    crate::kube::json::find(body, &["metadata", "shardInfo"])
+        .is_some_and(|info| info.trim_ascii_start().starts_with(b"{"))
+}
+
+/// A selector with an escape in it is taken for any other, since a comma in it may not end a term.
+fn selects_one_name(uri: &Uri, resource: &Resource<'_>) -> bool {
+    let selector = Query::of(uri).first("fieldSelector").unwrap_or_default();
+    let names_one = |term: &[u8]| term.starts_with(b"metadata.name=");
+    !resource.name.is_empty()
+        || (!selector.contains(&b'\\') && selector.split(|byte| *byte == b',').any(names_one))
 }
 
 /// A year. Longer makes no difference to anyone, and would overflow a deadline.
@@ -209,13 +261,14 @@ mod tests {
     }
 
     #[test]
-    fn bookmarks_are_added_only_where_they_change_nothing_and_can_be_hidden() {
+    fn bookmarks_are_added_only_where_they_are_of_use_and_can_be_hidden() {
         for (query, accept, added) in [
             ("resourceVersion=7", "application/vnd.kubernetes.protobuf, */*", true),
             ("resourceVersion=7", "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1", true),
-            ("resourceVersion=7", "application/json;as=Table;v=v1;g=meta.k8s.io,application/json", false),
+            ("resourceVersion=7", "application/json;as=Table;v=v1;g=meta.k8s.io,application/json", true),
             ("resourceVersion=7", "application/cbor,application/json", false),
-            ("resourceVersion=0", "application/json", false),
+            ("resourceVersion=0", "application/json", true),
+            ("resourceVersion=abc", "application/json", false),
         ] {
             let (uri, request) = parse(query, accept);
             assert_eq!(request.first_target(&uri).is_some(), added, "{query} {accept}");
@@ -232,6 +285,31 @@ mod tests {
             request.resume_target(&uri, ResourceVersion(9), Duration::from_millis(200)),
             "/api/v1/pods?watch=1&labelSelector=a%3db&x&resourceVersion=9&timeoutSeconds=1&allowWatchBookmarks=true"
         );
+    }
+
+    #[test]
+    fn only_an_exact_name_narrows_a_watch_to_one_object() {
+        for (target, scope) in [
+            ("/api/v1/namespaces/a/secrets?watch=1&fieldSelector=metadata.name%3Db", Scope::NamespacedName),
+            (
+                "/api/v1/namespaces/a/secrets?watch=1&fieldSelector=type%3Dc,metadata.name%3D%3Db",
+                Scope::NamespacedName,
+            ),
+            ("/api/v1/watch/namespaces/a/secrets/b", Scope::NamespacedName),
+            ("/api/v1/nodes?watch=1&fieldSelector=metadata.name%3Db", Scope::Name),
+            ("/api/v1/nodes?watch=1&fieldSelector=metadata.name!%3Db", Scope::Collection),
+            ("/api/v1/nodes?watch=1&fieldSelector=metadata.namespace%3Db", Scope::Collection),
+            ("/api/v1/nodes?watch=1&fieldSelector=a%3Db%5C,metadata.name%3Db", Scope::Collection),
+            ("/api/v1/nodes?watch=1&fieldSelector=&fieldSelector=metadata.name%3Db", Scope::Collection),
+        ] {
+            let (uri, headers) = (target.parse().unwrap(), HeaderMap::new());
+            let info = RequestInfo::classify(&http::Method::GET, &uri, &headers);
+            assert_eq!(
+                WatchRequest::parse(&uri, &headers).scope(&uri, &info.resource().unwrap()),
+                scope,
+                "{target}"
+            );
+        }
     }
 
     #[test]

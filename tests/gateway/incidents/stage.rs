@@ -143,7 +143,11 @@ impl Stage {
                     (0..60).for_each(|_| drop(self.load.spawn(read_from_etcd(client.clone()))));
                     let level = [("priority_level", "global-default")];
                     lab::until("requests are queued", async || {
-                        server.metrics().await.sum("apiserver_flowcontrol_current_inqueue_requests", &level)
+                        server
+                            .metrics()
+                            .await
+                            .try_sum("apiserver_flowcontrol_current_inqueue_requests", &level)
+                            .unwrap_or(0.0)
                             > 0.0
                     })
                     .await;

@@ -9,9 +9,8 @@ use crate::kube::watch::{Event, EventKind, Start};
 pub struct Cursor {
     position: Position,
     /// Why the watch can never be resumed.
-    lost: Option<Unresumable>,
-    /// The version that the current stream was asked to start after, if it is a resumed one.
-    resumed_after: Option<ResourceVersion>,
+    unresumable: Option<Unresumable>,
+    stream: StreamStart,
     /// Present on a watch of Events.
     batch: Option<Box<Batch>>,
 }
@@ -31,6 +30,17 @@ enum Position {
     At(ResourceVersion),
 }
 
+/// How the current backend stream relates to what the client has been sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StreamStart {
+    /// It answers the client's own request.
+    Original,
+    /// It was asked for the events after this version, and must send no earlier one.
+    After(ResourceVersion),
+    /// It may repeat events up to this version, which the stream before it has delivered.
+    Repeating(ResourceVersion),
+}
+
 /// Events expire together and are then deleted at one version, so a stream can break in the middle of
 /// a version.
 #[derive(Debug, Default)]
@@ -38,12 +48,12 @@ struct Batch {
     /// The UIDs deleted at the cursor so far.
     deleted: HashSet<Box<[u8]>>,
     /// Whether one of those deletions could not be told from the others.
-    blind: bool,
+    is_untracked: bool,
 }
 
 /// What to do with an event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum Disposition {
     Forward,
     /// The client has it already.
     Drop,
@@ -77,33 +87,39 @@ impl Cursor {
             Start::WatchList => Position::BeforeSnapshot { marked: true },
             Start::Live | Start::Opaque => Position::Unknown,
         };
-        let lost = (start == Start::Opaque).then_some(Unresumable::NoCursor);
-        Self { position, lost, resumed_after: None, batch: of_events.then(Box::default) }
+        let unresumable = (start == Start::Opaque).then_some(Unresumable::NoCursor);
+        Self { position, unresumable, stream: StreamStart::Original, batch: of_events.then(Box::default) }
     }
 
     /// Call it for each event in order, before the event is forwarded or hidden.
-    pub fn advance(&mut self, event: &Event<'_>) -> Step {
+    pub fn advance(&mut self, event: &Event<'_>) -> Disposition {
         if event.kind == EventKind::Error {
-            self.lost = Some(Unresumable::Errored);
-            return Step::Forward;
+            self.unresumable = Some(Unresumable::Errored);
+            return Disposition::Forward;
         }
         let version = event.version();
         if let Position::BeforeSnapshot { marked } | Position::InSnapshot { marked } = self.position {
             let is_over = if marked { event.ends_snapshot() } else { event.kind != EventKind::Added };
             self.position = if is_over { Position::Unknown } else { Position::InSnapshot { marked } };
             if !is_over {
-                return Step::Forward;
+                return Disposition::Forward;
             }
         }
         match (version, event.kind) {
-            (None, EventKind::Bookmark) => Step::Forward,
+            (None, EventKind::Bookmark) => Disposition::Forward,
             (None, _) => {
                 self.give_up(Unresumable::NoCursor);
-                Step::Forward
+                Disposition::Forward
+            }
+            (Some(version), EventKind::Bookmark) if self.version().is_some_and(|cursor| version < cursor) => {
+                Disposition::Drop
             }
             (Some(version), EventKind::Bookmark) => {
                 self.adopt(version);
-                Step::Forward
+                if let StreamStart::Repeating(through) = self.stream {
+                    self.stream = StreamStart::After(through);
+                }
+                Disposition::Forward
             }
             (Some(version), _) => self.change(event, version),
         }
@@ -117,26 +133,33 @@ impl Cursor {
             }
             Position::Unknown | Position::At(_) => Position::Unknown,
         };
+        if let (Position::Unknown, Some(batch)) = (self.position, &mut self.batch) {
+            batch.is_untracked = true;
+        }
     }
 
     /// Moves up to a version before which every event has been forwarded. A cursor never goes down.
     pub fn adopt(&mut self, version: ResourceVersion) {
         if self.version().is_none_or(|cursor| cursor < version) {
             self.position = Position::At(version);
-            self.batch.iter_mut().for_each(|batch| **batch = Batch::default());
+            if let Some(batch) = &mut self.batch {
+                **batch = Batch::default();
+            }
         }
     }
 
     pub fn give_up(&mut self, why: Unresumable) {
-        self.lost.get_or_insert(why);
+        self.unresumable.get_or_insert(why);
     }
 
     pub fn resume(&self) -> Result<Resume, Unresumable> {
-        self.lost.map_or(Ok(()), Err)?;
+        self.unresumable.map_or(Ok(()), Err)?;
         match (self.position, self.batch.as_deref()) {
             (Position::BeforeSnapshot { .. }, _) => Ok(Resume::Afresh),
             (Position::InSnapshot { .. }, _) => Err(Unresumable::InSnapshot),
-            (Position::Unknown, _) | (_, Some(Batch { blind: true, .. })) => Err(Unresumable::NoCursor),
+            (Position::Unknown, _) | (_, Some(Batch { is_untracked: true, .. })) => {
+                Err(Unresumable::NoCursor)
+            }
             (Position::At(ResourceVersion(cursor)), Some(batch)) if !batch.deleted.is_empty() => match cursor
             {
                 // ResourceVersion 0 would ask for a snapshot.
@@ -147,43 +170,70 @@ impl Cursor {
         }
     }
 
-    pub fn resumed(&mut self, resume: Resume) {
-        self.resumed_after = if let Resume::After(version) = resume { Some(version) } else { None };
+    pub fn switch_stream(&mut self, start: StreamStart) {
+        self.stream = start;
+    }
+
+    /// Whether the next event may be one that the client has already.
+    pub fn expects_repeats(&self) -> bool {
+        match self.stream {
+            StreamStart::Original => false,
+            // It has started just before a batch that the client has part of.
+            StreamStart::After(start) => self.may_be_midway() && self.resume_version() == Some(start),
+            StreamStart::Repeating(_) => true,
+        }
+    }
+
+    pub fn awaits_end_of_snapshot(&self) -> bool {
+        matches!(self.position, Position::BeforeSnapshot { .. } | Position::InSnapshot { .. })
+    }
+
+    /// The version after which a new stream would start.
+    pub fn resume_version(&self) -> Option<ResourceVersion> {
+        if let Ok(Resume::After(version)) = self.resume() { Some(version) } else { None }
     }
 
     /// Whether a client that watched again from the last version it saw might miss something: the rest
     /// of a snapshot whose end is not marked, or of a batch.
     pub fn may_be_midway(&self) -> bool {
-        let in_batch = self.batch.as_ref().is_some_and(|batch| batch.blind || !batch.deleted.is_empty());
+        let in_batch =
+            self.batch.as_ref().is_some_and(|batch| batch.is_untracked || !batch.deleted.is_empty());
         (self.position == Position::InSnapshot { marked: false } || in_batch)
-            && self.lost != Some(Unresumable::Errored)
+            && self.unresumable != Some(Unresumable::Errored)
     }
 
     /// The version that a bookmark of the gateway's own may carry.
     pub fn bookmark(&self) -> Option<ResourceVersion> {
-        self.version().filter(|_| self.lost.is_none())
+        self.version().filter(|_| self.unresumable.is_none())
     }
 
     fn version(&self) -> Option<ResourceVersion> {
         if let Position::At(version) = self.position { Some(version) } else { None }
     }
 
-    fn change(&mut self, event: &Event<'_>, version: ResourceVersion) -> Step {
-        if self.resumed_after.is_some_and(|after| version <= after) {
-            return Step::Rewound;
+    fn change(&mut self, event: &Event<'_>, version: ResourceVersion) -> Disposition {
+        match self.stream {
+            StreamStart::After(start) if version <= start => return Disposition::Rewound,
+            StreamStart::Repeating(through) if version <= through => return Disposition::Drop,
+            StreamStart::Repeating(through) => self.stream = StreamStart::After(through),
+            StreamStart::After(_) | StreamStart::Original => {}
         }
         if self.version().is_some_and(|cursor| version < cursor) {
             self.give_up(Unresumable::NoCursor);
         }
+        let follows_unread_event =
+            self.position == Position::Unknown && self.batch.as_ref().is_some_and(|batch| batch.is_untracked);
         self.adopt(version);
         if let Some(batch) = self.batch.as_mut().filter(|_| event.kind == EventKind::Deleted) {
+            // The event that went by unread may have been deleted at this version too.
+            batch.is_untracked |= follows_unread_event;
             match event.uid() {
-                Some(uid) if batch.deleted.contains(uid) => return Step::Drop,
+                Some(uid) if batch.deleted.contains(uid) => return Disposition::Drop,
                 Some(uid) if batch.deleted.len() < MAX_BATCH => drop(batch.deleted.insert(uid.into())),
-                _ => batch.blind = true,
+                _ => batch.is_untracked = true,
             }
         }
-        Step::Forward
+        Disposition::Forward
     }
 }
 
@@ -209,7 +259,7 @@ mod tests {
     use crate::kube::watch::Encoding;
 
     /// Each event is `TYPE version [uid]`. The type `END` is the bookmark that closes a watch-list.
-    fn feed(cursor: &mut Cursor, events: &[&str]) -> Vec<Step> {
+    fn feed(cursor: &mut Cursor, events: &[&str]) -> Vec<Disposition> {
         let advance = |event: &&str| {
             let words: Vec<_> = event.split(' ').chain([""]).collect();
             let (kind, mark) =
@@ -256,16 +306,40 @@ mod tests {
         feed(&mut cursor, &["DELETED 9 a", "DELETED 9 b"]);
         let resume = cursor.resume().unwrap();
         assert_eq!(resume, Resume::After(ResourceVersion(8)));
-        cursor.resumed(resume);
-        let steps = feed(&mut cursor, &["DELETED 9 a", "DELETED 9 b", "DELETED 9 c", "ADDED 10 a"]);
-        assert_eq!(steps, [Step::Drop, Step::Drop, Step::Forward, Step::Forward]);
+        cursor.switch_stream(StreamStart::After(ResourceVersion(8)));
+        let dispositions = feed(&mut cursor, &["DELETED 9 a", "DELETED 9 b", "DELETED 9 c", "ADDED 10 a"]);
+        assert_eq!(
+            dispositions,
+            [Disposition::Drop, Disposition::Drop, Disposition::Forward, Disposition::Forward]
+        );
         assert_eq!(cursor.resume(), Ok(Resume::After(ResourceVersion(10))));
+    }
+
+    #[test]
+    fn what_two_streams_both_deliver_is_forwarded_once() {
+        let mut cursor = Cursor::new(Start::After(ResourceVersion(5)), false);
+        feed(&mut cursor, &["ADDED 6", "ADDED 8"]);
+        cursor.switch_stream(StreamStart::Repeating(ResourceVersion(8)));
+        let dispositions = feed(&mut cursor, &["ADDED 6", "BOOKMARK 7", "ADDED 8", "ADDED 9", "ADDED 8"]);
+        assert_eq!(
+            dispositions,
+            [
+                Disposition::Drop,
+                Disposition::Drop,
+                Disposition::Drop,
+                Disposition::Forward,
+                Disposition::Rewound
+            ]
+        );
     }
 
     #[test]
     fn a_resumed_stream_that_starts_too_early_is_not_forwarded() {
         let mut cursor = Cursor::new(Start::After(ResourceVersion(5)), false);
-        cursor.resumed(Resume::After(ResourceVersion(5)));
-        assert_eq!(feed(&mut cursor, &["BOOKMARK 5", "ADDED 5"]), [Step::Forward, Step::Rewound]);
+        cursor.switch_stream(StreamStart::After(ResourceVersion(5)));
+        assert_eq!(
+            feed(&mut cursor, &["BOOKMARK 5", "ADDED 5"]),
+            [Disposition::Forward, Disposition::Rewound]
+        );
     }
 }

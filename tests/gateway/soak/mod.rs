@@ -1,5 +1,7 @@
 //! The fleet under random restarts, kills, freezes, reloads and rotations.
 
+mod churn;
+
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
@@ -13,6 +15,7 @@ use serde_json::json;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
+use self::churn::Churn;
 use crate::rig::{CONFIG_MAPS, before};
 
 #[derive(Debug)]
@@ -29,7 +32,8 @@ async fn nothing_is_lost_repeated_or_leaked() {
     let (seed, seconds) =
         (number("EVENKEEL_SEED", fastrand::u64(..1000)), number("EVENKEEL_SOAK_SECONDS", 600));
     println!("seed {seed}, {seconds} s");
-    let mut plane = ControlPlane::start().await;
+    let mut plane = ControlPlane::start_with(4, &[]).await;
+    let oracle = plane.servers.pop().unwrap();
     let config = plane.sandbox.write("evenkeel.yaml", "apiVersion: evenkeel/v1\n");
     let mut launch = before(&plane).args(&["--config", config.to_str().unwrap()]);
     launch.pki = plane.pki.copy_to(plane.sandbox.path("own"));
@@ -38,6 +42,7 @@ async fn nothing_is_lost_repeated_or_leaked() {
 
     let idle = footprint(&gateway).await;
     let mut fleet = Fleet::start(Plan::mixed(), gateway.admin_dial(), direct()).await;
+    let churn = Churn::start(&gateway, &oracle, seed).await;
     let (stop, mut writers) = (tokio::sync::watch::Sender::new(false), JoinSet::new());
     for writer in 0..4 {
         writers.spawn(write(gateway.client(), writer, stop.subscribe()));
@@ -90,6 +95,7 @@ async fn nothing_is_lost_repeated_or_leaked() {
     fleet.catch_up().await;
     let (tally, still_loaded) = (fleet.tally(), footprint(&gateway).await);
     drop(fleet);
+    println!("{} events were compared with a direct watch", churn.assert_same_as_direct().await);
     let mut applied: HashMap<String, u32> = HashMap::new();
     for object in plane.direct().get(CONFIG_MAPS).await.ok()["items"].as_array().unwrap() {
         *applied.entry(object["metadata"]["generateName"].as_str().unwrap().into()).or_default() += 1;

@@ -1,0 +1,103 @@
+//! Answers the machine's questions from the worker's snapshot.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::lookup::backends_with_young_caches;
+use super::machine::{BackendStatus, Cluster};
+use super::session::Watch;
+use super::stream::Stream;
+use crate::balance::BackendId;
+use crate::cluster::{Abandon, ClusterSnapshot, Condition, DialError};
+use crate::config::{self, Mode};
+use crate::kube::version::ResourceVersion;
+use crate::routing::{PickConstraints, is_eligible};
+use crate::upstream::BackendHandle;
+use crate::watch::machine::Floors;
+
+pub struct WatchView<'a> {
+    pub watch: &'a Watch,
+    pub stream: Option<&'a Stream>,
+    pub is_client_blocked: bool,
+}
+
+impl WatchView<'_> {
+    /// A backend that has been removed from the snapshot still serves the stream that it has.
+    pub fn handle(&self, backend: BackendId) -> Option<Rc<BackendHandle>> {
+        let view = self.watch.watches.view.get();
+        let own = self.stream.map(|stream| &stream.in_flight.handle);
+        view.handles.iter().chain(own).find(|handle| handle.backend.id == backend).cloned()
+    }
+
+    fn snapshot(&self) -> Arc<ClusterSnapshot> {
+        self.watch.watches.view.snapshot()
+    }
+
+    fn route(&self, constraints: PickConstraints<'_>) -> Option<Rc<BackendHandle>> {
+        self.watch.watches.router.pick(&self.watch.call, constraints, Instant::now())
+    }
+}
+
+impl Cluster for WatchView<'_> {
+    fn settings(&self) -> config::Watches {
+        self.snapshot().config.watches
+    }
+
+    fn joins(&self) -> u64 {
+        self.snapshot().joins
+    }
+
+    fn outages(&self) -> u64 {
+        self.snapshot().outages
+    }
+
+    fn status(&self, backend: BackendId) -> BackendStatus {
+        let Some(handle) = self.handle(backend) else { return BackendStatus::default() };
+        let state = handle.state();
+        BackendStatus {
+            is_eligible: is_eligible(&handle, &self.watch.call),
+            keeps_watches: state.keeps_its_watches(),
+            is_exiting: state.condition == Condition::Down(DialError::Refused),
+            is_stuck: state.abandon != Abandon::Nothing,
+            is_drained: state.drained,
+            is_configured: state.removed.is_none(),
+            slow_start_ends: state.joined.map(|joined| joined + self.snapshot().config.balance.slow_start),
+        }
+    }
+
+    fn has_eligible_backend(&self) -> bool {
+        self.watch.watches.view.get().handles.iter().any(|handle| is_eligible(handle, &self.watch.call))
+    }
+
+    fn pick(&self, excluded: &[BackendId], cursor: Option<ResourceVersion>) -> Option<BackendId> {
+        Some(self.route(PickConstraints { excluded, cursor, rebalancing: false })?.backend.id)
+    }
+
+    fn pick_for_rebalance(&self, own: BackendId, cursor: ResourceVersion) -> Option<BackendId> {
+        let other = self.route(PickConstraints { excluded: &[], cursor: Some(cursor), rebalancing: true })?;
+        // In `source` mode each watch has one right backend. Otherwise a gap of one could only be swapped about.
+        let is_better = self.snapshot().config.balance.mode == Mode::Source
+            || other.backend.watch_count() + 1 < self.handle(own)?.backend.watch_count();
+        (other.backend.id != own && is_better).then_some(other.backend.id)
+    }
+
+    fn floor(&self, backend: BackendId) -> Option<ResourceVersion> {
+        self.handle(backend)?.state().caches.floor(&self.watch.resource())
+    }
+
+    fn other_floors(&self, own: BackendId) -> Floors {
+        let mut floors = Floors { highest: ResourceVersion(0), are_all_known: true };
+        for other in backends_with_young_caches(self.watch, own) {
+            let cache = other.state().caches.of(&self.watch.resource());
+            floors.highest = floors.highest.max(cache.floor().unwrap_or(floors.highest));
+            floors.are_all_known &= cache.is_probed();
+        }
+        floors
+    }
+
+    fn may_have_unread_data(&self) -> bool {
+        self.is_client_blocked || self.stream.is_some_and(Stream::may_be_queued)
+    }
+}

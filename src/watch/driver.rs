@@ -1,0 +1,366 @@
+//! Feeds a watch's machine with what happens, and carries its actions out. No decision is made here.
+
+use std::cell::OnceCell;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::rc::Rc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
+use http::header;
+use tokio::task::spawn_local;
+use tokio::time::{Instant, Sleep, sleep_until};
+
+use super::attempt::Opened;
+use super::client_stream::ClientStream;
+use super::cluster_view::WatchView;
+use super::machine::Finding;
+use super::registry::{Command, Registration};
+use super::session::{Watch, hash};
+use super::stream::{Item, Stream};
+use super::watches::Watches;
+use super::{attempt, lookup};
+use crate::downstream::{Call, Responder};
+use crate::kube::responses;
+use crate::kube::watch::{Encoding, EventKind, WatchRequest};
+use crate::upstream::{BackendResponse, InFlightGuard};
+use crate::watch::machine::{
+    Action, Actions, Attempt, AttemptError, Ending, FirstItem, Input, LookupError, Machine, MoveReason,
+    Unresumable, WatchSpec,
+};
+
+/// A watch whose first request has been answered with 200.
+pub struct OpenedWatch {
+    pub call: Call,
+    pub request: WatchRequest,
+    pub started: Instant,
+    pub response: BackendResponse,
+    pub in_flight: InFlightGuard,
+    /// Whether the request asked for bookmarks that the client does not want.
+    pub added_bookmarks: bool,
+}
+
+struct Driver {
+    watch: Rc<Watch>,
+    machine: Machine,
+    client: ClientStream,
+    stream: Option<Stream>,
+    /// The attempt or the lookup. It is polled for as long as it exists, so it cannot sit on a lock that others need.
+    task: Option<LocalBoxFuture<'static, TaskOutput>>,
+    registration: Registration,
+}
+
+enum TaskOutput {
+    Attempt(Result<Opened, AttemptError>),
+    Lookup(Result<Finding, LookupError>),
+}
+
+/// An error ends the watch.
+type Flow<T> = Result<T, Ending>;
+
+/// Sends the response's head to the client, and leaves the rest to a task of its own.
+pub fn relay_watch(watches: Rc<Watches>, opened: OpenedWatch, responder: Responder) {
+    let OpenedWatch { mut call, request, started, response, in_flight, added_bookmarks } = opened;
+    let BackendResponse { mut head, body } = response;
+    head.headers.remove(header::CONTENT_LENGTH);
+    let encoding = Encoding::of(&head.headers);
+    let is_compressed = encoding.is_some() && head.headers.contains_key(header::CONTENT_ENCODING);
+    let unresumable = match encoding {
+        None => Some(Unresumable::Unparsed),
+        Some(_) => responses::is_aggregated(&call.info, &head.headers).then_some(Unresumable::Aggregated),
+    };
+    // This is a copy, because the original would keep all the response's headers alive.
+    let content_type = head.headers.get(header::CONTENT_TYPE).map(|value| value.as_bytes().into());
+    let priority_level = hash(head.headers.get(responses::PRIORITY_LEVEL));
+    let (Some(sink), record) = responder.begin(&call, &in_flight.handle.series, head, false) else { return };
+
+    let resource = call.info.resource().unwrap_or_default();
+    let drawn = || DRAWN_TIMEOUT.mul_f32(1.0 + fastrand::f32());
+    let spec = WatchSpec {
+        backend: in_flight.handle.backend.id,
+        start: request.start,
+        scope: request.scope(&call.head.uri, &resource),
+        is_of_events: resource.is_events(),
+        is_built_in: resource.is_built_in(),
+        unresumable,
+        wants_bookmarks: request.bookmarks,
+        adds_bookmarks: added_bookmarks,
+        starts_on_bulk_lane: WatchRequest::lists_a_collection(&call.head.uri, &resource),
+        has_timeout: request.timeout().is_some(),
+        deadline: started + request.timeout().unwrap_or_else(drawn),
+        jitter: fastrand::u8(..),
+    };
+    if let (None, Some(grant)) = (encoding, &call.grant) {
+        // The end of the initial events cannot be seen in this format.
+        grant.initial_events_done();
+    }
+    call.head.detach(&call.client);
+    let release = in_flight.handle.state().release();
+    let watch = Rc::new(Watch {
+        watches,
+        call,
+        request,
+        content_type,
+        encoding,
+        release,
+        priority_level,
+        object_type: OnceCell::new(),
+        started,
+    });
+    let mut stream = Stream::new(&watch, body, in_flight);
+    if is_compressed {
+        stream.inflate();
+    }
+    let view = WatchView { watch: &watch, stream: Some(&stream), is_client_blocked: false };
+    let driver = Driver {
+        machine: Machine::new(spec, &view, Instant::now()),
+        client: ClientStream::new(sink, record, request.table && encoding.is_some(), is_compressed),
+        stream: Some(stream),
+        task: None,
+        registration: watch.watches.registry.register(spec.backend),
+        watch,
+    };
+    spawn_local(driver.run());
+}
+
+impl Driver {
+    /// A watch spends its life in this future, so all that is rare is boxed.
+    #[expect(clippy::manual_async_fn, reason = "an async fn would hold room for its argument twice")]
+    fn run(mut self) -> impl Future<Output = ()> {
+        async move {
+            let mut timer = pin!(sleep_until(self.machine.deadline()));
+            let ending = poll_fn(|cx| self.poll(cx, timer.as_mut())).await;
+            self.end(ending);
+        }
+    }
+
+    /// The client may be slow to take the end, and only its side is kept for that long.
+    fn end(self, Ending { reason, finish }: Ending) {
+        let Self { watch, machine, client, .. } = self;
+        watch.call.client.metrics().watch_ends.with_label_values(&[reason.as_str()]).inc();
+        let deadline = machine.deadline();
+        spawn_local(async move { client.end(finish, &watch, deadline).await });
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<Ending> {
+        loop {
+            let read = self.read_stream(cx);
+            self.client.flush();
+            match read.and_then(|()| self.take_one_input(cx, timer.as_mut())) {
+                Ok(true) => {}
+                Ok(false) => return Poll::Pending,
+                Err(ending) => return Poll::Ready(ending),
+            }
+        }
+    }
+
+    /// Relays until the backend has no more, or the client has no room.
+    fn read_stream(&mut self, cx: &mut Context<'_>) -> Flow<()> {
+        if self.client.has_left(cx) {
+            return self.step(Input::ClientLeft, Instant::now());
+        }
+        let now = Instant::now();
+        while self.stream.is_some() {
+            match self.client.poll_room(cx, &self.watch.call.client) {
+                Poll::Pending => break,
+                Poll::Ready(Err(_)) => self.step(Input::ClientLeft, now)?,
+                Poll::Ready(Ok(Some(waited))) => self.step(Input::ClientUnblocked { waited }, now)?,
+                Poll::Ready(Ok(None)) => {}
+            }
+            let Some(Poll::Ready(item)) = self.stream.as_mut().map(|stream| stream.poll_item(cx)) else {
+                break;
+            };
+            self.relay(item, now)?;
+        }
+        Ok(())
+    }
+
+    fn relay(&mut self, item: Item, now: Instant) -> Flow<()> {
+        let (bytes, ends_event, actions) = match item {
+            Item::Event(frame) => {
+                let event = self.watch.parse(&frame);
+                match (&event, &self.stream) {
+                    (Some(event), Some(stream)) if event.kind == EventKind::Error => {
+                        drop(self.watch.read_error(event, &stream.in_flight.handle))
+                    }
+                    (Some(event), _) => self.watch.learn_type(event),
+                    (None, _) => {}
+                }
+                let input = event.map_or(Input::Unreadable { is_whole_event: true }, |event| Input::Event {
+                    event,
+                    frame: &frame,
+                });
+                let actions = self.decide(input, now);
+                (frame, true, actions)
+            }
+            Item::Fragment { bytes, last } => {
+                (bytes, last, self.decide(Input::Fragment { is_last: last }, now))
+            }
+            Item::Raw(bytes) => (bytes, false, self.decide(Input::Unreadable { is_whole_event: false }, now)),
+            Item::Filler(bytes) => {
+                self.client.send_filler(bytes);
+                return Ok(());
+            }
+            Item::End => return self.step(Input::StreamEnded, now),
+            Item::Broken => return self.step(Input::StreamBroken, now),
+        };
+        match actions.first() {
+            Some(Action::Forward) => self.client.send(bytes, self.watch.encoding.filter(|_| ends_event)),
+            _ => self.client.skip(&bytes),
+        }
+        self.carry_out(actions, None)
+    }
+
+    /// Returns whether there was an input.
+    fn take_one_input(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Flow<bool> {
+        let input = if let Poll::Ready(command) = self.registration.poll_command(cx) {
+            match command {
+                Command::Drain(at) => Input::Drain(at),
+                Command::ClusterChanged => Input::ClusterChanged,
+                Command::Rebalance => Input::Rebalance,
+            }
+        } else if let Some(Poll::Ready(output)) = self.task.as_mut().map(|task| task.as_mut().poll(cx)) {
+            self.drop_task();
+            match output {
+                TaskOutput::Attempt(Ok(opened)) => return self.offer(opened).map(|()| true),
+                TaskOutput::Attempt(Err(error)) => Input::AttemptFailed(error),
+                TaskOutput::Lookup(result) => Input::LookupDone(result),
+            }
+        } else {
+            let Some(alarm) = self.machine.alarm() else { return Ok(false) };
+            if timer.deadline() != alarm {
+                timer.as_mut().reset(alarm);
+            }
+            match timer.poll(cx) {
+                Poll::Ready(()) => Input::Alarm,
+                Poll::Pending => return Ok(false),
+            }
+        };
+        self.step(input, Instant::now()).map(|()| true)
+    }
+
+    fn offer(&mut self, Opened { stream, first }: Opened) -> Flow<()> {
+        let first_item = match &first {
+            None => FirstItem::Silence,
+            Some(Item::Event(frame)) => {
+                self.watch.parse(frame).map_or(FirstItem::Unreadable, FirstItem::Event)
+            }
+            Some(_) => FirstItem::Unreadable,
+        };
+        let now = Instant::now();
+        let actions = self.decide(Input::AttemptOpened(first_item), now);
+        let is_accepted = actions.iter().any(|action| matches!(action, Action::Switch(_)));
+        self.carry_out(actions, Some(stream))?;
+        match first {
+            Some(item) if is_accepted && self.stream.is_some() => self.relay(item, now),
+            _ => Ok(()),
+        }
+    }
+
+    fn step(&mut self, input: Input<'_>, now: Instant) -> Flow<()> {
+        let actions = self.decide(input, now);
+        self.carry_out(actions, None)
+    }
+
+    fn decide(&mut self, input: Input<'_>, now: Instant) -> Actions {
+        let view = WatchView {
+            watch: &self.watch,
+            stream: self.stream.as_ref(),
+            is_client_blocked: self.client.is_blocked(),
+        };
+        self.machine.step(input, &view, now)
+    }
+
+    /// `opened` is the stream that an attempt has just opened.
+    fn carry_out(&mut self, actions: Actions, mut opened: Option<Stream>) -> Flow<()> {
+        for action in actions {
+            match action {
+                // `relay` has sent the bytes, which come before any other action.
+                Action::Forward => {}
+                Action::InitialEventsDone => {
+                    if let Some(grant) = &self.watch.call.grant {
+                        grant.initial_events_done();
+                    }
+                }
+                Action::CloseStream => self.set_stream(None),
+                Action::Open(attempt) => self.open(attempt),
+                Action::CancelTask => self.drop_task(),
+                Action::Switch(reason) => {
+                    self.set_stream(opened.take());
+                    self.report_move(reason);
+                }
+                Action::StartLookup { lookup, cursor, delay } => {
+                    let own = self.stream.as_ref().map(|stream| stream.in_flight.handle.clone());
+                    let run = |own| {
+                        lookup::run(self.watch.clone(), own, lookup, cursor, delay).map(TaskOutput::Lookup)
+                    };
+                    self.task = own.map(|own| run(own).boxed_local());
+                }
+                Action::End(ending) => return Err(ending),
+            }
+        }
+        Ok(())
+    }
+
+    /// During an attempt the watch counts on the backend that it is moving to, so that those behind it see the new loads.
+    fn open(&mut self, attempt: Attempt) {
+        if let Some(stream) = &mut self.stream {
+            stream.in_flight.stop_counting();
+        }
+        let view = WatchView { watch: &self.watch, stream: None, is_client_blocked: false };
+        self.task = Some(match view.handle(attempt.backend).map(InFlightGuard::watch) {
+            Some(in_flight) => attempt::open(self.watch.clone(), in_flight, attempt, self.machine.deadline())
+                .map(TaskOutput::Attempt)
+                .boxed_local(),
+            None => std::future::ready(TaskOutput::Attempt(Err(AttemptError::NoAnswer))).boxed_local(),
+        });
+    }
+
+    fn drop_task(&mut self) {
+        self.task = None;
+        if let Some(stream) = &mut self.stream {
+            stream.in_flight = InFlightGuard::watch(stream.in_flight.handle.clone());
+        }
+    }
+
+    fn set_stream(&mut self, stream: Option<Stream>) {
+        self.client.stream_closed();
+        self.registration.set_backend(stream.as_ref().map(|stream| stream.in_flight.handle.backend.id));
+        self.stream = stream;
+    }
+
+    fn report_move(&mut self, reason: MoveReason) {
+        let (Some(stream), call) = (&self.stream, &self.watch.call) else { return };
+        if reason != MoveReason::LaneChange {
+            let handle = &stream.in_flight.handle;
+            call.client.metrics().watch_moves.with_label_values(&[reason.as_str()]).inc();
+            tracing::debug!(
+                path = call.info.path(),
+                to = &*handle.backend.name,
+                reason = reason.as_str(),
+                "watch moved"
+            );
+            self.client.record.moved(&handle.series, &call.info);
+        }
+    }
+}
+
+/// By default an apiserver gives a watch with no timeout between once and twice this. No series of moves makes one
+/// last longer.
+const DRAWN_TIMEOUT: Duration = Duration::from_mins(30);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// With tokio's own 104 bytes, the allocator's next size is 896. The largest cluster has 100,000 of these.
+    #[test]
+    fn an_open_watch_fits_a_task_of_768_bytes() {
+        fn size<F>(_: fn(Driver) -> F) -> usize {
+            size_of::<F>()
+        }
+        assert!(size(Driver::run) <= 768 - 104, "{}", size(Driver::run));
+    }
+}

@@ -1,0 +1,61 @@
+//! Tracks whether a watch is of one object that exists.
+//!
+//! Such a watch needs no history. If a backend shows the object at a version that is not above the cursor, the object
+//! has not changed, and the watch can go on from there. An object that does not exist proves nothing that way.
+
+use super::input::FirstItem;
+use crate::kube::version::ResourceVersion;
+use crate::kube::watch::{Event, EventKind, Scope};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WatchedObject {
+    /// The watch can match several objects.
+    Many,
+    /// It matches one name, and no event has shown whether that exists. If the request has no namespace, the name
+    /// stands for one object only if the resource is cluster-scoped.
+    Unknown {
+        has_namespace: bool,
+    },
+    Present,
+    Absent,
+}
+
+impl WatchedObject {
+    pub fn new(scope: Scope) -> Self {
+        match scope {
+            Scope::Collection => Self::Many,
+            Scope::Name => Self::Unknown { has_namespace: false },
+            Scope::NamespacedName => Self::Unknown { has_namespace: true },
+        }
+    }
+
+    pub fn observe(&mut self, event: &Event<'_>) {
+        *self = match (*self, event.kind) {
+            (Self::Many, _) | (_, EventKind::Bookmark | EventKind::Error) => return,
+            (Self::Unknown { has_namespace: false }, _) if event.has_namespace() => Self::Many,
+            (_, EventKind::Deleted) => Self::Absent,
+            (_, EventKind::Added | EventKind::Modified) => Self::Present,
+        };
+    }
+
+    pub fn may_be_present(self) -> bool {
+        matches!(self, Self::Unknown { .. } | Self::Present)
+    }
+
+    /// Reads the start of a stream that was opened at `OpenFrom::CurrentObject`. Returns whether it proves that the
+    /// watch has no event after `cursor` so far.
+    pub fn is_unchanged(&mut self, first: &FirstItem<'_>, cursor: ResourceVersion) -> bool {
+        match first {
+            FirstItem::Event(event) if event.kind == EventKind::Added => {
+                self.observe(event);
+                *self == Self::Present && event.version().is_some_and(|version| version <= cursor)
+            }
+            _ => {
+                // A name with no namespace cannot be known to stand for one object, even once it appears.
+                *self =
+                    if *self == (Self::Unknown { has_namespace: false }) { Self::Many } else { Self::Absent };
+                false
+            }
+        }
+    }
+}
