@@ -25,7 +25,8 @@ impl WatchCaches {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).get(&key(resource))?.floor()
     }
 
-    /// Only for a resource that a backend has served, which keeps made-up ones out.
+    /// Adds the entry if it is missing. Call it only for a resource that a backend has served, so that clients cannot
+    /// fill the map with made-up ones.
     pub fn of(&self, resource: &Resource<'_>) -> Arc<WatchCache> {
         let mut caches = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if caches.len() >= MAX_RESOURCES {

@@ -21,7 +21,8 @@ pub struct BackendQueues {
     /// Refreshes that are probably not needed pass this one first.
     pub idle_refreshes: Pacer,
     pub failbacks: Pacer,
-    /// Watches of one priority level share the lookups of one resource, which are keyed by a hash of all three.
+    /// Watches of one priority level share the lookups of one resource, which are keyed by a hash of the level, the question
+    /// and the resource.
     pub shared_lookups: WeakMap<u64, Mutex<Option<SharedResult>>>,
     /// These are keyed by priority level, and by the path and query without a position.
     pub identical_watches: WeakMap<(u64, String), IdenticalWatches>,

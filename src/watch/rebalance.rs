@@ -31,7 +31,7 @@ pub async fn keep_rebalancing(watches: &Watches) {
             watches.registry.ask_to_move(None, unswept.min(SWEPT_PER_ROUND));
             unswept = unswept.saturating_sub(SWEPT_PER_ROUND);
         } else if let Some((from, count)) =
-            next_moves(&usable.iter().map(|m| m.backend.watch_count()).collect::<Vec<_>>())
+            next_moves(&usable.iter().map(|state| state.backend.watch_count()).collect::<Vec<_>>())
         {
             watches.registry.ask_to_move(Some(usable[from].backend.id), count);
         }

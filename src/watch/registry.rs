@@ -16,7 +16,7 @@ pub struct Registry {
     entries: Rc<RefCell<Slab<Entry>>>,
     /// It is set once the gateway is draining.
     is_ending: Cell<bool>,
-    /// Where the rebalancer goes on, so that a watch that cannot move blocks no other.
+    /// The rebalancer goes on from this entry, so that a watch that cannot move blocks no other.
     next_to_move: Cell<usize>,
     /// It is notified with each new snapshot, and when the drain begins.
     pub changed: Notify,
@@ -58,7 +58,7 @@ impl Registry {
         Registration { entries: self.entries.clone(), key: self.entries.borrow_mut().insert(entry) }
     }
 
-    /// Tells of a new snapshot: to the watches on some backends, and to all that have no stream.
+    /// Announces a new snapshot to the watches on the backends that it concerns, and to all that have no stream.
     pub fn notify(&self, is_concerned: impl Fn(BackendId) -> bool) {
         for (_, entry) in
             self.entries.borrow_mut().iter_mut().filter(|(_, entry)| entry.backend.is_none_or(&is_concerned))

@@ -16,9 +16,9 @@ pub struct Stream {
     pub in_flight: InFlightGuard,
     inflater: Option<Box<Inflater>>,
     body: ResponseBody,
-    /// `None` once the stream has turned out not to be one that the gateway can take apart.
+    /// It is `None` once the stream has turned out not to be one that the gateway can take apart.
     framer: Option<Framer>,
-    /// Read from the backend and not looked at yet.
+    /// These bytes have been read from the backend, and not looked at yet.
     unread: Bytes,
     ended: bool,
     /// The start of an event whose end has yet to come.
@@ -66,7 +66,7 @@ impl Stream {
         }
     }
 
-    /// For a response whose `Content-Encoding` is gzip.
+    /// Call it for a response whose `Content-Encoding` is gzip.
     pub fn inflate(&mut self) {
         self.inflater = Some(Box::default());
     }
@@ -109,7 +109,7 @@ impl Stream {
         }
     }
 
-    /// An event that lies within one piece is passed on without a copy.
+    /// An event that lies within one chunk is passed on without a copy.
     fn cut(&mut self) -> Option<Item> {
         let (length, last) = match self.framer.as_mut().map(|framer| framer.advance(&self.unread)) {
             Some(Boundary::Event(length)) => (length, true),

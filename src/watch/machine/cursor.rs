@@ -11,7 +11,7 @@ pub struct Cursor {
     /// Why the watch can never be resumed.
     unresumable: Option<Unresumable>,
     stream: StreamStart,
-    /// Present on a watch of Events.
+    /// It is present on a watch of Events.
     batch: Option<Box<Batch>>,
 }
 
@@ -25,7 +25,7 @@ enum Position {
     InSnapshot {
         marked: bool,
     },
-    /// Unknown until the next event.
+    /// The position is unknown until the next event.
     Unknown,
     At(ResourceVersion),
 }
@@ -125,7 +125,7 @@ impl Cursor {
         }
     }
 
-    /// For an event that went by without being read.
+    /// Takes note of an event that went by without being read.
     pub fn skip(&mut self) {
         self.position = match self.position {
             Position::BeforeSnapshot { marked } | Position::InSnapshot { marked } => {

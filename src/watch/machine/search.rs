@@ -97,7 +97,7 @@ impl Search {
         search
     }
 
-    /// For a watch that has no stream to fall back on.
+    /// Keeps the search going round the backends, for a watch that has no stream to fall back on.
     pub fn persist_until(&mut self, give_up_at: Instant) {
         self.is_persistent = true;
         self.may_ask_others = true;
