@@ -1,4 +1,4 @@
-//! Keeps the routes that change state or show user names from the network, and from web pages.
+//! Protects the routes that change state or show user names against requests from the network and from web pages.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -6,21 +6,22 @@ use http::uri::Authority;
 use http::{HeaderName, HeaderValue, Method, Request, header};
 use ipnet::IpNet;
 
-/// A form cannot send it, and a script of another site would first have to ask, and be refused.
+/// The header that every POST must carry, against cross-site request forgery. An HTML form cannot send it,
+/// and another site's script would first need a CORS preflight, which is refused.
 pub const INTENT_HEADER: HeaderName = HeaderName::from_static("evenkeel-admin");
 
-/// The error is for the one who asked.
+/// Checks whether a request may use a private route. The error is the message to send to the client.
 pub fn check<B>(request: &Request<B>, peer: IpAddr, trusted: &[IpNet]) -> Result<(), &'static str> {
     let (headers, peer) = (request.headers(), peer.to_canonical());
     let is_relayed = ["forwarded", "via", "x-forwarded-for"].iter().any(|name| headers.contains_key(*name));
-    // Not all of loopback: a service mesh's sidecar hands on the network's traffic from 127.0.0.6.
+    // Other loopback addresses do not count: a service mesh's sidecar forwards network traffic from 127.0.0.6.
     let is_local = (peer == Ipv4Addr::LOCALHOST || peer == Ipv6Addr::LOCALHOST) && !is_relayed;
     if !is_local && !trusted.iter().any(|range| range.contains(&peer)) {
         return Err(
             "this route answers only to the gateway's own host; use an SSH tunnel, or admin.trustedSources",
         );
     }
-    // A site can point a name of its own at this host, and its scripts then count as this page's.
+    // In DNS rebinding, a site points its own name at this host, and its scripts then count as same-origin.
     if !headers.get(header::HOST).is_some_and(cannot_be_rebound) {
         return Err("this route answers only to an IP address or localhost, not to another name");
     }
@@ -67,9 +68,9 @@ mod tests {
             let lines = headers.split(' ').map(|line| line.split_once('=').unwrap());
             let request =
                 lines.fold(Request::builder().method(method), |r, (name, value)| r.header(name, value));
-            let verdict =
+            let result =
                 check(&request.body(()).unwrap(), peer.parse().unwrap(), &["192.0.2.0/24".parse().unwrap()]);
-            assert_eq!(verdict.is_ok(), allowed, "{method} from {peer} with {headers}");
+            assert_eq!(result.is_ok(), allowed, "{method} from {peer} with {headers}");
         }
     }
 }

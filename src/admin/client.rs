@@ -1,4 +1,4 @@
-//! How the daily commands reach a running gateway.
+//! The client with which `status`, `drain` and `undrain` call a running gateway's admin listener.
 
 use std::error::Error;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -16,7 +16,7 @@ use super::report::Status;
 use crate::config::Endpoint;
 use crate::text::{clip, printable};
 
-/// The address of an admin listener.
+/// A client for the admin listener at this address.
 pub struct AdminClient(pub SocketAddr);
 
 impl AdminClient {
@@ -54,13 +54,13 @@ impl AdminClient {
             SocketAddr::V6(_) => (TcpSocket::new_v6()?, Ipv6Addr::LOCALHOST.into()),
         };
         let ip = if self.0.ip().is_unspecified() { loopback } else { self.0.ip() };
-        // A listener on another of this host's addresses knows this host only by a loopback source.
+        // The listener treats only a loopback source as local, even if it listens on another address of this host.
         if crate::setup::host::is_this_host(ip) {
             socket.bind((loopback, 0).into())?;
         }
         let stream = TokioIo::new(socket.connect((ip, self.0.port()).into()).await?);
         let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
-        // It ends when the sender is dropped.
+        // The task ends when the sender is dropped.
         tokio::task::spawn_local(connection);
         let request = Request::builder().method(method).uri(target).header(header::HOST, self.0.to_string());
         let request = request.header(INTENT_HEADER, 1).body(Empty::<Bytes>::new())?;

@@ -1,4 +1,4 @@
-//! The last ten minutes, for the status page.
+//! The last ten minutes of traffic and the latest health changes, for the status page.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,13 +15,15 @@ use crate::telemetry::{Metrics, total};
 pub struct History {
     samples: VecDeque<Sample>,
     changes: VecDeque<Change>,
-    /// As of the last change, and the last sample.
+    /// Each backend's health when `note_changes` last ran.
     health: HashMap<BackendId, Health>,
+    /// Each backend's request count at the last sample.
     requests: HashMap<BackendId, u64>,
+    /// The totals of GOAWAYs, watch moves and replays at the last sample.
     totals: [u64; 3],
 }
 
-/// The oldest comes first in each.
+/// The body of `/history`. Both lists have their oldest entry first.
 #[derive(Serialize)]
 pub struct Excerpt<'a> {
     samples: Vec<&'a Sample>,
@@ -41,7 +43,7 @@ impl History {
         }
     }
 
-    /// To be called once a second.
+    /// Records one sample. It has to be called once a second.
     pub fn sample(&mut self, snapshot: &ClusterSnapshot, metrics: &Metrics, time: UnixSeconds) {
         let before = std::mem::take(&mut self.requests);
         let backends = snapshot.backends.iter().map(|state| {
@@ -62,7 +64,7 @@ impl History {
     }
 
     pub fn requests_per_second(&self, backend: &str) -> f64 {
-        let recent = self.samples.iter().rev().take(RECENT);
+        let recent = self.samples.iter().rev().take(RATE_WINDOW_SAMPLES);
         let seconds = recent.len().max(1);
         let own = recent.flat_map(|sample| &sample.backends).filter(|sample| sample.name == backend);
         own.map(|sample| sample.requests).sum::<u64>() as f64 / seconds as f64
@@ -85,4 +87,4 @@ fn keep_last<T>(list: &mut VecDeque<T>, max: usize, item: T) {
 
 const MAX_SAMPLES: usize = 600;
 const MAX_CHANGES: usize = 100;
-const RECENT: usize = 10;
+const RATE_WINDOW_SAMPLES: usize = 10;

@@ -1,4 +1,4 @@
-//! The admin listener's connections.
+//! Accepts and serves the admin listener's connections.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use tower_http::timeout::TimeoutLayer;
 
 use super::routes::Admin;
 
-/// Dropping the future closes its connections.
+/// Serves the admin listener. Dropping the future closes its connections.
 pub async fn serve_admin(admin: Rc<Admin>, listener: Rc<TcpListener>) {
     let mut connections = JoinSet::new();
     loop {
@@ -25,7 +25,8 @@ pub async fn serve_admin(admin: Rc<Admin>, listener: Rc<TcpListener>) {
         };
         while connections.try_join_next().is_some() {}
         if connections.len() >= MAX_CONNECTIONS {
-            // A probe or a scrape can try again; those that hoard connections must not shut it out.
+            // All connections are closed, so that a client that hoards them cannot lock out probes and
+            // scrapes. A probe or a scrape that is cut off can try again.
             connections.shutdown().await;
         }
         let admin = admin.clone();
@@ -33,7 +34,7 @@ pub async fn serve_admin(admin: Rc<Admin>, listener: Rc<TcpListener>) {
         let service = ServiceBuilder::new()
             .layer(always(header::X_CONTENT_TYPE_OPTIONS, "nosniff"))
             .layer(always(header::CACHE_CONTROL, "no-store"))
-            .layer(always(header::CONTENT_SECURITY_POLICY, POLICY))
+            .layer(always(header::CONTENT_SECURITY_POLICY, SECURITY_POLICY))
             .layer(TimeoutLayer::with_status_code(StatusCode::GATEWAY_TIMEOUT, TIMEOUT))
             .service_fn(move |request| admin.clone().answer(request, peer.ip()));
         let mut builder = http1::Builder::new();
@@ -43,8 +44,9 @@ pub async fn serve_admin(admin: Rc<Admin>, listener: Rc<TcpListener>) {
     }
 }
 
-/// The page shows what clients wrote. Even if that became markup, it could run and load nothing.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
-                      base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+/// The Content-Security-Policy. The status page shows text that clients wrote, and even if that text became
+/// markup, it could not run or load anything.
+const SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
+    img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 const MAX_CONNECTIONS: usize = 64;
 const TIMEOUT: Duration = Duration::from_secs(10);

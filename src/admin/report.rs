@@ -1,4 +1,4 @@
-//! What `/status` and `/history` answer. `evenkeel status` and the status page read it.
+//! The response bodies of `/status` and `/history`, which `evenkeel status` and the status page read.
 
 use std::fmt;
 
@@ -29,11 +29,12 @@ pub struct BackendStatus {
     pub name: String,
     #[serde(flatten)]
     pub health: Health,
-    /// Over the last ten seconds, and without watches. So is the share, which is from 0 to 1.
+    /// The request rate over the last ten seconds, not counting watches.
     pub requests_per_second: f64,
+    /// This backend's share of all backends' `requests_per_second`, from 0 to 1.
     pub share: f64,
     pub watches: u64,
-    /// Everything that is open there, watches included.
+    /// The number of requests that are open on the backend, watches included.
     pub open: u64,
 }
 
@@ -47,13 +48,13 @@ pub struct Health {
 #[serde(rename_all = "lowercase")]
 pub enum State {
     Ready,
-    /// In use, but only for tokens, or for want of a better one.
+    /// The backend is in use, but only for requests with tokens, or only because no better backend is available.
     Degraded,
     Drained,
     Out,
 }
 
-/// One second.
+/// The traffic of one second.
 #[derive(Debug, Serialize)]
 pub struct Sample {
     pub time: UnixSeconds,

@@ -26,7 +26,7 @@ use crate::kube::query::Query;
 
 pub struct Admin {
     shared: Arc<SharedState>,
-    /// Unset while the gateway waits for its key files.
+    /// The parts that exist only once the gateway serves. It is unset while the gateway waits for its key files.
     pub serving: OnceCell<Serving>,
     pub draining: Cell<bool>,
     history: RefCell<History>,
@@ -50,7 +50,7 @@ impl Admin {
         })
     }
 
-    /// Ends only when it is dropped.
+    /// Records health changes, and a sample each second, until the future is dropped.
     pub async fn keep_history(&self, mut snapshot: watch::Receiver<Arc<ClusterSnapshot>>) {
         let mut seconds = tokio::time::interval(Duration::from_secs(1));
         seconds.set_missed_tick_behavior(MissedTickBehavior::Skip);
@@ -92,7 +92,8 @@ impl Admin {
         })
     }
 
-    /// All gateways see the same backends. With `?exclude=backends` the answer is about this gateway alone.
+    /// Answers `/readyz`. All gateways see the same backends and so would fail together; with
+    /// `?exclude=backends` the answer is about this gateway alone.
     fn readyz(&self, uri: &Uri) -> Page {
         let unreadiness = match Query::of(uri).first("exclude").as_deref() {
             Some(b"backends") => self.own_unreadiness(),
@@ -193,7 +194,7 @@ impl Admin {
         }
         let workers = self.serving.get().into_iter().flat_map(|serving| &serving.workers);
         metrics.tasks.set(workers.map(|worker| worker.metrics().num_alive_tasks() as i64).sum());
-        // Off this thread, where the probes run.
+        // Rendering happens on another thread, because the backends' health probes run on this one.
         let Ok(Ok(rendered)) = tokio::task::spawn_blocking(move || metrics.render()).await else {
             return text(StatusCode::INTERNAL_SERVER_ERROR, "the metrics could not be encoded");
         };

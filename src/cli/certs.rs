@@ -13,16 +13,16 @@ pub struct Args {
     /// A master's folder with ca.crt, ca.key, front-proxy-ca.crt, front-proxy-ca.key and apiserver.crt
     #[arg(long, value_name = "DIR", default_value = "/etc/kubernetes/pki")]
     ca_dir: PathBuf,
-    /// Where to write a folder for --pki-dir. It gets no CA key
+    /// The folder to write, for use as --pki-dir. No CA key is copied into it
     #[arg(long, short, value_name = "DIR")]
     output: PathBuf,
-    /// A name or address for the serving certificate, beside those of apiserver.crt; repeat it for each
+    /// A name or address for the serving certificate, in addition to those of apiserver.crt; repeat it for each
     #[arg(long, value_name = "NAME", value_parser = |name: &str| ServerName::try_from(name).map(|_| name.to_owned()))]
     san: Vec<String>,
-    /// It has to be among the apiservers' --requestheader-allowed-names
+    /// The front-proxy certificate's common name. It has to be among the apiservers' --requestheader-allowed-names
     #[arg(long, value_name = "NAME", default_value = "front-proxy-client", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     front_proxy_name: String,
-    /// How long the certificates last, if the CAs do
+    /// How many days the certificates are valid for. They never outlast their CAs
     #[arg(long, default_value_t = 365, value_parser = clap::value_parser!(u16).range(1..))]
     days: u16,
     /// Replace files that exist

@@ -14,7 +14,7 @@ Example:
   evenkeel completions bash > /etc/bash_completion.d/evenkeel";
 
 pub fn run(args: &Args, mut command: clap::Command) -> Outcome {
-    // Given stdout itself, the generator would panic on a closed pipe.
+    // The script is buffered, because the generator would panic if it wrote to stdout and the pipe was closed.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut command, "evenkeel", &mut script);
     Ok(std::io::stdout().write_all(&script)?)

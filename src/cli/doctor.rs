@@ -13,16 +13,16 @@ use crate::setup::kubeconfig;
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
-    /// The gateway, as clients reach it [default: the listen address]
+    /// The URL at which clients reach the gateway [default: the listen address]
     #[arg(long, value_name = "URL", value_parser = Endpoint::parse)]
     endpoint: Option<Endpoint>,
     /// Where the components' kubeconfigs and manifests are [default: the folder above the client CA's]
     #[arg(long, value_name = "DIR")]
     kubeadm_dir: Option<PathBuf>,
-    /// A kubeconfig that has to lead to the gateway, in place of kubeadm's three; repeat it for each
+    /// A kubeconfig that has to point at the gateway, checked instead of kubeadm's three; repeat it for each
     #[arg(long, value_name = "FILE")]
     kubeconfig: Vec<PathBuf>,
-    /// Lines of text, or JSON
+    /// The output format: lines of text, or JSON
     #[arg(long, short, value_name = "FORMAT", default_value = "text")]
     output: Format,
     #[command(flatten)]
@@ -61,7 +61,7 @@ pub async fn run(args: &Args) -> Outcome {
         }
     };
     writeln!(stdout, "{report}")?;
-    if errors == 0 { Ok(()) } else { Err("The cluster is not fit to be served as it is.".into()) }
+    if errors == 0 { Ok(()) } else { Err("Fix the errors above before clients use the gateway.".into()) }
 }
 
 fn installation(args: &Args) -> Result<Installation, Box<dyn std::error::Error>> {
@@ -74,12 +74,12 @@ fn installation(args: &Args) -> Result<Installation, Box<dyn std::error::Error>>
             .into(),
         false => args.kubeconfig.clone(),
     };
-    // kubeadm writes its controlPlaneEndpoint there, which may be a name for the listen address.
+    // kubeadm writes its controlPlaneEndpoint into admin.conf, and that may be a DNS name for the listen address.
     let listens_anywhere = config.listen.ip().is_unspecified();
-    let kubeadms = kubeconfig::endpoint(&kubeadm_dir.join("admin.conf")).ok().filter(|endpoint| {
+    let kubeadm_endpoint = kubeconfig::endpoint(&kubeadm_dir.join("admin.conf")).ok().filter(|endpoint| {
         endpoint.port == config.listen.port()
             && (listens_anywhere || endpoint.host.parse::<IpAddr>().is_err())
     });
-    let by_default = kubeadms.or((!listens_anywhere).then(|| config.listen.into()));
+    let by_default = kubeadm_endpoint.or((!listens_anywhere).then(|| config.listen.into()));
     Ok(Installation { endpoint: args.endpoint.clone().or(by_default), config, kubeadm_dir, kubeconfigs })
 }

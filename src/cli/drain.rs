@@ -15,7 +15,7 @@ use crate::text::printable;
 pub struct Args {
     #[command(flatten)]
     which: Which,
-    /// Drain it even if no other backend can serve
+    /// Drain the backend even if no other backend can serve
     #[arg(long)]
     force: bool,
     /// Stop waiting after this long. The backend stays drained [default: no limit]
@@ -25,7 +25,7 @@ pub struct Args {
 
 #[derive(clap::Args)]
 pub struct Which {
-    /// As `evenkeel status` names it
+    /// The backend, as `evenkeel status` names it
     #[arg(value_parser = Endpoint::parse)]
     backend: Endpoint,
     #[command(flatten)]
@@ -45,7 +45,7 @@ pub async fn run(args: &Args) -> Outcome {
         let status = gateway.status().await?;
         let Some(backend) = status.backends.iter().find(|backend| backend.name == name) else {
             return Err(format!(
-                "{name} has left the list of backends, and what is open on it cannot be seen"
+                "{name} has left the list of backends, so its open requests cannot be counted"
             )
             .into());
         };

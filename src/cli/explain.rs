@@ -13,14 +13,14 @@ use crate::policy::{Policy, RequestAttributes, UserInfo};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Such as GET
+    /// The request's HTTP method, such as GET
     method: String,
     /// A URL, or a path with its query
     url: Uri,
-    /// Who is calling
+    /// The caller's user name
     #[arg(long, default_value = "system:anonymous")]
     user: String,
-    /// A group of theirs; repeat it for each
+    /// A group of the caller; repeat it for each
     #[arg(long)]
     group: Vec<String>,
     /// The request's User-Agent
@@ -37,7 +37,7 @@ pub const EXAMPLES: &str = "\
 Example:
   evenkeel explain --config evenkeel.yaml --user alice --group dev GET '/api/v1/pods?limit=500'";
 
-/// It reads no key file and calls no server.
+/// Prints how the rules would treat the request. It reads no key file and calls no server.
 pub fn run(args: &Args) -> Outcome {
     let config = args.settings.sources().load().map_err(|invalid| invalid.problems)?;
     let method: Method =

@@ -13,31 +13,32 @@ pub struct Args {
     /// Take the address, the backends and the balancing from this haproxy.cfg
     #[arg(long, value_name = "FILE")]
     haproxy: Option<PathBuf>,
-    /// Its frontend or listen section for the apiservers, if that is not plain
+    /// The frontend or listen section that serves the apiservers, if it cannot be detected
     #[arg(long, value_name = "NAME", requires = "haproxy")]
     frontend: Option<String>,
-    /// Take the apiserver's TLS settings from here, and without --haproxy its address too
+    /// Take the apiserver's TLS settings from this folder, and without --haproxy its address too
     #[arg(long, value_name = "DIR", default_value = "/etc/kubernetes")]
     kubeadm_dir: PathBuf,
     /// Where the key files are [default: pki in the kubeadm folder]
     #[arg(long, value_name = "DIR")]
     pki_dir: Option<PathBuf>,
-    /// Listen here instead
+    /// Listen on this address instead of the detected one
     #[arg(long, value_name = "ADDR")]
     listen: Option<String>,
-    /// A further apiserver; repeat it for each
+    /// An additional apiserver; repeat it for each
     #[arg(long, value_name = "URL")]
     backend: Vec<String>,
-    /// Write the config here, and not to stdout
+    /// Write the config to this file instead of stdout
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Replace files that exist
     #[arg(long)]
     force: bool,
-    /// Print this to run the gateway with. Without --output it is for the config in /etc/evenkeel
+    /// Print a static Pod or a systemd unit that runs the gateway. Without --output it uses the config in
+    /// /etc/evenkeel
     #[arg(long, value_name = "WHAT")]
     print: Option<Launcher>,
-    /// Write that here, and not to stdout
+    /// Write the output of --print to this file instead of stdout
     #[arg(long, value_name = "FILE", requires = "print")]
     to: Option<PathBuf>,
     /// The static Pod's image
@@ -59,8 +60,8 @@ Examples:
 
 pub fn run(args: &Args) -> Outcome {
     let file = path::absolute(args.output.as_deref().unwrap_or(launcher::CONFIG_FILE.as_ref()))?;
-    let uses_what_is_there = args.print.is_some() && args.output.is_none();
-    let text = if uses_what_is_there && file.exists() { files::read(&file)? } else { draft(args)? };
+    let uses_existing_config = args.print.is_some() && args.output.is_none();
+    let text = if uses_existing_config && file.exists() { files::read(&file)? } else { draft(args)? };
     let sources = Sources { file: Some(file.clone()), flags: Vec::new() };
     let config = sources
         .parse(text.as_bytes())
@@ -68,7 +69,7 @@ pub fn run(args: &Args) -> Outcome {
     let printed = match args.print {
         Some(Launcher::StaticPod) => launcher::static_pod(&args.image, &file, &config)?,
         Some(Launcher::Systemd) => {
-            // systemd would report success, and then restart the gateway for ever.
+            // With bad key files, systemd would report success and then restart the gateway for ever.
             if !config.pki.wait {
                 KeyFiles::read(&config.pki)
                     .load()
@@ -83,7 +84,7 @@ pub fn run(args: &Args) -> Outcome {
     if let Some(path) = &args.output {
         files::make_folder(&file.with_file_name(""))?;
         files::write(path, &text, files::PUBLIC, args.force)?;
-    } else if uses_what_is_there && !file.exists() {
+    } else if uses_existing_config && !file.exists() {
         eprintln!("note: {0} does not exist; add --output {0} to write it too", file.display());
     }
     match &args.to {

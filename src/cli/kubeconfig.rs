@@ -10,22 +10,22 @@ use crate::setup::{files, kubeconfig};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The kubeconfig, or with --in-place several
+    /// The kubeconfig to change. With --in-place there may be several
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// The gateway, as clients reach it
+    /// The URL at which clients reach the gateway
     #[arg(long, value_name = "URL", value_parser = Endpoint::parse)]
     server: Endpoint,
     /// The cluster entry to change [default: the current context's]
     #[arg(long, value_name = "NAME")]
     cluster: Option<String>,
-    /// Change the file itself, and do not print it
+    /// Change the file itself instead of printing the result
     #[arg(long, conflicts_with = "output")]
     in_place: bool,
-    /// Write the result here
+    /// Write the result to this file
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// Replace that file if it exists
+    /// Replace the --output file if it exists
     #[arg(long, requires = "output")]
     force: bool,
 }
@@ -38,7 +38,7 @@ pub fn run(args: &Args) -> Outcome {
     let url = format!("https://{}", args.server);
     let edit =
         |file: &PathBuf| kubeconfig::with_server(file, &files::read(file)?, args.cluster.as_deref(), &url);
-    // All are edited before any is written, so that a bad one leaves nothing half done.
+    // All files are edited in memory before any is written, so that a bad one leaves nothing half done.
     let edited: Vec<_> = args.files.iter().map(edit).collect::<Result<_, _>>()?;
     match (&edited[..], &args.output) {
         _ if args.in_place => args.files.iter().zip(&edited).try_for_each(|(file, edited)| {

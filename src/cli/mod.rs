@@ -33,7 +33,7 @@ enum Command {
     /// Serve clients
     #[command(after_help = run::EXAMPLES)]
     Run(run::Args),
-    /// Validate what `run` takes, and the key files, and start nothing
+    /// Validate the config, the flags and the key files, without starting the gateway
     #[command(after_help = check::EXAMPLES)]
     Check(run::Args),
     /// Look for faults in the set-up of the gateway and the control plane

@@ -1,4 +1,4 @@
-//! What the subcommands have in common.
+//! The result type and the output format that the subcommands share.
 
 pub type Outcome = Result<(), Box<dyn std::error::Error>>;
 

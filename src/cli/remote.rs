@@ -12,13 +12,14 @@ pub struct Remote {
     /// The gateway's admin listener [default: 127.0.0.1:9643]
     #[arg(long, value_name = "ADDR", value_parser = value::address)]
     admin_listen: Option<SocketAddr>,
-    /// Take that address from the gateway's config file
+    /// Take the admin listener's address from the gateway's config file
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 }
 
 impl Remote {
-    /// Only the one key is read, because the file may leave others to the gateway's flags.
+    /// Returns a client for the admin listener. Only `admin.listen` is read from the config file, because the
+    /// file may be incomplete without the gateway's flags.
     pub fn client(&self) -> Result<AdminClient, String> {
         let (None, Some(path)) = (self.admin_listen, &self.config) else {
             return Ok(AdminClient(self.admin_listen.unwrap_or(DEFAULT_ADMIN_LISTEN)));

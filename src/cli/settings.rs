@@ -30,7 +30,7 @@ pub struct Settings {
     /// The chance that a request makes its client reconnect; 0 turns such GOAWAYs off [default: 0.001]
     #[arg(long, value_name = "P", allow_negative_numbers = true)]
     goaway_chance: Option<String>,
-    /// Which HTTP/2 clients get such GOAWAYs; some fail on one [default: go, or all if the chance is set]
+    /// Which HTTP/2 clients get those GOAWAYs; some clients fail on one [default: go, or all if the chance is set]
     #[arg(long, value_name = "go|all")]
     goaway_clients: Option<String>,
     /// Move watches to refill a backend that has come back
@@ -49,7 +49,7 @@ pub struct Settings {
     /// The certificate shown to clients [default: DIR/apiserver.crt]
     #[arg(long, value_name = "FILE", help_heading = KEYS)]
     serving_cert: Option<String>,
-    /// Its key [default: DIR/apiserver.key]
+    /// The serving certificate's key [default: DIR/apiserver.key]
     #[arg(long, value_name = "FILE", help_heading = KEYS)]
     serving_key: Option<String>,
     /// The CAs of clients' certificates [default: DIR/ca.crt]
@@ -61,7 +61,7 @@ pub struct Settings {
     /// The certificate with which the gateway vouches for users [default: DIR/front-proxy-client.crt]
     #[arg(long, value_name = "FILE", help_heading = KEYS)]
     front_proxy_cert: Option<String>,
-    /// Its key [default: DIR/front-proxy-client.key]
+    /// The front-proxy certificate's key [default: DIR/front-proxy-client.key]
     #[arg(long, value_name = "FILE", help_heading = KEYS)]
     front_proxy_key: Option<String>,
 
@@ -71,7 +71,7 @@ pub struct Settings {
     /// The cipher suites that a TLS 1.2 client may use, by their names in Go
     #[arg(long, value_name = "SUITE,...", help_heading = TLS)]
     tls_cipher_suites: Vec<String>,
-    /// A further certificate, for clients that ask for one of its names; repeat it for each
+    /// An additional certificate, for clients that ask for one of its names; repeat it for each
     #[arg(long, value_name = "CERT,KEY[:NAME,...]", help_heading = TLS)]
     tls_sni_cert_key: Vec<String>,
 
@@ -87,17 +87,17 @@ pub struct Settings {
     /// List this gateway as an endpoint of the kubernetes Service; needs deploy/rbac.yaml
     #[arg(long, help_heading = CLUSTER)]
     publish_endpoints: bool,
-    /// The address to list there
+    /// The address that --publish-endpoints lists
     #[arg(long, value_name = "IP[:PORT]", help_heading = CLUSTER)]
     advertise_address: Option<String>,
-    /// A range of balancers that send the PROXY protocol; repeat it for each
+    /// An address range of load balancers that send the PROXY protocol; repeat it for each
     #[arg(long, value_name = "CIDR", help_heading = CLUSTER)]
     proxy_protocol_from: Vec<String>,
 
-    /// [default: text]
+    /// The format of log lines [default: text]
     #[arg(long, value_name = "text|json", help_heading = LOGS)]
     log_format: Option<String>,
-    /// [default: info]
+    /// The least severe level that is logged [default: info]
     #[arg(long, value_name = "error|warn|info|debug", help_heading = LOGS)]
     log_level: Option<String>,
     /// Log a line for each request
@@ -152,7 +152,7 @@ impl Settings {
         }
     }
 
-    /// If the config is bad, the report covers its key files too.
+    /// Loads the config. If it is invalid, the report includes the problems of its key files too.
     pub fn load(&self) -> Result<Config, Problems> {
         self.sources().load().map_err(|mut invalid| {
             if let Some(Err(problems)) =

@@ -12,7 +12,7 @@ use crate::text::printable;
 pub struct Args {
     #[command(flatten)]
     remote: Remote,
-    /// A table, or JSON
+    /// The output format: a table, or JSON
     #[arg(long, short, value_name = "FORMAT", default_value = "text")]
     output: Format,
 }

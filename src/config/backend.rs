@@ -1,4 +1,4 @@
-//! How a backend is named.
+//! A backend's address and TLS server name.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
@@ -10,11 +10,11 @@ use super::value::Parsed;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BackendConfig {
     pub endpoint: Endpoint,
-    /// The name that its certificate must carry.
+    /// The name that the backend's certificate must carry.
     pub server_name: ServerName<'static>,
 }
 
-/// A host and a port, in one spelling, so that every replica hashes a backend alike.
+/// A host and a port, normalised so that every replica computes the same hash for a backend.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
     pub host: String,
@@ -24,7 +24,7 @@ pub struct Endpoint {
 impl Endpoint {
     pub fn parse(text: &str) -> Parsed<Self> {
         let (rest, default_port) = match text.split_once("://") {
-            // A URL means what it means in a kubeconfig; a bare host is taken for a stock apiserver.
+            // A URL defaults to port 443, as in a kubeconfig. A bare host defaults to the apiserver's usual port.
             Some((scheme, rest)) if scheme.eq_ignore_ascii_case("https") => (rest, 443),
             Some(_) => return Err("an apiserver speaks TLS, so write https:// or no scheme".into()),
             None => (text, 6443),

@@ -80,19 +80,19 @@ pub const MATCH_KEYS: &[&str] = &[
 ];
 pub const LIMIT_KEYS: &[&str] = &["rate", "burst", "inFlight", "per", "queue", "queueTimeout"];
 
-/// The keys that `section` holds.
+/// Returns the keys in `section`, without the section's prefix.
 pub fn keys_in(section: &str) -> impl Iterator<Item = &'static str> {
     KEYS.iter().filter_map(move |key| key.strip_prefix(section)?.strip_prefix('.'))
 }
 
-/// The key or section that `unknown` was most likely meant to be, in its own section or another.
+/// Returns the key or section that `unknown` was most likely meant to be, in its own section or another.
 pub fn nearest_key(unknown: &str) -> &'static str {
     let sections = KEYS.iter().filter_map(|key| Some(key.split_once('.')?.0));
     nearest(unknown, KEYS.iter().copied().chain(sections)).unwrap_or(KEYS[0])
 }
 
 pub fn nearest<'a>(unknown: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    // Case and separators are the usual slips: `goaway-chance`, `pkiDir`.
+    // Case and separators are ignored, because they are the usual mistakes: `goaway-chance`, `pkiDir`.
     let plain = |key: &str| key.replace(['.', '-', '_'], "").to_lowercase();
     let leaf = |key: &str| plain(key.rsplit('.').next().unwrap_or(key));
     let likeness = |key: &str| {

@@ -14,25 +14,26 @@ pub enum Origin {
         line: usize,
     },
     Flag(&'static str),
-    /// The command line as a whole, for a setting that it lacks.
+    /// The command line as a whole, which is blamed for a missing setting when there is no config file.
     CommandLine,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Problem {
     pub origin: Origin,
-    /// Empty where the fault is not with one key.
+    /// The key at fault. It is empty if the problem does not concern a single key.
     pub key: String,
     pub fault: String,
     pub remedy: String,
 }
 
-/// Everything that is wrong, so that it can be fixed in one go.
+/// All problems of a configuration, collected so that they can be fixed in one go.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Problems(Vec<Problem>);
 
 impl Origin {
-    /// What a relative path is relative to. In a file it is that file's folder, as in a kubeconfig.
+    /// Returns the folder that relative paths are resolved against. For a setting in a file it is that file's
+    /// folder, as in a kubeconfig.
     pub(super) fn folder(&self) -> &Path {
         match self {
             Self::File { path, .. } => path.parent().unwrap_or(Path::new("")),
@@ -88,7 +89,7 @@ impl fmt::Display for Problem {
             Origin::CommandLine => "command line".to_owned(),
         };
         let key = if self.key.is_empty() { String::new() } else { format!("{}: ", self.key) };
-        // Keys, values and paths are the user's text, and must not drive the terminal.
+        // Keys, values and paths are the user's text, so control characters in them must not reach the terminal.
         f.write_str(&printable(&format!("{place}: {key}{}; {}", self.fault, self.remedy)))
     }
 }

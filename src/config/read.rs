@@ -1,6 +1,6 @@
 //! Turns gathered settings into a `Config`. The defaults are here.
 //!
-//! A bad value is noted and replaced by its default, so that reading goes on and finds the next.
+//! A bad value is recorded and replaced by its default, so that reading continues and finds further problems.
 
 use http::HeaderName;
 use rustls::pki_types::ServerName;
@@ -43,7 +43,12 @@ pub fn read_config(reader: &mut Reader) -> Result<Config, Invalid> {
         && listen.port() != 0
         && (listen.ip() == admin.ip() || listen.ip().is_unspecified() || admin.ip().is_unspecified())
     {
-        reader.problems.add(&node.origin, "admin.listen", "listen uses the same port", "give each its own");
+        reader.problems.add(
+            &node.origin,
+            "admin.listen",
+            "listen uses the same port",
+            "give each its own port",
+        );
     }
     let admin_trusted = reader.list("admin.trustedSources", value::range);
     let cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4));
@@ -121,7 +126,8 @@ fn read_pki(reader: &mut Reader) -> Option<PkiFiles> {
     })
 }
 
-/// A kubelet's certificate can come from the same CA and carry a node's address, but never the default.
+/// Reads `backends`. The server name defaults to `kubernetes.default.svc` and not to the backend's address,
+/// because a kubelet's certificate can come from the same CA and carry a node's address, but never that name.
 fn read_backends(reader: &mut Reader) -> Vec<BackendConfig> {
     let (default_name, items) = (reader.server_name(), reader.items("backends"));
     if items.is_empty() && reader.node("discovery.dns").is_none() {
@@ -159,7 +165,7 @@ fn read_backend(
     if let Value::List(inner) = &item.value
         && let [address] = inner.as_slice()
     {
-        // `[fd00::1]`, which YAML takes for a list.
+        // YAML parses an unquoted `[fd00::1]` as a list of one item.
         return (reader.scalar(key, address, Endpoint::parse), None);
     }
     let Value::Map(entries) = &item.value else { return (reader.scalar(key, item, Endpoint::parse), None) };
@@ -193,7 +199,7 @@ fn read_balance(reader: &mut Reader) -> Balance {
     let modes = [("request", Mode::Request), ("connection", Mode::Connection), ("source", Mode::Source)];
     let clients = [("go", GoawayClients::Go), ("all", GoawayClients::All)];
     let chance = reader.get("balance.goawayChance", value::chance);
-    // A chance that the operator has set is the chance of every request, unless the clients are set too.
+    // If the operator sets a chance, it applies to every client's requests, unless `goawayClients` is set too.
     let usual_clients = if chance.is_some() { GoawayClients::All } else { GoawayClients::Go };
     Balance {
         mode: reader.get("balance.mode", value::one_of(&modes)).unwrap_or(Mode::Request),
@@ -204,7 +210,8 @@ fn read_balance(reader: &mut Reader) -> Balance {
 }
 
 fn read_health(reader: &mut Reader) -> Health {
-    // An apiserver gives etcd 2 s before it fails a probe; a frozen one is out after both of these.
+    // An apiserver gives etcd 2 s before it fails a probe, so the default timeout is a little longer. A
+    // frozen apiserver is taken out of use after one interval plus one timeout.
     Health {
         interval: reader.millis("health.interval", 100, 1_000),
         timeout: reader.millis("health.timeout", 100, 2_500),
@@ -227,7 +234,8 @@ fn read_identity(reader: &mut Reader) -> Identity {
 fn read_watches(reader: &mut Reader) -> Watches {
     let rebalance = reader.get("watches.rebalance", value::boolean);
     Watches {
-        // Whoever has set `rebalance` has already said whether watches on healthy backends may move, and how.
+        // An operator who sets `rebalance` has already decided whether and how watches on healthy backends
+        // may move, so `failback` then defaults to off.
         failback: reader.get("watches.failback", value::boolean).unwrap_or(rebalance.is_none()),
         rebalance: rebalance.unwrap_or(false),
         refresh: reader.get("watches.refresh", value::boolean).unwrap_or(true),

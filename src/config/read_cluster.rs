@@ -1,4 +1,4 @@
-//! Reads the settings with which the gateway looks beyond its own file: replicas and discovery.
+//! Reads the settings for the features that query the cluster or DNS: replicas and discovery.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -12,7 +12,7 @@ pub(super) fn read_replicas(reader: &mut Reader, listen: Option<SocketAddr>) -> 
     let port = listen.map_or(0, |listen| listen.port());
     let advertised = |text: &str| {
         let address = text.parse().or_else(|_| text.parse().map(|ip: IpAddr| SocketAddr::new(ip, port))).ok();
-        // The apiserver refuses anything else in an Endpoints object.
+        // The apiserver accepts only such addresses in an Endpoints object.
         let is_routable = |ip: IpAddr| match ip {
                 IpAddr::V4(ip) => !ip.is_link_local(),
                 IpAddr::V6(ip) => !ip.is_unicast_link_local(),
@@ -24,7 +24,7 @@ pub(super) fn read_replicas(reader: &mut Reader, listen: Option<SocketAddr>) -> 
     let (address, publishes) =
         (reader.get(KEY, advertised), reader.get("replicas.publishEndpoints", value::boolean) == Some(true));
     if publishes && reader.node(KEY).is_none() {
-        reader.missing(KEY, "publishing endpoints needs it, or --advertise-address");
+        reader.missing(KEY, "set it or --advertise-address in order to publish endpoints");
     }
     Replicas {
         balance: reader.get("replicas.balance", value::boolean).unwrap_or(false),

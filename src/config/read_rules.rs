@@ -16,7 +16,7 @@ struct Fields {
     nodes: HashMap<&'static str, Node>,
 }
 
-/// `known` is `None` where discovery may bring further backends.
+/// Reads the rules. `known` lists the backends that a rule may name, and is `None` if discovery may add others.
 pub(super) fn read_rules(reader: &mut Reader, known: Option<&[BackendConfig]>) -> Vec<Rule> {
     let mut rules: Vec<Rule> = Vec::new();
     for (index, node) in reader.items("rules").iter().enumerate() {
@@ -26,9 +26,9 @@ pub(super) fn read_rules(reader: &mut Reader, known: Option<&[BackendConfig]>) -
             ["backends", "limit", "deny", "log"].iter().any(|action| fields.nodes.contains_key(action));
         let mut fault = |fault: &str, remedy| reader.problems.add(&node.origin, &fields.key, fault, remedy);
         if !fields.nodes.contains_key("name") {
-            fault("it has no name", "add one; it is what a client that is turned away is told");
+            fault("it has no name", "add one; a client that the rule rejects is told this name");
         } else if !rule.name.is_empty() && rules.iter().any(|earlier| earlier.name == rule.name) {
-            fault("an earlier rule has this name", "give each its own");
+            fault("an earlier rule has this name", "give each rule its own name");
         }
         if rule.deny && (rule.limit.is_some() || !rule.backends.is_empty()) {
             fault("it denies, and so can neither limit nor route", "remove one or the other");
@@ -158,7 +158,7 @@ fn read_field<T>(
     reader.scalar(&format!("{}.{name}", fields.key), fields.nodes.get(name)?, parse)
 }
 
-/// An empty list is refused, because it could be read as "all" or as "none".
+/// Reads a list, or a single value as a list of one. An empty list is refused, because it could mean "all" or "none".
 fn read_field_list<T>(
     reader: &mut Reader,
     fields: &Fields,

@@ -1,4 +1,4 @@
-//! Reads one setting at a time. A bad value is noted, so that reading goes on and finds the next.
+//! Reads one setting at a time. A bad value is recorded, so that reading continues and finds further problems.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -17,7 +17,7 @@ pub(super) type Settings = HashMap<&'static str, Node>;
 pub struct Reader {
     pub settings: Settings,
     pub problems: Problems,
-    /// What to blame for a setting that is missing.
+    /// The origin that is reported for a missing setting: the config file, or else the command line.
     pub whole: Origin,
 }
 
@@ -52,7 +52,7 @@ impl Reader {
             .collect()
     }
 
-    /// A lone value counts as a list of one.
+    /// Returns the items of a list setting. A single value counts as a list of one.
     pub(super) fn items(&self, key: &'static str) -> Vec<Node> {
         match self.node(key) {
             Some(Node { value: Value::List(items), .. }) => items,
@@ -69,7 +69,7 @@ impl Reader {
         let (fault, remedy) = match &node.value {
             Value::Text(text) => match parse(text.trim()) {
                 Ok(value) => return Some(value),
-                // A URL's user part may hold a password.
+                // The value is not echoed, because a URL's user part may hold a password.
                 Err(remedy) if text.contains('@') => ("this value is not valid".to_owned(), remedy),
                 Err(remedy) => (format!("{text:?} is not valid"), remedy),
             },
@@ -83,7 +83,7 @@ impl Reader {
         None
     }
 
-    /// A key with nothing after it counts as not set.
+    /// Returns a setting's node. A key with no value counts as not set.
     pub(super) fn node(&self, key: &'static str) -> Option<Node> {
         debug_assert!(KEYS.contains(&key), "{key} is missing from KEYS");
         self.settings.get(key).filter(|node| !matches!(node.value, Value::Null)).cloned()

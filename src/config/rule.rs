@@ -10,7 +10,7 @@ use super::backend::Endpoint;
 pub struct Rule {
     pub name: String,
     pub matcher: Matcher,
-    /// Empty for all of them.
+    /// The backends that matching requests are sent to. An empty list means all backends.
     pub backends: Vec<Endpoint>,
     pub fallback: Fallback,
     pub limit: Option<Limit>,
@@ -19,7 +19,7 @@ pub struct Rule {
     pub dry_run: bool,
 }
 
-/// A request has to fit every list. An empty list fits all.
+/// A rule's conditions. A request has to match every list, and an empty list matches every request.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Matcher {
     pub verbs: Vec<Pattern<String>>,
@@ -49,10 +49,10 @@ pub enum Fallback {
     Refuse,
 }
 
-/// At least one of `rate` and `in_flight` is set.
+/// A rule's rate and concurrency limits. At least one of `rate` and `in_flight` is set.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Limit {
-    /// Requests a second.
+    /// The rate limit, in requests per second.
     pub rate: Option<f64>,
     pub burst: u32,
     pub in_flight: Option<u32>,

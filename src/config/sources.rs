@@ -10,19 +10,19 @@ use super::reader::{Reader, Settings};
 use super::types::Config;
 use super::yaml::{self, Node, Value};
 
-/// Where a configuration comes from. It is kept, so that a reload applies the same flags again.
+/// The sources of a configuration. They are kept so that a reload applies the same flags again.
 #[derive(Clone, Debug, Default)]
 pub struct Sources {
     pub file: Option<PathBuf>,
     pub flags: Vec<Flag>,
 }
 
-/// A flag, as the config key that it overrides.
+/// A command-line flag, with the config key that it overrides.
 #[derive(Clone, Debug)]
 pub struct Flag {
     pub name: &'static str,
     pub key: &'static str,
-    /// Several only for a flag that may be repeated.
+    /// The flag's values. There are several only if the flag may be repeated.
     pub values: Vec<String>,
 }
 
@@ -38,7 +38,7 @@ impl Sources {
         self.parse(&contents.transpose()?.unwrap_or_default())
     }
 
-    /// As `load`, with the file's contents given.
+    /// Does the same as `load`, but takes the file's contents instead of reading them.
     pub fn parse(&self, contents: &[u8]) -> Result<Config, Invalid> {
         let (mut settings, mut problems) = (Settings::new(), Problems::default());
         let mut whole = Origin::CommandLine;

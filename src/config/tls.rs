@@ -1,4 +1,4 @@
-//! The TLS settings towards clients. Their values are spelled as the apiserver's flags spell them.
+//! The TLS settings for client connections. Their values are spelled as in the apiserver's flags.
 
 use std::path::PathBuf;
 
@@ -12,7 +12,7 @@ use super::value::{self, Parsed};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ServingTls {
     pub min_version: TlsVersion,
-    /// The suites that TLS 1.2 may use, if they are restricted. As in Go, those of TLS 1.3 cannot be.
+    /// The suites that TLS 1.2 may use, if they are restricted. As in Go, the TLS 1.3 suites cannot be restricted.
     pub cipher_suites: Option<Vec<CipherSuite>>,
     pub sni: Vec<SniCertKey>,
 }
@@ -24,12 +24,12 @@ pub enum TlsVersion {
     Tls13,
 }
 
-/// A further certificate, for clients that ask for one of its names.
+/// An additional serving certificate, for clients that ask for one of its names by SNI.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SniCertKey {
     pub cert: PkiFile,
     pub key: PkiFile,
-    /// If it is empty, the names are those in the certificate.
+    /// The names to serve it for. If the list is empty, the names in the certificate are used.
     pub names: Vec<String>,
 }
 
@@ -41,7 +41,7 @@ pub struct SniValue {
     pub names: Vec<String>,
 }
 
-/// A path, with the setting that named it so that a fault in the file can point there.
+/// A key file's path, with the setting that named it, so that an error about the file can point to that setting.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PkiFile {
     pub path: PathBuf,
@@ -50,7 +50,7 @@ pub struct PkiFile {
 }
 
 pub(super) fn read_serving_tls(reader: &mut Reader) -> ServingTls {
-    // rustls has nothing older than TLS 1.2, so the first two allow no more than the third.
+    // rustls supports nothing older than TLS 1.2, so the two older versions are treated as TLS 1.2.
     let versions = [
         ("VersionTLS10", TlsVersion::Tls12),
         ("VersionTLS11", TlsVersion::Tls12),
@@ -102,7 +102,7 @@ impl SniValue {
     }
 }
 
-/// Reads names with commas between them, and returns the TLS 1.2 suites among them that rustls has.
+/// Parses a comma-separated list of suite names, and returns the TLS 1.2 suites among them that rustls supports.
 fn cipher_suites(text: &str) -> Parsed<Vec<CipherSuite>> {
     let mut suites = Vec::new();
     for name in text.split(',').map(str::trim) {
@@ -133,7 +133,7 @@ const SUPPORTED_SUITES: [(&str, CipherSuite); 8] = [
     ("TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256", CipherSuite::TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256),
 ];
 
-/// The apiserver takes these names too. The first three belong to TLS 1.3, and rustls lacks the rest.
+/// Further names that the apiserver accepts. The first three belong to TLS 1.3, and rustls lacks the rest.
 const OTHER_SUITES: [&str; 19] = [
     "TLS_AES_128_GCM_SHA256",
     "TLS_AES_256_GCM_SHA384",
@@ -156,7 +156,7 @@ const OTHER_SUITES: [&str; 19] = [
     "TLS_RSA_WITH_RC4_128_SHA",
 ];
 
-/// The files of each are read twice a second, to notice a rotation.
+/// The number is limited because each certificate's files are read twice a second, to notice a rotation.
 const MAX_SNI_CERTIFICATES: usize = 256;
 
 #[cfg(test)]

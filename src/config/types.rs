@@ -1,4 +1,4 @@
-//! The settings.
+//! The types that hold the parsed settings.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -9,22 +9,22 @@ use super::backend::{BackendConfig, Endpoint};
 use super::rule::Rule;
 use super::tls::{PkiFile, ServingTls};
 
-/// The request path keeps sets of backends in one machine word.
+/// The limit exists because the request path stores a set of backends as the bits of one machine word.
 pub const MAX_BACKENDS: usize = 64;
 
 pub const DEFAULT_ADMIN_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9643);
 
-/// Each setting is explained in `docs/configuration.md`.
+/// The whole configuration. Each setting is explained in `docs/configuration.md`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub listen: SocketAddr,
-    /// `None` leaves the choice of a loopback port to the gateway.
+    /// The admin listener's address. `None` means `DEFAULT_ADMIN_LISTEN`, or a free loopback port if that is taken.
     pub admin_listen: Option<SocketAddr>,
-    /// Who may use the admin listener's private routes, beside this host.
+    /// The address ranges that may use the admin listener's private routes, in addition to this host.
     pub admin_trusted: Vec<ipnet::IpNet>,
     pub workers: usize,
     pub pki: PkiFiles,
-    /// Empty only with discovery by DNS.
+    /// The static list of backends. It can be empty only if backends are discovered by DNS.
     pub backends: Vec<BackendConfig>,
     pub discovery: Option<Discovery>,
     pub replicas: Replicas,
@@ -101,7 +101,7 @@ pub struct Health {
     pub timeout: Duration,
 }
 
-/// The headers in which the gateway names a certificate's holder.
+/// The headers in which the gateway tells a backend who a client certificate's user is.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Identity {
     pub user_header: HeaderName,
@@ -114,11 +114,11 @@ pub struct Identity {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Watches {
-    /// Whether a watch that had to leave the backend that it started on goes back.
+    /// Whether a watch that had to leave its original backend moves back when that backend recovers.
     pub failback: bool,
     pub rebalance: bool,
     pub refresh: bool,
-    /// Refreshes a second on each backend.
+    /// The limit on refreshes per second, for each backend.
     pub refresh_rate: u32,
     pub resume_window: Duration,
 }
@@ -168,7 +168,7 @@ impl PkiFiles {
         ]
     }
 
-    /// `all`, and then each named certificate with its key.
+    /// Returns the files of `all`, followed by each SNI certificate and its key.
     pub fn with_named(&self) -> impl Iterator<Item = &PkiFile> {
         self.all().into_iter().chain(self.tls.sni.iter().flat_map(|named| [&named.cert, &named.key]))
     }

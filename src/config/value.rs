@@ -1,4 +1,4 @@
-//! The kinds of value that a setting can take. Each parser's error is the remedy.
+//! Parsers for the kinds of value that a setting can take. Each parser's error tells the user what to write instead.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -19,7 +19,7 @@ pub fn address(text: &str) -> Parsed<SocketAddr> {
     .ok_or_else(|| "write an IP address and a port, such as 0.0.0.0:8443 or [::1]:8443".into())
 }
 
-/// A lone address is a range of one.
+/// Parses a CIDR range. A single address counts as a range that holds only that address.
 pub fn range(text: &str) -> Parsed<ipnet::IpNet> {
     let range = text.parse().or_else(|_| text.parse::<std::net::IpAddr>().map(ipnet::IpNet::from));
     range.map_err(|_| "write an address or a range, such as 10.0.0.0/24".into())
@@ -45,7 +45,7 @@ pub fn count(range: RangeInclusive<u32>) -> impl Fn(&str) -> Parsed<u32> {
     }
 }
 
-/// A duration of at least `least`, and at most a day.
+/// Returns a parser for a duration of at least `least` and at most a day.
 pub fn duration(least: Duration) -> impl Fn(&str) -> Parsed<Duration> {
     move |text| {
         let duration =

@@ -1,4 +1,4 @@
-//! A YAML document as a tree that remembers its lines and its repeated keys.
+//! Parses a YAML document into a tree that keeps line numbers and duplicate keys.
 //!
 //! Deserialising with serde would stop at the first problem.
 
@@ -21,12 +21,12 @@ pub enum Value {
     Null,
     Text(String),
     List(Vec<Node>),
-    /// Each value has the origin of its key.
+    /// A map's entries. Each value's origin is the line of its key.
     Map(Vec<(String, Node)>),
 }
 
 impl Node {
-    /// The node that these keys lead to.
+    /// Returns the node at this path of map keys.
     pub fn at(&self, keys: &[&str]) -> Option<&Self> {
         keys.iter().try_fold(self, |node, key| match &node.value {
             Value::Map(entries) => entries.iter().find(|(name, _)| name == key).map(|(_, node)| node),
@@ -38,13 +38,13 @@ impl Node {
         if let Value::Text(text) = &self.at(keys)?.value { Some(text) } else { None }
     }
 
-    /// Empty for anything but a list.
+    /// Returns a list's items, or an empty slice if the node is not a list.
     pub fn items(&self) -> &[Self] {
         if let Value::List(items) = &self.value { items } else { &[] }
     }
 }
 
-/// For another program's file, where only the syntax can be wrong.
+/// Parses a file without validating its settings, such as another program's file. Only syntax errors are reported.
 pub fn parse_alone(path: &Path, text: &str) -> Result<Node, String> {
     let mut problems = Problems::default();
     parse(&path.into(), text.as_bytes(), &mut problems)
@@ -52,11 +52,11 @@ pub fn parse_alone(path: &Path, text: &str) -> Result<Node, String> {
         .ok_or_else(|| problems.to_string())
 }
 
-/// `None` for a file that is not YAML at all.
+/// Parses a file and records its problems. Returns `None` if the file is not valid YAML at all.
 pub fn parse(path: &Arc<Path>, bytes: &[u8], problems: &mut Problems) -> Option<Node> {
     let at = |line| Origin::File { path: path.clone(), line };
     let text = match decode(bytes) {
-        // Text that is copied from a web page has no-break spaces, which look like spaces and are meant so.
+        // Text copied from a web page can contain no-break spaces, which are meant as ordinary spaces.
         Ok(text) => quote_ipv6_literals(&text.replace('\u{a0}', " ")),
         Err(line) => {
             problems.add(&at(line), "", "this is not UTF-8 text", "save the file as UTF-8");
@@ -92,7 +92,8 @@ pub fn parse(path: &Arc<Path>, bytes: &[u8], problems: &mut Problems) -> Option<
     Some(first)
 }
 
-/// Accepts the byte-order marks that editors on Windows write. The error is the line at fault.
+/// Decodes UTF-8 or UTF-16, and accepts the byte-order marks that editors on Windows write. The error is the
+/// number of the line at fault.
 fn decode(bytes: &[u8]) -> Result<String, usize> {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
@@ -107,10 +108,11 @@ fn decode(bytes: &[u8]) -> Result<String, usize> {
     }
 }
 
-/// YAML takes `[::1]:6443` for a list with something stuck to it. Nobody means that.
+/// Puts quotes around addresses such as `[::1]:6443`. YAML would read one as a list with trailing text, which
+/// nobody means.
 fn quote_ipv6_literals(text: &str) -> String {
     let quote = |word: &str| {
-        // In a list on one line, the list's own brackets and commas are stuck to it too.
+        // In a one-line list, the word also includes the list's own brackets and commas.
         let start = usize::from(word.starts_with("[["));
         let literal = word[start..].trim_end().trim_end_matches([',', ']']);
         match literal.trim_end_matches('/').parse::<std::net::SocketAddrV6>() {
@@ -124,7 +126,7 @@ fn quote_ipv6_literals(text: &str) -> String {
 struct Builder<'a> {
     parser: Parser<'a, StrInput<'a>>,
     path: &'a Arc<Path>,
-    /// Each anchored node, with how many nodes it stands for.
+    /// Each anchored node, with the number of nodes that it expands to.
     anchors: HashMap<usize, (Node, usize)>,
     nodes: usize,
 }
@@ -136,7 +138,7 @@ impl Builder<'_> {
         std::iter::from_fn(|| self.node(0).transpose()).collect()
     }
 
-    /// The next node, or `None` at the end of the list, map or file.
+    /// Returns the next node, or `None` at the end of the list, map or file.
     fn node(&mut self, depth: usize) -> Syntax<Option<Node>> {
         let (event, span) = loop {
             match self
@@ -199,6 +201,6 @@ impl Builder<'_> {
     }
 }
 
-/// Both are far beyond any real config, and keep a bad one from taking a running gateway down.
+/// Both limits are far beyond any real config. They keep a bad file from taking a running gateway down.
 const MAX_DEPTH: usize = 16;
 const MAX_NODES: usize = 100_000;

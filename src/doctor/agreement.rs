@@ -1,4 +1,4 @@
-//! Whether the apiservers are alike, so that it does not matter which of them a request reaches.
+//! Checks that the apiservers agree with one another, so that it does not matter which of them a request reaches.
 
 use std::collections::BTreeSet;
 
@@ -14,14 +14,15 @@ use super::finding::{AFTER_THE_REST, Check, Finding};
 use super::server::Server;
 use crate::kube::objects::{List, PartialObject};
 
-/// What one server has said.
+/// One server's answer to a question.
 #[derive(Clone)]
 pub struct Observation<'a, T> {
     pub name: &'a str,
     pub value: T,
 }
 
-/// Pairs each server that differs from the most with one of those.
+/// Asks every server the same question. Returns each answer that differs from the most common one, paired
+/// with an example of the most common one.
 pub async fn compare<'a, T: Clone + PartialEq>(
     check: &mut Check,
     servers: &'a [Server],
@@ -30,7 +31,7 @@ pub async fn compare<'a, T: Clone + PartialEq>(
     outliers(&survey(check, servers, ask).await)
 }
 
-/// Any server that does not answer is noted.
+/// Collects every server's answer. A server that does not answer is recorded as not checked.
 async fn survey<'a, T>(
     check: &mut Check,
     servers: &'a [Server],
@@ -56,10 +57,10 @@ async fn survey<'a, T>(
 fn outliers<'a, T: Clone + PartialEq>(
     observations: &[Observation<'a, T>],
 ) -> Vec<(Observation<'a, T>, Observation<'a, T>)> {
-    let backing = |observation: &&Observation<'_, T>| {
+    let votes = |observation: &&Observation<'_, T>| {
         observations.iter().filter(|other| other.value == observation.value).count()
     };
-    let Some(usual) = observations.iter().rev().max_by_key(backing) else { return Vec::new() };
+    let Some(usual) = observations.iter().rev().max_by_key(votes) else { return Vec::new() };
     observations
         .iter()
         .filter(|observation| observation.value != usual.value)
@@ -86,7 +87,8 @@ pub async fn cluster(servers: &[Server]) -> Vec<Finding> {
 }
 
 pub async fn service_account_keys(servers: &[Server]) -> Vec<Finding> {
-    const COPY: &str = "copy sa.key and sa.pub from a master that is right, and restart this apiserver";
+    const COPY: &str =
+        "copy sa.key and sa.pub from a master that has the right keys, and restart this apiserver";
     let mut check = Check::new("service-account-keys");
     let (keys, mut issuers) = (survey(&mut check, servers, key_ids).await, Vec::new());
     for (odd, usual) in outliers(&keys) {
@@ -123,7 +125,7 @@ pub async fn service_account_keys(servers: &[Server]) -> Vec<Finding> {
         check.warn(
             odd.name,
             fault,
-            "unless each accepts the other's too, give all the same --service-account-issuer",
+            "unless each accepts the other's issuer too, give all apiservers the same --service-account-issuer",
         );
     }
     check.or_passed("the apiservers sign and accept tokens with the same keys")
@@ -164,17 +166,18 @@ pub async fn served_apis(servers: &[Server]) -> Vec<Finding> {
         });
         let fault =
             format!("compared with {}, it {}", usual.name, described.collect::<Vec<_>>().join("; it "));
-        check.warn(odd.name, fault, "give all the same --runtime-config and --feature-gates");
+        check.warn(odd.name, fault, "give all apiservers the same --runtime-config and --feature-gates");
     }
     check.or_passed("the apiservers serve the same APIs")
 }
 
-/// A key's id is a hash of it.
+/// Returns the ids of the service-account keys that the server accepts. A key's id is a hash of the key.
 async fn key_ids(server: &Server) -> Result<BTreeSet<String>, String> {
     Ok(server.get::<KeySet>("/openid/v1/jwks").await?.keys.into_iter().map(|key| key.kid).collect())
 }
 
-/// Only a token shows this. It is for an audience that nothing accepts, and is not stored.
+/// Returns the id of the key that the server signs tokens with. Only a token reveals it, so this requests
+/// one, as a dry run and for an audience that nothing accepts.
 async fn signing_key_id(server: &Server) -> Result<String, String> {
     const PATH: &str = "/api/v1/namespaces/kube-system/serviceaccounts/default/token?dryRun=All";
     const REQUEST: &str = r#"{"spec":{"audiences":["evenkeel:doctor"],"expirationSeconds":600}}"#;

@@ -1,4 +1,4 @@
-//! Whether the apiservers are there and ready, whether they are enough, and whether pods can reach them.
+//! Checks that the apiservers are reachable and ready, that there are enough of them, and that pods can reach them.
 
 use futures_util::future::join_all;
 use http::StatusCode;
@@ -42,7 +42,7 @@ pub async fn readiness(mut check: Check, servers: &mut [Server]) -> Vec<Finding>
             (_, failed) if failed.contains("etcd") => check.error(
                 name,
                 Condition::NotReady(failed),
-                "check etcd's health, and this apiserver's --etcd-servers and its way there",
+                "check etcd's health, and this apiserver's --etcd-servers and its network path to etcd",
             ),
             (_, failed) => check.error(
                 name,
@@ -73,20 +73,21 @@ pub fn redundancy(servers: &[Server]) -> Vec<Finding> {
             only,
             "with a single apiserver there is nothing to fail over to: while it restarts, requests fail, and \
              watches may have to list again. Running pods are not affected",
-            "run three, and list them all",
+            "run three apiservers, and list them all as backends",
         ),
         [first, second] => check.warn(
             format!("{first} and {second}"),
             "with two apiservers, clients survive the restart or death of one, but not a failure during the \
              other's restart. If etcd has only these two hosts, losing either host stops the cluster",
-            "run three, and list them all",
+            "run three apiservers, and list them all as backends",
         ),
         _ => {}
     }
     check.or_passed(format!("{} apiservers: one can fail while another restarts", ready.len()))
 }
 
-/// `server_at` gives a way to call an address that is not a backend's.
+/// Checks the endpoints of the `kubernetes` Service. `server_at` makes a client for an address that need not
+/// be a backend's.
 pub async fn service_endpoints(
     config: &Config,
     servers: &[Server],
@@ -104,10 +105,10 @@ pub async fn service_endpoints(
         check.warn(SERVICE, "it has no endpoints, so pods cannot reach the API", remedy);
     }
     let others: Vec<_> = listed.iter().map(|address| server_at((*address).into())).collect();
-    let lines = join_all(others.iter().map(|other| other.open(&other.pki.plain.http1))).await;
-    for (other, line) in others.iter().zip(lines) {
+    let connections = join_all(others.iter().map(|other| other.open(&other.pki.plain.http1))).await;
+    for (other, connection) in others.iter().zip(connections) {
         let backends = servers.iter().map(|server| &server.backend.config.endpoint);
-        if let Err(error) = line {
+        if let Err(error) = connection {
             check.warn(
                 other.name(),
                 format!("{SERVICE} lists it, but {error}. Pods that are sent there fail"),

@@ -1,4 +1,4 @@
-//! Whether the cluster's own components go through the gateway.
+//! Checks that the cluster's own components go through the gateway.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -33,16 +33,19 @@ pub async fn examine(
             }
         };
         let repoint = format!(
-            "run `evenkeel kubeconfig {} --server {url} --in-place`, and restart its user",
+            "run `evenkeel kubeconfig {} --server {url} --in-place`, and restart the component that uses it",
             path.display()
         );
-        // A shared address on this host can have the port that its apiserver has on another.
+        // An exact match with the endpoint is tested first. The gateway can listen on a virtual IP of this
+        // host with the port that the apiserver uses on another of its addresses, and `is_among` would
+        // confuse the two.
         let is_listed = backends.iter().any(|backend| backend.endpoint == server);
         if endpoint == Some(&server) && !is_listed {
             continue;
         } else if is_among(&server, backends.iter().map(|backend| &backend.endpoint)).await {
             let fault = format!(
-                "it bypasses the gateway for the apiserver {server}, which keeps that master hot and fails with it"
+                "it bypasses the gateway for the apiserver {server}, so its component puts all its load \
+                 there and fails when that apiserver does"
             );
             check.warn(path.display(), fault, repoint);
         } else if !is_among(&server, gateway.iter().flatten()).await {
@@ -57,7 +60,8 @@ pub async fn examine(
     check.or_passed(format!("{} kubeconfigs lead to the gateway", kubeconfigs.len()))
 }
 
-/// A server on this host usually listens on all its addresses, so those count as one.
+/// Whether `server` is one of `candidates`, after resolving names. A server on this host usually listens on
+/// all of the host's addresses, so those count as one.
 pub async fn is_among(server: &Endpoint, candidates: impl Iterator<Item = &Endpoint>) -> bool {
     let places = async |endpoint: &Endpoint| -> BTreeSet<_> {
         let addresses = resolve(endpoint).await.unwrap_or_default();

@@ -1,4 +1,4 @@
-//! The gateway's own key files.
+//! Checks the gateway's own key files.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -15,12 +15,12 @@ use crate::config::{Endpoint, PkiFiles, ServingTls};
 use crate::setup::certificates::{certificates, names_in};
 use crate::tls::{KeyFiles, Pki};
 
-/// With the keys, if they are good enough to call the apiservers with.
+/// Returns the findings, and also the loaded keys if they are good enough to call the apiservers with.
 pub fn examine(files: &PkiFiles, endpoint: Option<&Endpoint>) -> (Vec<Finding>, Option<Arc<Pki>>) {
     let mut check = Check::new("certificates");
     let pki = KeyFiles::read(files).load().or_else(|problems| {
         problems.iter().for_each(|problem| check.error(&problem.key, &problem.fault, &problem.remedy));
-        // A bad serving pair need not keep the other checks from being made.
+        // A bad serving certificate or key need not block the other checks, so the front-proxy pair stands in for it.
         let (serving_cert, serving_key) = (files.front_proxy_cert.clone(), files.front_proxy_key.clone());
         KeyFiles::read(&PkiFiles { serving_cert, serving_key, tls: ServingTls::default(), ..files.clone() })
             .load()
@@ -28,7 +28,7 @@ pub fn examine(files: &PkiFiles, endpoint: Option<&Endpoint>) -> (Vec<Finding>, 
     let read = |path: &Path| certificates(path).unwrap_or_default();
     let named = files.tls.sni.iter().map(|named| &named.cert.path);
     for leaf in [&files.serving_cert.path, &files.front_proxy_cert.path].into_iter().chain(named) {
-        // Every link of a chain has to hold.
+        // Every certificate of a chain has to be valid, so each is checked alone.
         read(leaf).chunks(1).for_each(|link| check_dates(&mut check, &leaf.display(), link));
     }
     let mut bundles = vec![&files.client_ca.path, &files.backend_ca.path];
@@ -43,7 +43,7 @@ pub fn examine(files: &PkiFiles, endpoint: Option<&Endpoint>) -> (Vec<Finding>, 
     (check.or_passed(passed), pki.ok().map(Arc::new))
 }
 
-/// A bundle is of use until its last certificate expires.
+/// Checks the validity period of the certificate in `bundle` that expires last, since a bundle is usable until then.
 pub fn check_dates(check: &mut Check, subject: &impl Display, bundle: &[CertificateDer<'_>]) {
     const RENEW: &str = "renew it, for instance with `kubeadm certs renew` or `evenkeel certs --force`";
     let parsed = bundle.iter().filter_map(|der| x509_parser::parse_x509_certificate(der).ok());
@@ -84,7 +84,7 @@ fn check_serving(
         );
     };
     match roots.verify_server(leaf, intermediates, unix_now()) {
-        // The dates have been reported.
+        // `check_dates` has already reported any problem with the dates.
         Ok(()) | Err(ChainError::Expired | ChainError::NotYetValid) => {}
         Err(ChainError::Untrusted) => {
             let fault = format!("it comes from another CA than {}", files.backend_ca.path.display());

@@ -11,7 +11,7 @@ use crate::telemetry::Metrics;
 
 pub struct Installation {
     pub config: Config,
-    /// The gateway as clients reach it, if that is known.
+    /// The address at which clients reach the gateway, if it is known.
     pub endpoint: Option<Endpoint>,
     pub kubeadm_dir: PathBuf,
     pub kubeconfigs: Vec<PathBuf>,
@@ -52,14 +52,17 @@ pub async fn run_checks(installation: &Installation) -> prometheus::Result<Vec<F
             };
             findings.extend(backends::service_endpoints(config, &servers, server_at).await);
         }
-        _ => findings.extend(check.given_up("everything about the apiservers", "none can be called")),
+        _ => findings.extend(check.given_up(
+            "everything about the apiservers",
+            "there is no backend, or the key files are unusable",
+        )),
     }
     findings.extend(proxy_variables::examine(endpoint, &installation.kubeadm_dir));
     findings.extend(bypass::examine(&installation.kubeconfigs, endpoint, config.listen, &backends).await);
     Ok(findings)
 }
 
-/// The backends that discovery adds to the static list.
+/// Returns the backends that discovery adds to the static list.
 async fn discover(check: &mut Check, config: &Config, seeds: &[Server]) -> Vec<BackendConfig> {
     let Some(discovery) = &config.discovery else { return Vec::new() };
     let found = match &discovery.source {

@@ -1,10 +1,10 @@
-//! What the doctor reads from an apiserver besides ordinary objects.
+//! The documents that the doctor reads from an apiserver, other than ordinary objects.
 
 use serde::Deserialize;
 
 use crate::kube::objects::ObjectMeta;
 
-/// From `/version`.
+/// The body of `/version`.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct VersionInfo {
@@ -13,13 +13,13 @@ pub struct VersionInfo {
     pub emulation_minor: Option<String>,
 }
 
-/// From `/.well-known/openid-configuration`.
+/// The body of `/.well-known/openid-configuration`.
 #[derive(Deserialize)]
 pub struct OpenIdConfiguration {
     pub issuer: String,
 }
 
-/// From `/openid/v1/jwks`.
+/// The body of `/openid/v1/jwks`.
 #[derive(Deserialize)]
 pub struct KeySet {
     pub keys: Vec<KeyReference>,

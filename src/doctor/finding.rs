@@ -1,4 +1,4 @@
-//! What the doctor has to say.
+//! The findings that the doctor reports.
 
 use std::fmt::{self, Display};
 
@@ -10,7 +10,7 @@ use crate::text::printable;
 pub struct Finding {
     pub level: Level,
     pub check: &'static str,
-    /// False for a warning that the check could not be made.
+    /// Whether the check was made. It is false for a warning that says that the check could not be made.
     pub checked: bool,
     /// The server or the file at fault.
     pub subject: Option<String>,
@@ -26,7 +26,7 @@ pub enum Level {
     Error,
 }
 
-/// The findings of one check. It passes only if it has none, so one that was not made cannot pass.
+/// The findings of one check. A check passes only if it has no findings, so a check that was skipped cannot pass.
 pub struct Check {
     name: &'static str,
     findings: Vec<Finding>,
@@ -90,12 +90,13 @@ impl Display for Finding {
     }
 }
 
-/// The gateway's own errors give their remedy, if they have one, after a semicolon.
+/// Splits an error into its fault and its remedy. The gateway's own errors put the remedy after a semicolon,
+/// and `otherwise` is used for an error that has none.
 pub fn fault_and_remedy<'a>(error: &'a str, otherwise: &'a str) -> (&'a str, &'a str) {
     error.split_once("; ").unwrap_or((error, otherwise))
 }
 
-/// The remedy for a check that another finding stands in the way of.
-pub const AFTER_THE_REST: &str = "mend what is reported above, and run this again";
+/// The remedy for a check that could not be made because of an earlier finding.
+pub const AFTER_THE_REST: &str = "fix the problems reported above, and run this again";
 pub const NO_ENDPOINT: &str = "the listen address does not say which name clients use";
 pub const NAME_THE_ENDPOINT: &str = "give the URL that clients use with --endpoint";

@@ -1,5 +1,5 @@
-//! Looks for the faults of set-up that a control plane behind a balancer is prone to. It stores nothing in
-//! the cluster, and needs no running gateway.
+//! Looks for the set-up mistakes that are common in a control plane behind a load balancer. It stores nothing
+//! in the cluster, and needs no running gateway.
 
 mod agreement;
 mod backends;

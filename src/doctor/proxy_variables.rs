@@ -1,4 +1,4 @@
-//! Whether a Go program would send its calls to the endpoint through an HTTP proxy.
+//! Checks whether a Go program would send its calls to the gateway through an HTTP proxy.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -12,8 +12,8 @@ use crate::config::yaml::{self, Node};
 use crate::setup::files;
 
 pub fn examine(endpoint: Option<&Endpoint>, kubeadm_dir: &Path) -> Vec<Finding> {
-    let (mut check, mut places) = (Check::new("proxy-variables"), vec![OWN.to_owned()]);
-    check_one(&mut check, OWN, endpoint, |name| std::env::var(name).ok());
+    let (mut check, mut places) = (Check::new("proxy-variables"), vec![THIS_SHELL.to_owned()]);
+    check_one(&mut check, THIS_SHELL, endpoint, |name| std::env::var(name).ok());
     let etc = kubeadm_dir.parent().unwrap_or(kubeadm_dir);
     let drop_ins =
         std::fs::read_dir(etc.join("systemd/system/kubelet.service.d")).into_iter().flatten().flatten();
@@ -30,10 +30,10 @@ pub fn examine(endpoint: Option<&Endpoint>, kubeadm_dir: &Path) -> Vec<Finding> 
         }
         places.push(place);
     }
-    check.or_passed(format!("no proxy stands before the endpoint in {}", places.join(", ")))
+    check.or_passed(format!("no HTTP proxy applies to the endpoint in {}", places.join(", ")))
 }
 
-/// From a manifest, or from a file of `NAME=value` for a shell or for systemd.
+/// Reads the environment variables from a Pod manifest, or from a file of `NAME=value` lines for a shell or systemd.
 fn variables(path: &Path) -> Result<HashMap<String, String>, String> {
     let text = files::read(path)?;
     if path.extension().is_some_and(|kind| kind == "yaml") {
@@ -52,9 +52,9 @@ fn variables(path: &Path) -> Result<HashMap<String, String>, String> {
     Ok(pairs.map(|(name, value)| (name.into(), value.into())).collect())
 }
 
-const OWN: &str = "this shell";
+const THIS_SHELL: &str = "this shell";
 
-/// A proxy's URL may hold a password, and is not shown.
+/// Checks the proxy variables of one place. The proxy's URL is never shown, because it may hold a password.
 fn check_one(
     check: &mut Check,
     place: &str,
@@ -86,7 +86,7 @@ fn check_one(
     }
 }
 
-/// By the rules of golang.org/x/net/http/httpproxy, which looks no name up.
+/// Whether `no_proxy` exempts the endpoint, by the rules of golang.org/x/net/http/httpproxy, which resolves no names.
 fn is_exempt(endpoint: &Endpoint, no_proxy: &str) -> bool {
     let (host, ip) = (endpoint.host.as_str(), endpoint.host.parse::<IpAddr>().ok());
     let covers = |entry: &str| {
@@ -124,8 +124,11 @@ mod tests {
         std::fs::write(drop_ins.join("proxy.conf"), "Environment=\"HTTPS_PROXY=p\" \"NO_PROXY=b, a\"")
             .unwrap();
         let findings = examine(Some(&Endpoint::parse("a").unwrap()), &etc.path().join("kubernetes"));
-        let places: Vec<_> =
-            findings.into_iter().filter_map(|finding| finding.subject).filter(|place| place != OWN).collect();
+        let places: Vec<_> = findings
+            .into_iter()
+            .filter_map(|finding| finding.subject)
+            .filter(|place| place != THIS_SHELL)
+            .collect();
         assert_eq!(places, [etc.path().join("environment").display().to_string()]);
     }
 

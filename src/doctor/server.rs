@@ -1,4 +1,4 @@
-//! One apiserver, as the doctor calls it.
+//! The doctor's client for one apiserver.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -23,7 +23,7 @@ pub struct Server {
     pub pki: Arc<Pki>,
     identity_headers: IdentityHeaders,
     dial_timeout: Duration,
-    /// Why it cannot be read, once a check has found that.
+    /// The reason why this server cannot be queried, once a check has found one.
     pub unreadable: Option<&'static str>,
 }
 
@@ -51,7 +51,7 @@ impl Server {
         connection.unwrap_or(Err(DialError::TimedOut))
     }
 
-    /// Anonymously, if it rejects the front-proxy certificate.
+    /// Calls `/readyz` as the gateway's user, and again anonymously if the server answers 401 or 403.
     pub async fn readyz(&self) -> Result<Response<Bytes>, DialError> {
         let mut request = ControlConnection::request(&self.backend, Method::GET, Uri::from_static("/readyz"));
         request.headers_mut().insert(PROBE_HEADER, 1.into());
@@ -93,7 +93,8 @@ impl Server {
             .map_err(|_| format!("its answer to {path} is not an apiserver's"))
     }
 
-    /// Whom it takes the holder of a certificate for, who may claim to be a user. `None` is a 401.
+    /// Returns the user that the server authenticates the client certificate in `tls` as, or `None` for a
+    /// 401. If `claim` is given, the request asserts that user in the front-proxy headers.
     pub async fn takes_for(
         &self,
         tls: &Arc<ClientConfig>,
@@ -108,13 +109,14 @@ impl Server {
         }
     }
 
-    /// The subjects of the CAs whose client certificates it asks for in a handshake, sorted.
+    /// Returns the sorted subjects of the CAs that the server names when it asks for a client certificate in
+    /// a handshake.
     pub async fn acceptable_issuers(&self) -> Result<Vec<String>, String> {
-        let listener = Arc::new(IssuerListener::default());
+        let recorder = Arc::new(IssuerRecorder::default());
         let mut tls = ClientConfig::clone(&self.pki.plain.http1);
-        tls.client_auth_cert_resolver = listener.clone();
+        tls.client_auth_cert_resolver = recorder.clone();
         self.open(&Arc::new(tls)).await.map_err(|error| error.to_string())?;
-        let mut issuers = listener.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let mut issuers = recorder.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
         issuers.sort();
         Ok(issuers)
     }
@@ -134,7 +136,8 @@ impl Server {
     }
 }
 
-/// For what is stored in the cluster, and so is the same on every server.
+/// Returns the first successful answer of any server. It suits objects that are stored in the cluster, which
+/// are the same on every server.
 pub async fn first_answer<T: DeserializeOwned>(servers: &[Server], path: &str) -> Result<T, String> {
     let mut last = Err("no apiserver can be read".into());
     for server in servers.iter().filter(|server| server.unreadable.is_none()) {
@@ -147,9 +150,9 @@ pub async fn first_answer<T: DeserializeOwned>(servers: &[Server], path: &str) -
 }
 
 #[derive(Debug, Default)]
-struct IssuerListener(Mutex<Vec<String>>);
+struct IssuerRecorder(Mutex<Vec<String>>);
 
-impl ResolvesClientCert for IssuerListener {
+impl ResolvesClientCert for IssuerRecorder {
     fn resolve(&self, issuers: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
         use x509_parser::prelude::{FromDer, X509Name};
         let names = issuers.iter().filter_map(|der| Some(X509Name::from_der(der).ok()?.1.to_string()));

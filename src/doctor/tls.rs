@@ -1,7 +1,9 @@
-//! Whether the gateway is as strict in a handshake as the apiservers are, and has every certificate that they show.
+//! Checks that the gateway's TLS handshake is as strict as the apiservers', and that it has every certificate
+//! that they serve.
 //!
-//! Clients see only the gateway's handshake, so it silently undoes any `--tls-*` flag that it lacks. Each
-//! greeting is put to the apiservers and, in memory, to the gateway's own settings. No handshake is finished.
+//! Clients see only the gateway's handshake, so an apiserver's `--tls-*` flag silently has no effect unless
+//! the gateway has the same setting. Each test ClientHello is sent to the apiservers and, in memory, to the
+//! gateway's own TLS settings. No handshake is finished.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
@@ -25,16 +27,16 @@ use crate::setup::certificates::certificates;
 use crate::setup::kubeadm::Manifest;
 use crate::tls::{Pki, host_names};
 
-/// What a client offers.
+/// What a test client offers in its ClientHello.
 #[derive(Clone, Default)]
-struct Greeting {
-    /// With these it offers TLS 1.2 alone, and without them all that it has.
+struct TestHello {
+    /// If this is set, the client offers only TLS 1.2 with these suites. Otherwise it offers all that it supports.
     suites: Option<[CipherSuite; 2]>,
     name: Option<ServerName<'static>>,
 }
 
-/// The certificate that a server shows, or `None` if it refuses the greeting.
-type Shown = Option<CertificateDer<'static>>;
+/// The certificate that a server presents, or `None` if it refuses the ClientHello.
+type ServedCertificate = Option<CertificateDer<'static>>;
 
 pub async fn examine(
     pki: &Pki,
@@ -60,10 +62,10 @@ pub async fn examine(
 async fn compare_suites(check: &mut Check, pki: &Pki, server: &Server) -> Result<(), String> {
     let (mut only_gateway, mut has_tls12) = (Vec::new(), false);
     for (cipher, suites) in CIPHERS {
-        let greeting = Greeting { suites: Some(suites), name: None };
-        let is_accepted = greeting.to_backend(server).await?.is_some();
+        let hello = TestHello { suites: Some(suites), name: None };
+        let is_accepted = hello.to_backend(server).await?.is_some();
         has_tls12 |= is_accepted;
-        if !is_accepted && greeting.to_gateway(pki).await?.is_some() {
+        if !is_accepted && hello.to_gateway(pki).await?.is_some() {
             only_gateway.push(cipher);
         }
     }
@@ -89,15 +91,15 @@ async fn compare_certificates(
     server: &Server,
     names: &BTreeSet<String>,
 ) -> Result<(), String> {
-    let unnamed = Greeting::default();
+    let unnamed = TestHello::default();
     let (backend_default, gateway_default) =
         (unnamed.to_backend(server).await?, unnamed.to_gateway(pki).await?);
     for name in names {
         let Ok(sent @ ServerName::DnsName(_)) = ServerName::try_from(name.replace('*', "any")) else {
             continue;
         };
-        let greeting = Greeting { suites: None, name: Some(sent) };
-        let (backend, gateway) = (greeting.to_backend(server).await?, greeting.to_gateway(pki).await?);
+        let hello = TestHello { suites: None, name: Some(sent) };
+        let (backend, gateway) = (hello.to_backend(server).await?, hello.to_gateway(pki).await?);
         if backend != backend_default && gateway == gateway_default && gateway != backend {
             check.error(
                 server.name(),
@@ -109,7 +111,8 @@ async fn compare_certificates(
     Ok(())
 }
 
-/// An apiserver does not list its names, so these come from the endpoint and from this master's manifest.
+/// Returns the SNI names to test. An apiserver does not list its names, so they come from the endpoint and
+/// from this master's apiserver manifest.
 fn names_to_try(endpoint: Option<&Endpoint>, kubeadm_dir: &Path) -> BTreeSet<String> {
     let manifest = Manifest::read(kubeadm_dir).unwrap_or_default();
     let named = manifest.values("tls-sni-cert-key").filter_map(|value| SniValue::parse(value).ok());
@@ -120,24 +123,25 @@ fn names_to_try(endpoint: Option<&Endpoint>, kubeadm_dir: &Path) -> BTreeSet<Str
     names.chain(endpoint.map(|endpoint| endpoint.host.clone())).collect()
 }
 
-impl Greeting {
-    async fn to_backend(&self, server: &Server) -> Result<Shown, String> {
+impl TestHello {
+    async fn to_backend(&self, server: &Server) -> Result<ServedCertificate, String> {
         let Endpoint { host, port } = &server.backend.config.endpoint;
-        let greet = async {
+        let handshake = async {
             let socket = TcpStream::connect((host.as_str(), *port)).await;
             self.send(socket.map_err(|_| "it cannot be reached")?).await
         };
-        tokio::time::timeout(TIMEOUT, greet).await.map_err(|_| "it does not answer")?
+        tokio::time::timeout(TIMEOUT, handshake).await.map_err(|_| "it does not answer")?
     }
 
-    async fn to_gateway(&self, pki: &Pki) -> Result<Shown, String> {
+    async fn to_gateway(&self, pki: &Pki) -> Result<ServedCertificate, String> {
         let (client, server) = tokio::io::duplex(64 * 1024);
         tokio::join!(self.send(client), TlsAcceptor::from(pki.serving.for_address(NO_ADDRESS)).accept(server))
             .0
     }
 
-    async fn send(&self, stream: impl AsyncRead + AsyncWrite + Unpin) -> Result<Shown, String> {
-        let (mut provider, observer) = (CryptoProvider::clone(&PROVIDER), Arc::<Observer>::default());
+    async fn send(&self, stream: impl AsyncRead + AsyncWrite + Unpin) -> Result<ServedCertificate, String> {
+        let (mut provider, recorder) =
+            (CryptoProvider::clone(&PROVIDER), Arc::<CertificateRecorder>::default());
         provider
             .cipher_suites
             .retain(|suite| self.suites.is_none_or(|suites| suites.contains(&suite.suite())));
@@ -147,13 +151,13 @@ impl Greeting {
             .with_protocol_versions(versions)
             .map_err(|_| "the handshake cannot be set up")?
             .dangerous()
-            .with_custom_certificate_verifier(observer.clone())
+            .with_custom_certificate_verifier(recorder.clone())
             .with_no_client_auth();
-        // A client that dials an address sends no name.
+        // A client that dials an IP address sends no SNI name.
         let name = self.name.clone().unwrap_or(NO_ADDRESS.into());
         let failure = TlsConnector::from(Arc::new(config)).connect(name, stream).await.err();
         let cause = failure.as_ref().and_then(|error| error.get_ref()?.downcast_ref());
-        match (observer.0.get(), cause) {
+        match (recorder.0.get(), cause) {
             (Some(certificate), _) => Ok(Some(certificate.clone())),
             (None, Some(rustls::Error::AlertReceived(_))) => Ok(None),
             (None, _) => Err("it breaks the handshake off".into()),
@@ -161,11 +165,11 @@ impl Greeting {
     }
 }
 
-/// Notes the server's certificate and refuses it, whatever it is.
+/// A verifier that records the server's certificate and then rejects it, whatever it is.
 #[derive(Debug, Default)]
-struct Observer(OnceLock<CertificateDer<'static>>);
+struct CertificateRecorder(OnceLock<CertificateDer<'static>>);
 
-impl ServerCertVerifier for Observer {
+impl ServerCertVerifier for CertificateRecorder {
     fn verify_server_cert(
         &self,
         leaf: &CertificateDer<'_>,
@@ -201,7 +205,8 @@ impl ServerCertVerifier for Observer {
     }
 }
 
-/// Each cipher is offered for both kinds of key, since the gateway's may be of another kind than an apiserver's.
+/// The ciphers to test. Each is offered for both ECDSA and RSA keys, since the gateway's key may be of
+/// another type than an apiserver's.
 const CIPHERS: [(&str, [CipherSuite; 2]); 3] = [
     (
         "AES-128-GCM",

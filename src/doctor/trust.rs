@@ -1,8 +1,8 @@
-//! Whom each apiserver believes: which front proxies, and which CAs' users.
+//! Checks which front proxies and which client CAs each apiserver trusts.
 //!
-//! What the apiservers publish is merged over all of them and over time, so it cannot say which one is at
-//! fault. Where a CA's key is at hand, each is tried with a certificate that is made for the purpose, has no
-//! group, and never leaves this process's memory with its key.
+//! The ConfigMap that the apiservers publish is merged over all of them and over time, so it cannot say which
+//! one is at fault. If a CA's key is available, each apiserver is therefore tested with a trial certificate.
+//! That certificate has no group, and its key never leaves this process's memory.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -26,13 +26,13 @@ use crate::tls::pem;
 
 pub async fn acceptance(config: &Config, servers: &mut [Server]) -> Vec<Finding> {
     let (mut check, path) = (Check::new("front-proxy"), &config.pki.front_proxy_cert.path);
-    let verdicts = join_all(servers.iter().map(async |server| match server.unreadable {
+    let results = join_all(servers.iter().map(async |server| match server.unreadable {
         Some(why) => Err(CheckError::Inconclusive(why.into())),
         None => FrontProxyTrust::establish(&server.backend, config, &server.pki, None).await.map(drop),
     }));
     let mut rejected = false;
-    for (verdict, server) in verdicts.await.into_iter().zip(servers.iter_mut()) {
-        match verdict {
+    for (result, server) in results.await.into_iter().zip(servers.iter_mut()) {
+        match result {
             Ok(()) => {}
             Err(CheckError::Inconclusive(why) | CheckError::Unanswered(why)) => {
                 check.not_made(server.name(), why, AFTER_THE_REST)
@@ -59,7 +59,8 @@ pub async fn safety(config: &Config, servers: &[Server]) -> Vec<Finding> {
     const SEPARATE: &str = "give --requestheader-client-ca-file a CA of its own, as kubeadm does";
     const NAME_THEM: &str = "set --requestheader-allowed-names, for instance to front-proxy-client";
     let (mut check, path) = (Check::new("front-proxy-safety"), &config.pki.front_proxy_cert.path);
-    // A user with the front proxy's name, and a front proxy with another.
+    // No apiserver should trust either trial certificate as a front proxy. The first comes from the client CA
+    // and has the front proxy's name. The second comes from the front-proxy CA and has another name.
     let namesake = common_name(path).and_then(|name| trial(&config.pki.client_ca.path, &name, servers));
     let stranger = trial(&path.with_file_name(FRONT_PROXY_CA), TRIAL_USER, servers)
         .filter(|_| is_from_the_ca_beside_it(path) == Some(true));
@@ -92,14 +93,16 @@ pub async fn safety(config: &Config, servers: &[Server]) -> Vec<Finding> {
                 {
                     check.error(
                         PUBLISHED,
-                        format!("by this, for some apiserver {SHARED}"),
-                        format!("{SEPARATE}. {IF_MENDED}"),
+                        format!("this ConfigMap shows a fault in some apiserver: {SHARED}"),
+                        format!("{SEPARATE}. {IF_ALREADY_FIXED}"),
                     );
                 }
                 match (&stranger, published.has_allowed_names) {
-                    (None, false) => {
-                        check.error(PUBLISHED, format!("by this, for every apiserver {NO_NAMES}"), NAME_THEM)
-                    }
+                    (None, false) => check.error(
+                        PUBLISHED,
+                        format!("this ConfigMap shows a fault in every apiserver: {NO_NAMES}"),
+                        NAME_THEM,
+                    ),
                     (None, true) => {
                         check.not_made(
                             "each apiserver's allowed names",
@@ -130,7 +133,11 @@ pub async fn client_authorities(config: &Config, servers: &[Server]) -> Vec<Find
             usual.name,
             quoted_list(&usual.value)
         );
-        check.error(odd.name, fault, "give all the same --client-ca-file and --requestheader-client-ca-file");
+        check.error(
+            odd.name,
+            fault,
+            "give all apiservers the same --client-ca-file and --requestheader-client-ca-file",
+        );
     }
     let user = trial(path, TRIAL_USER, servers);
     for (server, tls) in servers.iter().filter(|server| server.unreadable.is_none()).zip(user.iter().cycle())
@@ -152,14 +159,18 @@ pub async fn client_authorities(config: &Config, servers: &[Server]) -> Vec<Find
         ),
         (Ok(published), own) if published.client_cas.iter().any(|ca| !own.contains(ca)) => check.warn(
             PUBLISHED,
-            format!("by this, some apiserver trusts a client CA that {} lacks, or once did", path.display()),
-            format!("{SAME_BUNDLE}. {IF_MENDED}"),
+            format!(
+                "it shows that some apiserver trusts, or once trusted, a client CA that {} lacks",
+                path.display()
+            ),
+            format!("{SAME_BUNDLE}. {IF_ALREADY_FIXED}"),
         ),
         _ => {}
     }
     check.or_passed("the apiservers and the gateway trust the same client CAs")
 }
 
+/// The CAs and allowed names that the apiservers publish in the `extension-apiserver-authentication` ConfigMap.
 struct Published {
     client_cas: Vec<CertificateDer<'static>>,
     front_proxy_cas: Vec<CertificateDer<'static>>,
@@ -181,7 +192,8 @@ impl Published {
     }
 }
 
-/// `None` if the CA's key is not beside its certificate.
+/// Returns a TLS config with a trial client certificate for `name`, or `None` if the CA's key is not in the
+/// same folder as its certificate.
 fn trial(authority: &Path, name: &str, servers: &[Server]) -> Option<Arc<ClientConfig>> {
     let authority = Authority::load(authority.parent()?, authority.file_stem()?.to_str()?).ok()?;
     let issued = authority.issue(name, Vec::new(), 1).ok()?;
@@ -200,13 +212,13 @@ fn common_name(path: &Path) -> Option<String> {
 
 fn is_from_the_ca_beside_it(path: &Path) -> Option<bool> {
     let authorities = Authorities::new(certificates(&path.with_file_name(FRONT_PROXY_CA)).ok()?).ok()?;
-    let verdict = authorities.verify(&certificates(path).ok()?, unix_now()).map(drop);
-    Some(verdict != Err(ChainError::Untrusted))
+    let result = authorities.verify(&certificates(path).ok()?, unix_now()).map(drop);
+    Some(result != Err(ChainError::Untrusted))
 }
 
 const FRONT_PROXY_CA: &str = "front-proxy-ca.crt";
 const TRIAL_USER: &str = "evenkeel:doctor";
 const PUBLISHED: &str = "kube-system/extension-apiserver-authentication";
-const IF_MENDED: &str =
+const IF_ALREADY_FIXED: &str =
     "Old entries stay in this ConfigMap until it is deleted; the apiservers then write it anew";
 const ON_A_MASTER: &str = "run this once on a master, with --pki-dir /etc/kubernetes/pki";

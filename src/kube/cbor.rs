@@ -5,7 +5,7 @@ use ciborium::Value;
 pub struct Object(Value);
 
 impl Object {
-    /// `None` unless the body begins with CBOR's self-describing tag, as every object of an apiserver's does.
+    /// Returns `None` unless the body begins with CBOR's self-describing tag, as every object from an apiserver does.
     pub fn parse(body: &[u8]) -> Option<Self> {
         ciborium::from_reader(body.strip_prefix(&[0xd9, 0xd9, 0xf7])?).ok().map(Self)
     }
@@ -25,7 +25,7 @@ impl Object {
     }
 }
 
-/// Kubernetes writes strings, keys among them, as byte strings.
+/// Reads a text string or a byte string. Kubernetes writes its strings, map keys included, as byte strings.
 fn text(value: &Value) -> Option<&str> {
     value.as_text().or_else(|| str::from_utf8(value.as_bytes()?).ok())
 }

@@ -2,21 +2,21 @@
 //!
 //! Searching for the text would be wrong: `resourceVersion` also occurs in specs and annotations.
 
-/// A step of a path that leads to an array's first element.
+/// The path step that selects an array's first element.
 pub const FIRST: &str = "[";
 
-/// The text from the value at `path` onwards.
+/// Returns the rest of `json`, starting at the value at `path`.
 pub fn find<'a>(json: &'a [u8], path: &[&str]) -> Option<&'a [u8]> {
     path.iter()
         .try_fold(json, |value, key| if *key == FIRST { after(value, b'[') } else { member(value, key) })
 }
 
-/// The string at `path`, with its escapes left in.
+/// Returns the string at `path`, without decoding its escapes.
 pub fn string_at<'a>(json: &'a [u8], path: &[&str]) -> Option<&'a [u8]> {
     string(find(json, path)?).map(|(text, _)| text)
 }
 
-/// Where the value at `path` begins and ends.
+/// Returns the byte range of the value at `path`.
 pub fn span(json: &[u8], path: &[&str]) -> Option<std::ops::Range<usize>> {
     let value = find(json, path)?;
     Some(json.len() - value.len()..json.len() - skip_value(value)?.len())
@@ -51,7 +51,7 @@ fn string(text: &[u8]) -> Option<(&[u8], &[u8])> {
     }
 }
 
-/// The text from the comma or bracket that ends this value.
+/// Skips one value, and returns the rest of the text, starting at the comma or bracket that ends the value.
 fn skip_value(mut text: &[u8]) -> Option<&[u8]> {
     let mut depth = 0usize;
     loop {

@@ -19,7 +19,7 @@ pub struct ObjectMeta {
     pub name: String,
     #[serde(skip_serializing)]
     pub uid: String,
-    /// A write that carries one succeeds only if the object has not changed since.
+    /// If a write sets this, it succeeds only if the object has not changed since that version.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub resource_version: String,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -30,7 +30,7 @@ pub struct ObjectMeta {
     pub managed_fields: Vec<ManagedFields>,
 }
 
-/// The top-level fields that one writer owns.
+/// The top-level fields that one field manager owns.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ManagedFields {
@@ -93,7 +93,8 @@ pub struct EndpointPort {
     pub port: Option<u16>,
 }
 
-/// Empty fields are not written, so that a write can own a label and nothing else.
+/// An EndpointSlice. Its empty fields are not serialised, so that a server-side apply can own a label and
+/// nothing else.
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct EndpointSlice {
@@ -148,20 +149,20 @@ impl Endpoints {
 }
 
 impl EndpointSlice {
-    /// An endpoint that does not say whether it is ready counts as ready.
+    /// Returns the addresses of the ready endpoints. An endpoint with no `ready` condition counts as ready.
     pub fn ready_addresses(&self) -> impl Iterator<Item = SocketAddr> {
         let ready = self.endpoints.iter().filter(|endpoint| endpoint.conditions.ready != Some(false));
         ready.filter_map(|endpoint| socket_address(endpoint.addresses.first()?, &self.ports))
     }
 }
 
-/// The port is the one named `https`, or else the first.
+/// Combines `ip` with the port named `https`, or else with the first port.
 fn socket_address(ip: &str, ports: &[EndpointPort]) -> Option<SocketAddr> {
     let port = ports.iter().find(|port| port.name == "https").or(ports.first())?.port?;
     Some(SocketAddr::new(ip.parse().ok()?, port))
 }
 
-/// Go writes some empty lists as `null`.
+/// Deserialises `null` as an empty list, because Go writes some empty lists that way.
 pub fn null_as_empty<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     deserializer: D,
 ) -> Result<Vec<T>, D::Error> {

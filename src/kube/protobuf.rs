@@ -1,9 +1,9 @@
 //! Just enough protobuf to follow a path of field numbers, and to write a short message.
 
-/// Marks the envelope (`runtime.Unknown`) around every Kubernetes object.
+/// The prefix of the envelope (`runtime.Unknown`) that wraps every Kubernetes object.
 const MAGIC: &[u8] = b"k8s\0";
 
-/// The length-delimited field at `path`.
+/// Returns the length-delimited field at `path`.
 pub fn bytes_at<'a>(message: &'a [u8], path: &[u64]) -> Option<&'a [u8]> {
     path.iter().try_fold(message, |message, number| match field(message, *number)? {
         Field::Bytes(bytes) => Some(bytes),
@@ -18,12 +18,12 @@ pub fn number_at(message: &[u8], number: u64) -> Option<u64> {
     }
 }
 
-/// The object's own message, out of its envelope.
+/// Returns the object's own message from inside its envelope.
 pub fn unwrap(envelope: &[u8]) -> Option<&[u8]> {
     bytes_at(envelope.strip_prefix(MAGIC)?, &[2])
 }
 
-/// The envelope's `apiVersion` and `kind`.
+/// Returns the envelope's `apiVersion` and `kind`.
 pub fn type_of(envelope: &[u8]) -> Option<(&[u8], &[u8])> {
     let type_meta = bytes_at(envelope.strip_prefix(MAGIC)?, &[1])?;
     Some((bytes_at(type_meta, &[1])?, bytes_at(type_meta, &[2])?))

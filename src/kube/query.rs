@@ -12,7 +12,7 @@ impl<'a> Query<'a> {
         Self(uri.query().unwrap_or(""))
     }
 
-    /// The first value of `key`; the apiserver ignores later ones.
+    /// Returns the first value of `key`. The apiserver ignores later ones.
     pub fn first(self, key: &str) -> Option<Cow<'a, [u8]>> {
         self.pairs().find_map(|pair| {
             let (name, value) = split(pair);
@@ -23,12 +23,12 @@ impl<'a> Query<'a> {
         })
     }
 
-    /// A boolean parameter. Everything but `0` and `false` is true, the empty string included.
+    /// Reads a boolean parameter. Everything but `0` and `false` is true, the empty string included.
     pub fn flag(self, key: &str) -> Option<bool> {
         self.first(key).map(|value| *value != *b"0" && !value.eq_ignore_ascii_case(b"false"))
     }
 
-    /// The pairs as they were written, less every spelling of `keys`.
+    /// Returns the pairs as they were written, except those whose decoded name is in `keys`.
     pub fn without(self, keys: &'a [&'a str]) -> impl Iterator<Item = &'a str> {
         self.pairs().filter(move |pair| {
             decode(split(pair).0).is_none_or(|name| keys.iter().all(|key| *name != *key.as_bytes()))
@@ -44,7 +44,7 @@ fn split(pair: &str) -> (&str, &str) {
     pair.split_once('=').unwrap_or((pair, ""))
 }
 
-/// `None` for a bad escape, which makes Go drop the whole pair.
+/// Percent-decodes a name or a value. Returns `None` for a bad escape, which makes Go drop the whole pair.
 fn decode(text: &str) -> Option<Cow<'_, [u8]>> {
     if !text.contains(['%', '+']) {
         return Some(Cow::Borrowed(text.as_bytes()));

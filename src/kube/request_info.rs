@@ -35,15 +35,15 @@ pub enum Verb {
 /// How a request has to be relayed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RequestKind {
-    /// Answered within the apiserver's request timeout.
+    /// An ordinary request, which is answered within the apiserver's request timeout.
     Plain,
-    /// Stays open as long as either side likes, and a pod or a kubelet may write the answer.
+    /// A request that stays open as long as either side likes. Its response may come from a pod or a kubelet.
     LongRunning,
     Watch,
     Upgrade,
 }
 
-/// The parts of a resource path. Those that it lacks are empty.
+/// The parts of a resource path. A part that the path lacks is the empty string.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Resource<'a> {
     pub group: &'a str,
@@ -95,25 +95,28 @@ impl RequestInfo {
         })
     }
 
-    /// The decoded path.
+    /// Returns the percent-decoded path.
     pub fn path(&self) -> &str {
         &self.path
     }
 
-    /// Whether running the request twice does no harm. A GET that ends at a pod may do anything.
+    /// Whether running the request twice does no harm. A GET that reaches a pod does not count, as it may do
+    /// anything.
     pub fn is_read(&self) -> bool {
         matches!(self.verb, Verb::Get | Verb::List | Verb::Watch)
             && matches!(self.kind, RequestKind::Plain | RequestKind::Watch)
     }
 
-    /// Whether this fetches a container's log, which changes nothing but cannot be picked up midway.
+    /// Whether this fetches a container's log. Such a request changes nothing, but its response cannot be
+    /// resumed midway.
     pub fn is_log(&self) -> bool {
         self.verb == Verb::Get
             && self.kind == RequestKind::LongRunning
             && self.resource().is_some_and(|r| r.subresource == "log")
     }
 
-    /// Whether a plain answer may be large, and so has to stay out of the way of Lease renewals and watches.
+    /// Whether the response to a plain request may be large, and so must not share a connection with Lease
+    /// renewals and watches.
     pub fn is_bulky(&self) -> bool {
         matches!(self.verb, Verb::List | Verb::DeleteCollection)
             || self.path.starts_with("/openapi/")
@@ -159,7 +162,7 @@ impl RequestInfo {
 }
 
 impl Spans {
-    /// Follows the apiserver: outer slashes are dropped, but `//` and `..` are not cleaned.
+    /// Splits a path as the apiserver does: outer slashes are dropped, but `//` and `..` are not cleaned.
     fn find(path: &str) -> Option<Self> {
         // The longest path that matters is apis/g/v/watch/namespaces/ns/plural/name/subresource.
         let mut segments: [(&str, u32); 9] = Default::default();
@@ -203,7 +206,8 @@ impl Spans {
 }
 
 impl Resource<'_> {
-    /// Events expire in batches that share one version, and are not served from a watch cache.
+    /// Whether this is the Event resource. Events expire in batches that share one `resourceVersion`, and are
+    /// not served from a watch cache.
     pub fn is_events(&self) -> bool {
         self.plural == "events" && matches!(self.group, "" | "events.k8s.io")
     }
@@ -250,7 +254,7 @@ impl Verb {
     }
 }
 
-/// The apiserver's own test: any `Connection` line that contains "upgrade".
+/// Applies the apiserver's own test for an upgrade: whether any `Connection` header contains "upgrade".
 pub fn asks_to_upgrade(headers: &HeaderMap) -> bool {
     let mentions = |line: &[u8]| line.windows(7).any(|word| word.eq_ignore_ascii_case(b"upgrade"));
     headers.get_all(header::CONNECTION).iter().any(|line| mentions(line.as_bytes()))

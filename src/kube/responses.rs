@@ -1,4 +1,4 @@
-//! Tells the apiserver's own rejections from answers that it only passes on.
+//! Distinguishes the apiserver's own rejections from responses that it only relays.
 //!
 //! A webhook, an aggregated server or a pod can send any status and body, but cannot remove a header
 //! that the apiserver has already set.
@@ -14,7 +14,7 @@ const FLOW_SCHEMA: HeaderName = HeaderName::from_static("x-kubernetes-pf-flowsch
 pub const PRIORITY_LEVEL: &str = "x-kubernetes-pf-prioritylevel-uid";
 pub const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
 
-/// An apiserver gives `Retry-After` in seconds, never as a date.
+/// Parses `Retry-After`. An apiserver gives it in seconds, never as a date.
 pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let seconds: u32 = headers.get(header::RETRY_AFTER)?.to_str().ok()?.parse().ok()?;
     (seconds > 0).then(|| Duration::from_secs(seconds.into()))
@@ -26,7 +26,7 @@ pub fn passed_flow_control(headers: &HeaderMap) -> bool {
     headers.contains_key(FLOW_SCHEMA)
 }
 
-/// Whether an answer shows that the apiserver has authenticated the caller.
+/// Whether a response proves that the apiserver has authenticated the caller.
 ///
 /// Go itself answers `OPTIONS *` and malformed requests, and adds no `Audit-Id`. The filters that come before
 /// authentication answer a CORS preflight with 204, and other requests with 400, 429 or 5xx.
@@ -42,14 +42,15 @@ pub fn shows_authentication(status: StatusCode, headers: &HeaderMap) -> bool {
     }
 }
 
-/// Whether an aggregated server wrote the answer. Each apiserver that a request passes through adds an
-/// `Audit-Id`. So does the peer that the mixed-version proxy asks, but that proxy carries only built-in resources.
+/// Whether an aggregated API server wrote the response. Each apiserver that a request passes through adds an
+/// `Audit-Id`, so such a response has two. A response through the mixed-version proxy has two as well, but
+/// that proxy carries only built-in resources.
 pub fn is_aggregated(call: &RequestInfo, headers: &HeaderMap) -> bool {
     headers.get_all(AUDIT_ID).iter().nth(1).is_some()
         && !call.resource().is_some_and(|resource| resource.is_built_in())
 }
 
-/// Whether this is how a stopping apiserver turns a request away.
+/// Whether this is the response with which an apiserver rejects requests while it shuts down.
 pub fn says_shutting_down(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> bool {
     matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
         && headers.contains_key(header::RETRY_AFTER)
@@ -57,12 +58,13 @@ pub fn says_shutting_down(status: StatusCode, headers: &HeaderMap, body: &[u8]) 
         && memchr::memmem::find(body, b"apiserver is shutting down").is_some()
 }
 
-/// What a 404 has not found.
+/// What a 404 response says is missing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NotFound {
     /// The apiserver says, in its own words, that it has no handler for the path.
     Path,
-    /// It is a `Status` that names no object. From 1.38 an unknown API gets one in place of plain text.
+    /// The body is a `Status` that names no object. From 1.38, an unknown API gets such a `Status` instead of
+    /// plain text.
     PerhapsPath,
     Object,
 }
@@ -93,8 +95,8 @@ pub fn is_unlisted(discovery: &[u8], plural: &str) -> bool {
         .is_some_and(|resources| resources.iter().all(|resource| resource["name"] != plural))
 }
 
-/// Whether a group version's discovery document shows that another server stands behind `plural`.
-/// What the apiserver stores itself, custom resources included, has a storage version.
+/// Whether a group version's discovery document shows that an aggregated API server serves `plural`. Every
+/// resource that the apiserver stores itself, custom resources included, has a `storageVersionHash`.
 pub fn is_served_elsewhere(discovery: &[u8], plural: &str) -> bool {
     let Ok(list) = serde_json::from_slice::<serde_json::Value>(discovery) else { return true };
     let Some(resources) = list["resources"].as_array() else { return true };

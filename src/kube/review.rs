@@ -1,4 +1,4 @@
-//! The SelfSubjectReview, with which an apiserver says who it takes a caller for.
+//! The SelfSubjectReview, with which an apiserver reports the user that it has authenticated a caller as.
 
 use serde::Deserialize;
 
@@ -23,7 +23,7 @@ struct ReviewStatus {
     user_info: ReviewedUser,
 }
 
-/// Returns `None` if the answer is an error.
+/// Returns the user that a SelfSubjectReview response names, or `None` if the response is an error.
 pub fn user_info(answer: &[u8]) -> Option<ReviewedUser> {
     serde_json::from_slice::<Review>(answer).ok().map(|review| review.status.user_info)
 }

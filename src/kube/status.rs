@@ -14,7 +14,7 @@ pub struct Status {
     pub message: String,
     /// How long the server asks the client to wait, from `details.retryAfterSeconds`.
     pub retry_after: Option<Duration>,
-    /// Whether it has the reason `NotFound`, and its details name no kind of object.
+    /// Whether the reason is `NotFound` and `details.kind` is empty.
     pub is_bare_not_found: bool,
 }
 
@@ -42,7 +42,7 @@ impl Status {
                     TEXTS.map(|path| status.text_at(path).unwrap_or_default().into()),
                 )
             } else {
-                // In a watch event, the event's own closing brace follows.
+                // Only the first value is parsed, because in a watch event the event's own closing brace follows it.
                 let status: Value = serde_json::Deserializer::from_slice(body).into_iter().next()?.ok()?;
                 let at = |path: &[&str]| path.iter().fold(&status, |value, key| &value[key]);
                 (
@@ -60,21 +60,24 @@ impl Status {
         })
     }
 
-    /// The oldest version that the server could have served, from `too old resource version: 1 (198)`.
+    /// Returns the oldest version that the server could have served, which is 198 in the message
+    /// `too old resource version: 1 (198)`.
     pub fn floor(&self) -> Option<ResourceVersion> {
         let (_, floor) = self.message.strip_prefix("too old resource version:")?.rsplit_once('(')?;
         ResourceVersion::parse(floor.strip_suffix(')')?.as_bytes())
     }
 
-    /// The user whom an authorizer has refused, from `pods "a" is forbidden: User "alice" cannot get ...`.
+    /// Returns the user that an authorizer has refused, from a message like
+    /// `pods "a" is forbidden: User "alice" cannot get ...`.
     pub fn forbidden_user(&self) -> Option<&str> {
-        // An admission webhook's own words come after a colon.
+        // An admission webhook's text follows a colon and could imitate this message, so it is not accepted.
         let (_, rest) =
             self.message.split_once(" is forbidden: User \"").filter(|(object, _)| !object.contains(": "))?;
         Some(rest.split_once("\" cannot ")?.0)
     }
 
-    /// Members come in the apiserver's order, so that a 401 reads the same from either.
+    /// Encodes the `Status` with its members in the apiserver's order, so that a 401 from the gateway reads
+    /// the same as one from an apiserver.
     pub fn to_json(&self, retry_after_seconds: Option<u32>) -> String {
         let details = retry_after_seconds.map(|s| format!(r#""details":{{"retryAfterSeconds":{s}}},"#));
         format!(

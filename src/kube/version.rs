@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-/// A `resourceVersion`. Those of one resource can be compared; those of two cannot, because they may
-/// come from different etcd clusters.
+/// A `resourceVersion`. Versions of the same resource can be compared. Versions of different resources
+/// cannot, because they may come from different etcd clusters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ResourceVersion(pub u64);
 
@@ -28,11 +28,11 @@ impl fmt::Display for ResourceVersion {
     }
 }
 
-/// What an apiserver is and what it acts as. Two of them serve the same APIs only if both agree.
+/// An apiserver's binary version and its emulated version. Two apiservers serve the same APIs only if both match.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Release {
     binary: Minor,
-    /// From `--emulated-version`, which `/version` shows from 1.33. Without the flag it is the binary's.
+    /// The value of `--emulated-version`, which `/version` shows from 1.33. Without the flag it equals `binary`.
     emulated: Minor,
 }
 

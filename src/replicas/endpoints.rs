@@ -17,16 +17,17 @@ use crate::kube::objects::{
 
 #[derive(Default)]
 pub struct EndpointPublisher {
-    /// What the slice showed at the start of the wait for a reconciler, and when that was.
+    /// The state of the EndpointSlice when the wait for an apiserver's reconciler began, and the time when it began.
     mark: Option<(Mark, Instant)>,
-    /// Whether an apiserver's reconciler has shown itself since the last join.
+    /// Whether an apiserver's reconciler has been detected since a backend last joined. If so, the list is
+    /// left to it.
     has_yielded: bool,
     joins: u64,
     has_warned: bool,
     has_warned_of_port: bool,
 }
 
-/// A state of the slice that an apiserver's reconciler would not leave as it is.
+/// A state of the EndpointSlice that an apiserver's endpoint reconciler would change if it were running.
 #[derive(PartialEq, Eq)]
 enum Mark {
     NoSlice,
@@ -34,7 +35,7 @@ enum Mark {
 }
 
 pub struct Current {
-    /// It is empty if it does not exist.
+    /// The Endpoints object, or an empty one if it does not exist.
     endpoints: Endpoints,
     slice: Option<EndpointSlice>,
 }
@@ -45,9 +46,9 @@ const ENDPOINTS: &str = "/api/v1/namespaces/default/endpoints/kubernetes";
 const SLICE: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes";
 
 const MARK: &str = "evenkeel/mark";
-/// The mark has a field manager of its own, so that writing it touches nothing else.
-const MARKER: &str = "evenkeel-mark";
-/// It runs every 10 s.
+/// The field manager for the `MARK` label. It is a separate one, so that applying the label touches no other field.
+const MARK_MANAGER: &str = "evenkeel-mark";
+/// How long to wait for an apiserver's endpoint reconciler to act. It runs every 10 s.
 const RECONCILER_ROUND: Duration = Duration::from_secs(15);
 
 pub async fn read(api: &mut ApiClient) -> Result<Current, ApiError> {
@@ -55,14 +56,16 @@ pub async fn read(api: &mut ApiClient) -> Result<Current, ApiError> {
 }
 
 impl EndpointPublisher {
-    /// An apiserver's flags change only with a restart, so after yielding there is one try for each join.
+    /// Takes the snapshot's join count, and restarts the test for a reconciler if a backend has joined. An
+    /// apiserver's flags change only with a restart, so one test for each join is enough.
     pub fn note_joins(&mut self, joins: u64) {
         if std::mem::replace(&mut self.joins, joins) != joins {
             (self.mark, self.has_yielded) = (None, false);
         }
     }
 
-    /// `own` is `None` for a gateway that is withdrawing.
+    /// Updates the Endpoints object and the EndpointSlice. `own` is this gateway's address, or `None` if it
+    /// is withdrawing.
     pub async fn correct(
         &mut self,
         api: &mut ApiClient,
@@ -72,7 +75,7 @@ impl EndpointPublisher {
     ) -> Result<(), ApiError> {
         let (listed, slice): (Addresses, _) =
             (current.endpoints.addresses().collect(), current.slice.as_ref());
-        // An empty list serves nobody, whoever keeps it.
+        // An empty list serves nobody, so it is taken over at once, whoever manages it.
         if is_managed_by_gateway(&current.endpoints) || listed.is_empty() {
             self.mark = None;
         } else if own.is_none() || self.has_yielded || !self.is_unattended(api, slice).await? {
@@ -94,12 +97,13 @@ impl EndpointPublisher {
         if wanted != slice.into_iter().flat_map(EndpointSlice::ready_addresses).collect() {
             api.apply(SLICE, MANAGER, &endpoint_slice(&wanted, slice)).await?;
         } else if slice.is_some_and(|slice| slice.metadata.labels.contains_key(MARK)) {
-            api.apply(SLICE, MARKER, &with_only_labels(slice, &[])).await?;
+            api.apply(SLICE, MARK_MANAGER, &with_only_labels(slice, &[])).await?;
         }
         Ok(())
     }
 
-    /// Finds out whether an apiserver's reconciler is on, by leaving a label that it would remove.
+    /// Whether no apiserver's reconciler is running. The test is to add a label that a reconciler would
+    /// remove, and to see whether the label is still there after `RECONCILER_ROUND`.
     async fn is_unattended(
         &mut self,
         api: &mut ApiClient,
@@ -113,11 +117,12 @@ impl EndpointPublisher {
             (Some((mark, since)), Some(seen)) if *mark == seen => {
                 return Ok(since.elapsed() >= RECONCILER_ROUND);
             }
-            // A peer may have made the slice, or left the mark.
+            // No wait has begun, and the slice is missing or carries a label that a peer may have left. Start
+            // waiting.
             (None, Some(seen)) => self.mark = Some((seen, Instant::now())),
             (None | Some((Mark::NoSlice, _)), _) => {
                 let label = fastrand::u32(..).to_string();
-                api.apply(SLICE, MARKER, &with_only_labels(slice, &[(MARK, &label)])).await?;
+                api.apply(SLICE, MARK_MANAGER, &with_only_labels(slice, &[(MARK, &label)])).await?;
                 self.mark = Some((Mark::Label(label), Instant::now()));
             }
             (Some(_), _) => {
@@ -134,10 +139,11 @@ impl EndpointPublisher {
     }
 }
 
-/// Empty if the list has to be left as it is: an endpoint that may come back beats none.
+/// Returns the addresses that should be listed. An empty result means that the list is to be left as it is,
+/// because an endpoint that may come back is better than none.
 fn wanted(listed: &Addresses, own: Option<SocketAddr>, peers: &[SocketAddr]) -> Addresses {
     let mut wanted: Addresses = listed.iter().filter(|address| peers.contains(address)).copied().collect();
-    // A slice has one port and one family.
+    // An EndpointSlice has only one port and one address family.
     let fits = |own: &SocketAddr| {
         wanted.iter().all(|peer| (peer.port(), peer.is_ipv4()) == (own.port(), own.is_ipv4()))
     };
@@ -145,7 +151,7 @@ fn wanted(listed: &Addresses, own: Option<SocketAddr>, peers: &[SocketAddr]) -> 
     wanted
 }
 
-/// Whoever changes the list becomes its manager.
+/// Whether a gateway wrote the list last. Whoever changes the list becomes its field manager.
 fn is_managed_by_gateway(endpoints: &Endpoints) -> bool {
     let mut writers = endpoints.metadata.managed_fields.iter();
     writers.any(|writer| writer.manager == MANAGER && writer.fields_v1.contains_key("f:subsets"))
@@ -153,14 +159,15 @@ fn is_managed_by_gateway(endpoints: &Endpoints) -> bool {
 
 fn endpoints(wanted: &Addresses, current: &Endpoints) -> Endpoints {
     let addresses: Vec<_> = wanted.iter().collect();
-    // A reconciler that finds one subset puts its addresses back but keeps the gateways' port, which
-    // would cut every pod off. Finding two, it writes everything anew. A lone address is in both.
+    // An apiserver's reconciler that finds one subset restores its own addresses but keeps the gateways'
+    // port, which would cut every pod off. If it finds two subsets, it rewrites everything. So there are
+    // always two, and a single address is listed in both.
     let (first, rest) = addresses.split_at(addresses.len().min(1));
     let subsets = [first, if rest.is_empty() { first } else { rest }].map(|addresses| EndpointSubset {
         addresses: addresses.iter().map(|address| EndpointAddress { ip: address.ip().to_string() }).collect(),
         ports: ports(wanted),
     });
-    // Without the label, the controller-manager would make a second slice of it.
+    // Without this label, the controller-manager would mirror the object into a second EndpointSlice.
     let labels = [("endpointslice.kubernetes.io/skip-mirror", "true")];
     Endpoints { metadata: metadata(Some(&current.metadata), &labels), subsets: subsets.into() }
 }

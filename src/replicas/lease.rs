@@ -1,4 +1,4 @@
-//! A replica's Lease. What it reports is in one annotation, as JSON with a format version:
+//! A replica's Lease. The replica's report is in one annotation, as JSON with a format version:
 //!
 //! `{"version":1,"load":120.5,"address":"10.0.0.1:8443"}`
 //!
@@ -16,7 +16,7 @@ use crate::kube::objects::{Lease, LeaseSpec, List, ObjectMeta};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Report {
-    /// Requests a second.
+    /// The replica's load, in requests per second.
     pub load: Option<f64>,
     pub address: Option<SocketAddr>,
 }
@@ -29,7 +29,8 @@ pub struct PeerLease {
 }
 
 pub const RENEW_INTERVAL: Duration = Duration::from_secs(2);
-/// Four renewals. With a round to notice the last and one to act, a dead replica is gone in 12 s.
+/// A Lease lasts for four renewal intervals. Peers need one more interval to notice the last renewal and one
+/// to act, so a dead replica is removed within 12 s.
 pub const LEASE_DURATION: Duration = Duration::from_secs(8);
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/evenkeel/leases";
@@ -60,13 +61,13 @@ pub async fn renew(api: &mut ApiClient, name: &str, report: &Report) -> Result<(
     api.apply(&format!("{LEASES}/{name}"), MANAGER, &lease).await
 }
 
-/// Leases whose reports are malformed, or in a later format, are left out.
+/// Lists the replicas' Leases, except those whose reports are malformed or in a later format.
 pub async fn list(api: &mut ApiClient) -> Result<Vec<PeerLease>, ApiError> {
     let list = api.get::<List<Lease>>(LEASES).await?;
     Ok(list.into_iter().flat_map(|list| list.items).filter_map(parse).collect())
 }
 
-/// With a `version`, the Lease is deleted only if it has not been renewed since.
+/// Deletes a Lease. If `version` is given, it is deleted only if it has not been renewed since that version.
 pub async fn delete(api: &mut ApiClient, name: &str, version: Option<&str>) -> Result<(), ApiError> {
     match api.delete(&format!("{LEASES}/{name}"), version).await {
         Err(ApiError::Conflict) => Ok(()),

@@ -1,8 +1,8 @@
-//! Several gateways before one cluster: the Leases through which they find one another, and the endpoints of
-//! the `kubernetes` Service.
+//! Coordinates several gateways in front of one cluster. They find one another through Leases, and publish
+//! themselves as the endpoints of the `kubernetes` Service.
 //!
-//! All of it is opt-in and runs beside the request path. A failure is logged and tried again, and never
-//! stops the gateway serving.
+//! All of this is opt-in and runs outside the request path. A failure is logged and retried, and never stops
+//! the gateway from serving.
 
 mod endpoints;
 mod lease;

@@ -1,4 +1,4 @@
-//! Which other replicas are alive.
+//! Tracks which other replicas are alive.
 //!
 //! A Lease is judged by whether this replica has seen it change, never by the time written in it, so
 //! clocks need not agree.
@@ -19,9 +19,10 @@ pub struct Peers {
 
 struct Peer {
     lease: PeerLease,
-    /// Only time in which the API was answering counts: when it is not, nobody can renew.
+    /// How long the Lease has gone without a renewal. Time in which the API did not answer is not counted,
+    /// because nobody could renew then.
     unchanged_for: Duration,
-    /// A Lease that is seen for the first time may have been left long ago.
+    /// Whether a renewal has been observed. A Lease that is seen for the first time may have been abandoned long ago.
     has_renewed: bool,
 }
 
@@ -44,7 +45,7 @@ impl Peers {
         self.known = leases.map(peer).collect();
     }
 
-    /// Their loads are not to be acted on until they are seen to renew again.
+    /// Records that a round has failed. The peers' loads are then ignored until each peer is seen to renew again.
     pub fn missed_a_list(&mut self) {
         self.last_list = None;
         self.known.values_mut().for_each(|peer| peer.has_renewed = false);
@@ -55,12 +56,12 @@ impl Peers {
         sharing.filter_map(|peer| Some((peer.lease.name.clone(), peer.lease.report.load?))).collect()
     }
 
-    /// Those that are not known to be dead.
+    /// Returns the addresses of the peers that are not known to be dead.
     pub fn addresses(&self) -> Vec<SocketAddr> {
         self.alive().filter_map(|peer| peer.lease.report.address).collect()
     }
 
-    /// The name and version of a Lease that can be cleared away.
+    /// Returns the name and version of a Lease that expired long ago and can be deleted.
     pub fn long_dead(&self) -> Option<(String, String)> {
         let dead = self.known.values().find(|peer| peer.unchanged_for >= 4 * LEASE_DURATION)?;
         Some((dead.lease.name.clone(), dead.lease.version.clone()))
@@ -76,7 +77,7 @@ mod tests {
     use super::super::lease::Report;
     use super::*;
 
-    /// After a look at each `(second, version)`: whether the load counts, and whether the address does.
+    /// Observes one peer's Lease at each `(second, version)`. Returns whether its load and its address then count.
     fn after(looks: &[(u64, u32)]) -> (bool, bool) {
         let (mut peers, start) = (Peers::default(), Instant::now());
         for (second, version) in looks {

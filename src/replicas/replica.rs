@@ -1,4 +1,4 @@
-//! Renews this gateway's Lease, reads its peers', and keeps the endpoints in step.
+//! Renews this gateway's Lease, reads its peers' Leases, and keeps the published endpoints up to date.
 
 use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
@@ -14,14 +14,14 @@ use super::peers::Peers;
 use crate::cluster::{ApiClient, ApiError, ClusterSnapshot};
 use crate::telemetry::Metrics;
 
-/// This gateway as one of several.
+/// This gateway's membership in a group of replicas.
 pub struct Replica {
     name: String,
     snapshot: watch::Receiver<Arc<ClusterSnapshot>>,
     metrics: Arc<Metrics>,
-    /// What to publish, in requests a second.
+    /// The load to report in the Lease, in requests per second.
     pub load: Cell<f64>,
-    /// The name and load of each peer that is sharing.
+    /// The name and load of each peer that takes part in load sharing.
     peer_loads: RefCell<Vec<(String, f64)>>,
     state: tokio::sync::Mutex<State>,
 }
@@ -30,11 +30,11 @@ struct State {
     api: ApiClient,
     peers: Peers,
     publisher: EndpointPublisher,
-    /// What the Lease says, if there is one.
+    /// The report in this gateway's Lease, if it has a Lease.
     reported: Option<Report>,
 }
 
-/// What this gateway's address is to be in the endpoints.
+/// Whether this gateway's address is to be added to the endpoints or removed from them.
 #[derive(Clone, Copy)]
 enum Role {
     Listed(SocketAddr),
@@ -49,7 +49,8 @@ impl Replica {
             publisher: EndpointPublisher::default(),
             reported: None,
         };
-        // Random, so that several can run on one host, and a successor is not taken for its predecessor.
+        // The name is random, so that several gateways can run on one host, and so that a new process is not
+        // mistaken for the one that it replaces.
         let name = format!("gateway-{:016x}", fastrand::u64(..));
         Self {
             name,
@@ -65,7 +66,7 @@ impl Replica {
         self.peer_loads.borrow().clone()
     }
 
-    /// Ends only when it is dropped.
+    /// Renews the Lease and updates the endpoints at intervals, until the future is dropped.
     pub async fn keep_renewing(&self) {
         loop {
             let snapshot = self.snapshot.borrow().clone();
@@ -96,7 +97,7 @@ impl Replica {
         let Some(report) = state.reported.take() else { return false };
         let leave = async {
             let mut outcome = lease::delete(&mut state.api, &self.name, None).await;
-            // Further tries are for a peer that wrote between this one's read and its write.
+            // The retries cover a peer that writes between this gateway's read and its write.
             for role in [report.address.map(Role::Withdrawn); 3].into_iter().flatten() {
                 outcome = self.reconcile(state, Some(role)).await;
                 if outcome.is_ok() {
@@ -113,8 +114,8 @@ impl Replica {
         report.address.is_some()
     }
 
-    /// After a takeover the address lives on in the successor. The Lease keeps claiming it until the
-    /// successor's does, but no longer counts as a replica with a load.
+    /// Prepares for a takeover, in which the new process keeps serving the address. This gateway's Lease goes
+    /// on claiming the address until the new process's Lease does, but stops reporting a load.
     pub async fn hand_over(&self) {
         let state = &mut *self.state.lock().await;
         if let Some(report) = state.reported.take() {
@@ -124,14 +125,14 @@ impl Replica {
         }
     }
 
-    /// The Lease comes first: peers remove an address that no Lease claims.
+    /// Runs one round. The Lease is renewed first, because peers remove an address that no Lease claims.
     async fn exchange(&self, state: &mut State, report: Report, joins: u64) -> Result<(), ApiError> {
         let was_published = state.reported.replace(report).and_then(|old| old.address);
         lease::renew(&mut state.api, &self.name, &report).await?;
         state.publisher.note_joins(joins);
         let role = report.address.map(Role::Listed).or(was_published.map(Role::Withdrawn));
         match self.reconcile(state, role).await {
-            // A peer has written first, and the next round will see what.
+            // A peer wrote first. The next round will read what it wrote.
             Err(ApiError::Conflict) => {}
             outcome => outcome?,
         }
@@ -141,7 +142,8 @@ impl Replica {
         Ok(())
     }
 
-    /// The endpoints are read before the Leases, so that every address in them has had its Lease made.
+    /// Reads the peers' Leases and corrects the endpoints. The endpoints are read first, so that the Lease of
+    /// every address in them already exists when the Leases are listed.
     async fn reconcile(&self, state: &mut State, role: Option<Role>) -> Result<(), ApiError> {
         let current = if role.is_some() { Some(endpoints::read(&mut state.api).await?) } else { None };
         let leases = lease::list(&mut state.api).await?;
@@ -151,7 +153,7 @@ impl Replica {
         let own = match role {
             Role::Listed(address) => Some(address),
             Role::Withdrawn(address) => {
-                // A predecessor's Lease may still claim it.
+                // The Lease of the process that this one replaced may still claim the address.
                 peers.retain(|peer| *peer != address);
                 None
             }

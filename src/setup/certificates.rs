@@ -19,21 +19,21 @@ pub struct Authority {
     not_after: OffsetDateTime,
 }
 
-/// Both in PEM.
+/// A newly issued certificate and its key, both in PEM.
 pub struct Issued {
     pub certificate: String,
     pub key: String,
 }
 
 impl Authority {
-    /// From `STEM.crt` and `STEM.key`.
+    /// Loads a CA from `STEM.crt` and `STEM.key` in `dir`.
     pub fn load(dir: &Path, stem: &str) -> Result<Self, String> {
         let (certificate_path, key_path) = (dir.join(format!("{stem}.crt")), dir.join(format!("{stem}.key")));
         let key = pem::private_key_der(files::read(&key_path)?.as_bytes())
             .map_err(|unusable| unusable.at(&key_path))?;
         let key = KeyPair::try_from(&key)
             .map_err(|error| format!("{} cannot sign: {error}", key_path.display()))?;
-        // During a rotation the file is a bundle, and the key says which of them is meant.
+        // During a CA rotation the file holds several certificates. The one that matches the key is used.
         for der in certificates(&certificate_path)? {
             let Ok((_, certificate)) = x509_parser::parse_x509_certificate(&der) else { continue };
             if certificate.public_key().raw == key.subject_public_key_info() {
@@ -49,7 +49,8 @@ impl Authority {
         Err(format!("{} is not the key of {}", key_path.display(), certificate_path.display()))
     }
 
-    /// With `names` it is for a server, and without for a client. It does not outlive the CA.
+    /// Issues a server certificate for `names`, or a client certificate if `names` is empty. It never
+    /// outlasts the CA.
     pub fn issue(&self, common_name: &str, names: Vec<String>, days: u16) -> Result<Issued, rcgen::Error> {
         let usage = if names.is_empty() {
             ExtendedKeyUsagePurpose::ClientAuth
@@ -63,14 +64,14 @@ impl Authority {
         (params.key_usages, params.extended_key_usages) =
             (vec![KeyUsagePurpose::DigitalSignature], vec![usage]);
         params.use_authority_key_identifier_extension = true;
-        // Backdated, for hosts whose clocks are a little behind.
+        // The certificate is backdated, for hosts whose clocks are a little behind.
         (params.not_before, params.not_after) =
             (now - Duration::minutes(5), self.not_after.min(now + Duration::days(days.into())));
         Ok(Issued { certificate: params.signed_by(&key, &self.issuer)?.pem(), key: key.serialize_pem() })
     }
 }
 
-/// The DNS names and IP addresses of a file's first certificate.
+/// Returns the DNS names and IP addresses of a file's first certificate.
 pub fn names_in(path: &Path) -> Result<Vec<String>, String> {
     let chain = certificates(path)?;
     let leaf = chain.first().and_then(|der| x509_parser::parse_x509_certificate(der).ok());

@@ -1,4 +1,4 @@
-//! A config that is being put together from another program's.
+//! A gateway config that is being assembled from another program's configuration.
 
 use serde_json::{Value, json};
 
@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 pub struct Draft {
     pub listen: String,
     pub backends: Vec<String>,
-    /// Further settings, as a section, a key and a value.
+    /// The other settings, each as a section, a key and a value.
     pub settings: Vec<(&'static str, &'static str, Value)>,
-    /// What was not carried over, and what is left to do.
+    /// Notes for the user about what was not carried over and what is left to do.
     pub notes: Vec<String>,
 }
 
@@ -18,7 +18,7 @@ impl Draft {
         self.settings.push((section, key, value.into()));
     }
 
-    /// Every value is quoted, since all of them come from someone else's file.
+    /// Renders the config. Every value is quoted, since all of them come from another program's file.
     pub fn to_yaml(&self) -> String {
         let mut lines = vec![
             "apiVersion: evenkeel/v1".to_owned(),

@@ -16,12 +16,13 @@ pub fn make_folder(path: &Path) -> Result<(), String> {
     fs::create_dir_all(path).map_err(|error| format!("cannot make {}: {error}", path.display()))
 }
 
-/// To be asked of every file before the first is written, so that a refusal leaves nothing half done.
+/// Fails if `path` exists, unless `force` is set. Call it for every file before writing the first, so that a
+/// refusal leaves nothing half done.
 pub fn check_free(path: &Path, force: bool) -> Result<(), String> {
     if force || path.symlink_metadata().is_err() { Ok(()) } else { Err(exists(path)) }
 }
 
-/// A file that is replaced keeps its owner, and a link keeps pointing at it.
+/// Writes a file atomically. A replaced file keeps its owner, and a symlink is followed instead of being replaced.
 pub fn write(path: &Path, contents: &str, mode: u32, force: bool) -> Result<(), String> {
     let write = || -> io::Result<()> {
         let path = if force { path.canonicalize().unwrap_or(path.into()) } else { path.into() };

@@ -1,4 +1,4 @@
-//! Reads the part of an `haproxy.cfg` that stands in front of the apiservers.
+//! Reads the sections of an `haproxy.cfg` that proxy to the apiservers.
 
 use super::draft::Draft;
 use crate::text::quoted_list;
@@ -10,7 +10,8 @@ struct Section<'a> {
     lines: Vec<(usize, Vec<&'a str>)>,
 }
 
-/// `wanted` names a `frontend` or `listen` section. It is needed only if several could be the one.
+/// Builds a draft from an `haproxy.cfg`. `wanted` names the `frontend` or `listen` section to use, and is
+/// needed only if the one for the apiservers cannot be detected.
 pub fn read(text: &str, wanted: Option<&str>) -> Result<Draft, String> {
     let sections = sections(text);
     let backend_of = |front: &Section<'_>| {
@@ -47,7 +48,7 @@ pub fn read(text: &str, wanted: Option<&str>) -> Result<Draft, String> {
         ));
     }
 
-    // A proxy takes the last `defaults` above it.
+    // In HAProxy, a proxy inherits from the last `defaults` section above it.
     let defaults = sections[..back].iter().rposition(|section| section.kind == "defaults");
     let mut used: Vec<_> = defaults.into_iter().chain([front, back]).collect();
     used.dedup();
@@ -63,7 +64,8 @@ pub fn read(text: &str, wanted: Option<&str>) -> Result<Draft, String> {
     Ok(draft)
 }
 
-/// Says what of a line is lost. It quotes only keywords, because a line may hold a password.
+/// Applies one line to the draft, and returns a note about any part that was not carried over. The note
+/// quotes only keywords, because a line may hold a password.
 fn carry_over(words: &[&str], draft: &mut Draft) -> Option<String> {
     let lost = |options: &[&str], keywords: &[&str], what: &str| {
         let found: Vec<_> = keywords
@@ -112,7 +114,8 @@ fn carry_over(words: &[&str], draft: &mut Draft) -> Option<String> {
             draft.set("limits", "connections", *count);
             None
         }
-        // The gateway does all of these in its own way, and has no timeout that could cut a watch.
+        // These lines need no note. The gateway does all of this in its own way, and has no timeout that
+        // could cut a watch.
         [
             "mode" | "default_backend" | "log" | "retries" | "timeout" | "http-check" | "tcp-check"
             | "hash-type",
@@ -179,7 +182,8 @@ fn listen_address(address: &str) -> String {
     }
 }
 
-/// HAProxy takes the last colon for the port's, as in `:::8443`.
+/// Puts brackets around an IPv6 host. HAProxy needs none, because it reads the port after the last colon, as
+/// in `:::8443`.
 fn with_bracketed_ipv6(address: &str) -> String {
     let address = address.trim_start_matches("ipv4@").trim_start_matches("ipv6@");
     match address.rsplit_once(':') {

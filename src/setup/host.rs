@@ -2,7 +2,8 @@
 
 use std::net::{IpAddr, Ipv6Addr, UdpSocket};
 
-/// It sends nothing. Binding alone would not tell, because balancers' hosts often allow that for any address.
+/// Whether `ip` is an address of this host. The test connects a UDP socket, which sends nothing. Binding
+/// alone would not tell, because load balancers' hosts often allow binding to any address.
 pub fn is_this_host(ip: IpAddr) -> bool {
     let source = if ip.is_ipv4() { ip } else { Ipv6Addr::UNSPECIFIED.into() };
     let routed =

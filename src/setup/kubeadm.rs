@@ -26,7 +26,7 @@ impl Manifest {
         Ok(Self { words: words.map(str::to_owned).collect() })
     }
 
-    /// Each value of a flag, whether it is written as `--name=value` or as two words.
+    /// Returns each value of a flag, whether it is written as `--name=value` or as two words.
     pub fn values(&self, name: &str) -> impl Iterator<Item = &str> {
         self.words.iter().enumerate().filter_map(move |(index, word)| {
             match word.strip_prefix("--")?.strip_prefix(name)? {
@@ -36,7 +36,8 @@ impl Manifest {
         })
     }
 
-    /// Clients see only the gateway's handshake, so it has to have the apiserver's settings.
+    /// Copies the apiserver's `--tls-*` flags into the draft. Clients see only the gateway's handshake, so
+    /// the gateway needs the same settings.
     pub fn carry_over_tls(&self, draft: &mut Draft) {
         if let Some(version) = self.values("tls-min-version").last().filter(|version| !version.is_empty()) {
             draft.set("tls", "minVersion", version);
@@ -64,7 +65,8 @@ pub fn read(dir: &Path, knows_others: bool) -> Result<Draft, String> {
             .then(|| "only this master's apiserver is known; add the others with --backend".into()),
     );
 
-    // Clients dial the port of controlPlaneEndpoint, unless the apiserver on this host has that port.
+    // The gateway listens on the port of controlPlaneEndpoint, which clients dial, unless this host's
+    // apiserver uses it.
     let port = super::kubeconfig::endpoint(&dir.join("admin.conf"))
         .ok()
         .map(|endpoint| endpoint.port)

@@ -5,13 +5,13 @@ use std::path::Path;
 use crate::config::Endpoint;
 use crate::config::yaml::{self, Node};
 
-/// Where a kubeconfig leads.
+/// Returns the address of the server that a kubeconfig points at.
 pub fn endpoint(path: &Path) -> Result<Endpoint, String> {
     let url = server(path, &super::files::read(path)?, None)?;
     Endpoint::parse(&url).map_err(|_| format!("{}: its server is not https://HOST:PORT", path.display()))
 }
 
-/// The server of `cluster`, or else of the current context's cluster, or else of the only one.
+/// Returns the server URL of `cluster`, or else of the current context's cluster, or else of the only cluster.
 fn server(path: &Path, text: &str, cluster: Option<&str>) -> Result<String, String> {
     let root = yaml::parse_alone(path, text)?;
     let entries = |list: &str| root.at(&[list]).map_or(&[][..], Node::items);
@@ -33,8 +33,8 @@ fn server(path: &Path, text: &str, cluster: Option<&str>) -> Result<String, Stri
     })
 }
 
-/// The old URL may also stand in comments and in other clusters, so each place is tried until reading
-/// the file back gives the new one.
+/// Returns the kubeconfig with its server changed to `url`. The old URL may also occur in comments and in
+/// other clusters, so each occurrence is replaced in turn until parsing the result gives the new URL.
 pub fn with_server(path: &Path, text: &str, cluster: Option<&str>, url: &str) -> Result<String, String> {
     let old = server(path, text, cluster)?;
     let mut edits =

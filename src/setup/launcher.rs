@@ -1,4 +1,4 @@
-//! Fits the static Pod and the systemd unit of `deploy/` to one host.
+//! Adapts the static Pod and the systemd unit in `deploy/` to one host.
 
 use std::collections::BTreeSet;
 use std::path::{self, Path, PathBuf};
@@ -15,7 +15,8 @@ pub fn systemd_unit(binary: &Path, config_file: &Path) -> Result<String, String>
     Ok(lines.flat_map(|line| [line, "\n"]).collect())
 }
 
-/// Folders are mounted, not files, so that a file which is replaced by a rename is seen.
+/// Renders the static Pod. It mounts folders and not files, so that the gateway sees a file that is replaced
+/// by a rename.
 pub fn static_pod(image: &str, config_file: &Path, config: &Config) -> Result<String, String> {
     let files = config.pki.with_named().map(|file| file.path.as_path());
     let folders: Result<BTreeSet<PathBuf>, _> = files
@@ -36,7 +37,7 @@ pub fn static_pod(image: &str, config_file: &Path, config: &Config) -> Result<St
     let head = head
         .replace(&json!(IMAGE).to_string(), &json!(image).to_string())
         .replace(r#"host: "127.0.0.1", port: 9643"#, &format!(r#"host: "{probed}", port: {}"#, admin.port()))
-        // The kubelet would expand `$(NAME)` in an argument.
+        // `$` is doubled, because the kubelet would expand `$(NAME)` in an argument.
         .replace(&json!(CONFIG_FILE).to_string(), &json!(text(config_file)?.replace('$', "$$")).to_string());
     Ok(format!("{head}{mounts}  volumes:\n{volumes}"))
 }

@@ -1,4 +1,4 @@
-//! What the set-up commands know: other programs' files, and how to issue certificates. None of it is
+//! Support for the set-up commands: reading other programs' files, and issuing certificates. None of it is
 //! used while the gateway serves.
 
 pub mod certificates;

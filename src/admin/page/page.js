@@ -23,12 +23,12 @@ const html = (tag, name, ...children) => build(document.createElement(tag), { cl
 const svg = (tag, attributes, ...children) =>
   build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-/** Each cell is a class and its contents. */
+/** Each cell is given as a CSS class and its contents. */
 function fillTable(id, rows, otherwise) {
   const body = byId(id);
   const fresh = rows.map((cells) => html("tr", "", ...cells.map((cell) => html("td", ...cell))));
   if (!fresh.length) fresh.push(html("tr", "", html("td", "", otherwise)));
-  // A row that has not changed stays, and so does any text that is selected in it.
+  // A row that has not changed is kept, so that any text selected in it stays selected.
   fresh.forEach((row, index) => {
     const old = body.children[index];
     if (!old) body.append(row);
@@ -50,7 +50,7 @@ function frame(id, shown) {
   for (let time = Math.ceil((last - span) / step) * step; x(time) < width - 26; time += step) {
     chart.append(svg("text", { x: x(time), y: height - 4, "text-anchor": "middle" }, clock(time)));
   }
-  // A sample reaches to the next, so a second that was skipped leaves no gap.
+  // Each sample is drawn up to the next one, so a skipped second leaves no gap.
   const box = (index, top, bottom) =>
     `M${x(shown[index].time)} ${top}H${x(shown[index + 1]?.time ?? last)}V${bottom}H${x(shown[index].time)}Z`;
   return { chart, box, floor, right: width - MARGIN.right };

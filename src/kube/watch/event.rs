@@ -31,15 +31,16 @@ pub enum EventKind {
     Error,
 }
 
-/// The `apiVersion` and `kind` of a watch's objects, which a bookmark has to repeat.
+/// The `apiVersion` and `kind` of a watch's objects, which a bookmark event has to carry too.
 #[derive(Clone, Debug)]
 pub struct ObjectType {
-    /// As in `Deployment/apps/v1`. Every watch keeps one.
+    /// Both values in one string, such as `Deployment/apps/v1`, to save memory: every watch keeps one.
     kind_and_api_version: Box<str>,
 }
 
 impl Encoding {
-    /// The events are in this encoding once the response has been inflated, if it is compressed with gzip.
+    /// Returns the encoding of a response's events. If the response is compressed with gzip, this is their
+    /// encoding after decompression.
     pub fn of(response: &HeaderMap) -> Option<Self> {
         if response.get(header::CONTENT_ENCODING).is_some_and(|coding| coding != "gzip") {
             return None;
@@ -89,7 +90,7 @@ impl Encoding {
 }
 
 impl<'a> Event<'a> {
-    /// `frame` is one event as it came, with its length or its newline.
+    /// Parses one event. `frame` holds it as it was received, with its length prefix or its trailing newline.
     pub fn parse(encoding: Encoding, frame: &'a [u8]) -> Option<Self> {
         let (kind, object) = match encoding {
             Encoding::Json => (json::string_at(frame, &["type"])?, json::find(frame, &["object"])?),
@@ -109,7 +110,8 @@ impl<'a> Event<'a> {
         Some(Self { kind, encoding, object })
     }
 
-    /// A Table carries its row's version in its own metadata, so it needs no case of its own.
+    /// Returns the object's `resourceVersion`. A Table carries its row's version in its own metadata, so it
+    /// needs no special case.
     pub fn version(&self) -> Option<ResourceVersion> {
         ResourceVersion::parse(self.metadata("resourceVersion", 6)?)
     }
@@ -123,14 +125,14 @@ impl<'a> Event<'a> {
         self.metadata("uid", 5).or_else(of_row).filter(|uid| !uid.is_empty())
     }
 
-    /// Whether this bookmark closes a watch-list's snapshot. A bookmark holds nothing that a user
-    /// wrote, so the annotation can be looked for as text, wherever the encoding puts it.
+    /// Whether this is the bookmark that ends a watch-list's initial events. A bookmark holds nothing that a
+    /// user wrote, so it is safe to search its bytes for the annotation, in either encoding.
     pub fn ends_snapshot(&self) -> bool {
         self.kind == EventKind::Bookmark
             && memchr::memmem::find(self.object, b"k8s.io/initial-events-end").is_some()
     }
 
-    /// What an `ERROR` event says.
+    /// Returns the `Status` of an `ERROR` event.
     pub fn status(&self) -> Option<Status> {
         (self.kind == EventKind::Error).then(|| Status::parse(self.object)).flatten()
     }

@@ -1,4 +1,4 @@
-//! Finds where events end in a stream that arrives in arbitrary pieces. It holds no bytes.
+//! Finds where events end in a stream that arrives in arbitrary chunks. It buffers no bytes.
 
 use wide::u8x64;
 
@@ -9,22 +9,23 @@ pub struct Framer(State);
 
 #[derive(Clone, Debug)]
 enum State {
-    /// client-go splits on JSON values, so a server need not put each on a line.
+    /// The state for JSON. client-go splits the stream into JSON values, so a server need not put each event
+    /// on a line.
     Json { depth: u64, in_string: bool, escaped: bool },
-    /// `prefix` counts the length's four bytes seen so far.
+    /// The state for protobuf. `prefix` counts how many of the length prefix's four bytes have been read.
     Protobuf { prefix: u8, remaining: u32 },
 }
 
-/// What the front of a piece turned out to be.
+/// What the framer found at the start of a chunk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Boundary {
     /// An event ends after this many bytes.
     Event(usize),
     /// This many bytes are white space between events.
     Filler(usize),
-    /// All of it belongs to an event that goes on.
+    /// The whole chunk belongs to an event that has not ended yet.
     Partial,
-    /// It cannot be the start of an event.
+    /// The chunk cannot be the start of an event.
     Malformed,
 }
 
@@ -36,7 +37,7 @@ impl Framer {
         })
     }
 
-    /// Reads up to the first boundary in `chunk`. What follows it goes into the next call.
+    /// Reads up to the first boundary in `chunk`. The caller passes the rest of the chunk to the next call.
     pub fn advance(&mut self, chunk: &[u8]) -> Boundary {
         match &mut self.0 {
             State::Json { depth, in_string, escaped } => json(depth, in_string, escaped, chunk),
@@ -59,7 +60,7 @@ fn json(depth: &mut u64, in_string: &mut bool, escaped: &mut bool, chunk: &[u8])
     let mut padded = [b' '; BLOCK];
     padded[..rest.len()].copy_from_slice(rest);
     for (index, block) in blocks.iter().chain([&padded]).enumerate() {
-        // In each of these, bit n stands for byte n of the block.
+        // In each of these masks, bit n stands for byte n of the block.
         let [quotes, backslashes, opening, closing] = find(block, *b"\"\\{}");
         let length = if index < blocks.len() { BLOCK } else { rest.len() };
         let literal = escapes(backslashes, escaped, length);
@@ -80,14 +81,15 @@ fn json(depth: &mut u64, in_string: &mut bool, escaped: &mut bool, chunk: &[u8])
     Boundary::Partial
 }
 
-/// JSON is read this many bytes at a time. Byte by byte, it would cost more than encrypting it twice.
+/// JSON is scanned this many bytes at a time. Scanning it byte by byte would cost more than encrypting it twice.
 const BLOCK: usize = 64;
 
 fn find<const N: usize>(block: &[u8; BLOCK], wanted: [u8; N]) -> [u64; N] {
     wanted.map(|byte| u8x64::from_array(*block).simd_eq(u8x64::splat(byte)).to_bitmask())
 }
 
-/// The bytes that a backslash makes literal. `carry` says that of the byte after the first `length`.
+/// Returns a mask of the bytes that a backslash escapes. On entry, `carry` says whether the block's first
+/// byte is escaped. On return, it says whether the byte after the first `length` bytes is.
 fn escapes(mut backslashes: u64, carry: &mut bool, length: usize) -> u64 {
     let mut literal = u128::from(*carry);
     while backslashes != 0 {
@@ -99,7 +101,8 @@ fn escapes(mut backslashes: u64, carry: &mut bool, length: usize) -> u64 {
     literal as u64
 }
 
-/// The bits from each odd one of `marks` up to the next.
+/// Returns a mask that is set from the first bit of `marks` up to the second, from the third up to the
+/// fourth, and so on. Given the quotes, it marks the bytes that are inside strings.
 fn between(marks: u64) -> u64 {
     [1, 2, 4, 8, 16, 32].iter().fold(marks, |parity, shift| parity ^ parity << shift)
 }
@@ -125,7 +128,7 @@ fn protobuf(prefix: &mut u8, remaining: &mut u32, chunk: &[u8]) -> Boundary {
 mod tests {
     use super::*;
 
-    /// The offsets at which events end when `stream` arrives `step` bytes at a time.
+    /// Returns the offsets at which events end when `stream` arrives `step` bytes at a time.
     fn ends(encoding: Encoding, stream: &[u8], step: usize) -> Vec<usize> {
         let (mut framer, mut offset, mut ends) = (Framer::new(encoding), 0, Vec::new());
         for mut chunk in stream.chunks(step) {

@@ -1,4 +1,4 @@
-//! Watches on the wire: the request, where events begin and end, and what one says.
+//! The wire format of watches: the request, where each event begins and ends, and what an event contains.
 
 mod event;
 mod framing;

@@ -15,26 +15,28 @@ pub struct WatchRequest {
     /// Whether the client wants bookmarks.
     pub bookmarks: bool,
     timeout_seconds: Option<NonZeroU32>,
-    /// Whether the answer may be a Table, whose columns come with the first event, even a bookmark.
+    /// Whether the response may be a Table. Its column definitions come with the first event, even if that is
+    /// a bookmark.
     pub table: bool,
-    /// Whether it has a `shardSelector`.
+    /// Whether the request has a `shardSelector`.
     pub is_sharded: bool,
-    /// Whether every media type that the client accepts is one whose bookmarks can be taken out.
+    /// Whether the gateway can parse every media type that the client accepts, and so can filter bookmarks out.
     filterable: bool,
 }
 
 /// Where in history a watch begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Start {
-    /// With the events after this version.
+    /// The watch begins with the events after this version.
     After(ResourceVersion),
-    /// With an `ADDED` for each object, in no order of version and with no mark at the end.
+    /// The watch begins with an `ADDED` event for each object. These are not ordered by version, and nothing
+    /// marks their end.
     Snapshot,
-    /// With such a snapshot, closed by a bookmark.
+    /// The watch begins as `Snapshot` does, but a bookmark marks the end of the initial events.
     WatchList,
-    /// With the next event, from a point that the client is not told.
+    /// The watch begins with the next event, at a version that the client is not told.
     Live,
-    /// From a version that the gateway cannot compare.
+    /// The watch begins at a version that is not a plain number, which the gateway cannot compare.
     Opaque,
 }
 
@@ -42,13 +44,13 @@ pub enum Start {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
     Collection,
-    /// It matches one name in any namespace, which is one object if the resource is cluster-scoped.
+    /// The watch matches one name in any namespace, which is one object if the resource is cluster-scoped.
     Name,
     NamespacedName,
 }
 
 impl WatchRequest {
-    /// A watch from this version begins with the objects as the backend's cache has them.
+    /// A watch from this version begins with the objects that the backend's watch cache currently holds.
     pub const ANY_VERSION: ResourceVersion = ResourceVersion(0);
 
     pub fn parse(uri: &Uri, headers: &HeaderMap) -> Self {
@@ -112,49 +114,54 @@ impl WatchRequest {
         }
     }
 
-    /// The target of the first attempt, where it is not the client's own. Bookmarks keep a quiet watch's cursor
-    /// fresh, and from 1.34 one of them marks the end of a snapshot.
+    /// Returns the path and query for the first attempt, with bookmarks turned on, or `None` if the client's
+    /// own are to be used. Bookmarks keep a quiet watch's cursor fresh, and from 1.34 one of them marks the
+    /// end of a snapshot.
     pub fn first_target(&self, uri: &Uri) -> Option<String> {
         (self.filterable && !self.bookmarks && self.start != Start::Opaque)
             .then(|| rewrite(uri.path(), uri, &["allowWatchBookmarks"], "allowWatchBookmarks=true"))
     }
 
-    /// The same watch from where it began, for a client that has been sent nothing.
+    /// Returns the path and query that repeat the watch from its original start, for a client that has been
+    /// sent nothing.
     pub fn repeat_target(&self, uri: &Uri, time_left: Duration, adds_bookmarks: bool) -> String {
         let bookmarks = if self.bookmarks || adds_bookmarks { "&allowWatchBookmarks=true" } else { "" };
         let added = format!("timeoutSeconds={}{bookmarks}", self.seconds_left(time_left));
         rewrite(uri.path(), uri, &["timeoutSeconds", "allowWatchBookmarks"], &added)
     }
 
-    /// A short watch from the oldest version there can be, which a cache refuses with its floor.
+    /// Returns the path and query of a short watch from the oldest possible version. A watch cache refuses it
+    /// with an error that names the oldest version that it can serve (see `Status::floor`).
     pub fn floor_target(uri: &Uri) -> String {
         from_cursor(uri, ResourceVersion(1), false, 1)
     }
 
-    /// The same watch from `cursor` on.
+    /// Returns the path and query that resume the watch after `cursor`.
     pub fn resume_target(&self, uri: &Uri, cursor: ResourceVersion, time_left: Duration) -> String {
         from_cursor(uri, cursor, self.bookmarks || self.filterable, self.seconds_left(time_left))
     }
 
-    /// If the client has set no timeout, 0 leaves it to the apiserver's `--min-request-timeout` again.
+    /// Returns the `timeoutSeconds` for a new attempt. If the client has set no timeout it is 0, which again
+    /// leaves the choice to the apiserver's `--min-request-timeout`.
     fn seconds_left(&self, time_left: Duration) -> u64 {
         if self.timeout_seconds.is_some() { time_left.as_secs() + 1 } else { 0 }
     }
 
-    /// A short watch that yields a current bookmark. The apiserver sends one 2 s before a watch's
-    /// timeout, so 3 s is the shortest that gets one.
+    /// Returns the path and query of a short watch that yields a current bookmark. The apiserver sends a
+    /// bookmark 2 s before a watch's timeout, so 3 s is the shortest timeout that gets one.
     pub fn refresh_target(uri: &Uri, cursor: ResourceVersion) -> String {
         from_cursor(uri, cursor, true, 3)
     }
 
-    /// A consistent one-item list of what the watch covers. It keeps the selectors, because a user's
-    /// rights may depend on them.
+    /// Returns the path and query of a consistent one-item list of the objects that the watch covers. It
+    /// keeps the selectors, because a user's permissions may depend on them.
     pub fn list_target(uri: &Uri, resource: &Resource<'_>) -> String {
         let (path, by_name) = collection(resource);
         rewrite(&path, uri, POSITION, &format!("{by_name}limit=1"))
     }
 
-    /// What tells the current version to a user who may watch but not list: a watch-list of nothing.
+    /// Returns the path and query of a watch-list whose label selector matches nothing. Its bookmark reveals
+    /// the current version even if the user may watch but not list.
     pub fn empty_watch_list_target(uri: &Uri, resource: &Resource<'_>) -> String {
         const NOTHING: &str = "watch=true&sendInitialEvents=true&resourceVersionMatch=NotOlderThan\
             &allowWatchBookmarks=true&timeoutSeconds=5&labelSelector=evenkeel%2C%21evenkeel";
@@ -163,7 +170,7 @@ impl WatchRequest {
     }
 }
 
-/// The version of a list in JSON.
+/// Returns the `resourceVersion` of a list in JSON.
 pub fn list_version(body: &[u8]) -> Option<ResourceVersion> {
     ResourceVersion::parse(crate::kube::json::string_at(body, &["metadata", "resourceVersion"])?)
 }
@@ -174,7 +181,8 @@ pub fn has_shard_info(body: &[u8]) -> bool {
         .is_some_and(|info| info.trim_ascii_start().starts_with(b"{"))
 }
 
-/// A selector with an escape in it is taken for any other, since a comma in it may not end a term.
+/// Whether the path or the field selector limits the request to one name. A selector that contains a
+/// backslash never counts, because a comma in it may be escaped and not end a term.
 fn selects_one_name(uri: &Uri, resource: &Resource<'_>) -> bool {
     let selector = Query::of(uri).first("fieldSelector").unwrap_or_default();
     let names_one = |term: &[u8]| term.starts_with(b"metadata.name=");
@@ -182,10 +190,11 @@ fn selects_one_name(uri: &Uri, resource: &Resource<'_>) -> bool {
         || (!selector.contains(&b'\\') && selector.split(|byte| *byte == b',').any(names_one))
 }
 
-/// A year. Longer makes no difference to anyone, and would overflow a deadline.
+/// Timeouts are capped at a year. A longer one makes no difference to anyone, and could overflow a deadline.
 const MAX_TIMEOUT_SECONDS: u64 = 365 * 24 * 3600;
 
-/// The parameters that say where a list or watch starts and ends, `watch` itself last.
+/// The parameters that say where a list or watch starts and ends. `watch` has to be last, so that
+/// `from_cursor` keeps it.
 const POSITION: &[&str] = &[
     "resourceVersion",
     "resourceVersionMatch",
@@ -203,7 +212,8 @@ fn from_cursor(uri: &Uri, cursor: ResourceVersion, bookmarks: bool, seconds: u64
     rewrite(uri.path(), uri, &POSITION[..POSITION.len() - 1], &added)
 }
 
-/// The collection's path, and the selector that stands for a name in a `/watch/` path.
+/// Returns the collection's path, and the `fieldSelector` parameter that replaces the name in a `/watch/`
+/// path, if any.
 fn collection(resource: &Resource<'_>) -> (String, String) {
     use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
     const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-');

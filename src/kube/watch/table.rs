@@ -8,7 +8,7 @@ pub fn columns(event: &[u8]) -> Option<&[u8]> {
     Some(&event[span]).filter(|value| json::find(value, &[json::FIRST, "name"]).is_some())
 }
 
-/// Returns the event with these column definitions, unless it has its own or is no Table.
+/// Returns the event with these column definitions, or `None` if it has its own or is not a Table.
 pub fn with_columns(event: &[u8], definitions: &[u8]) -> Option<Vec<u8>> {
     let span = json::span(event, PATH).filter(|_| columns(event).is_none())?;
     Some([&event[..span.start], definitions, &event[span.end..]].concat())
