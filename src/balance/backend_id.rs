@@ -2,6 +2,6 @@
 
 use std::hash::Hash;
 
-/// Never zero and never used twice.
+/// A backend's id. It is never zero and is never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct BackendId(pub u64);

@@ -1,4 +1,4 @@
-//! Decisions about load. They have no sockets and no clock, so that tables can test them.
+//! Load-balancing decisions. They use no sockets and no clock, so that table-driven tests can cover them.
 
 mod backend_id;
 pub mod pick;

@@ -7,20 +7,21 @@ use std::time::Duration;
 pub struct Candidate {
     pub index: usize,
     pub load: u64,
-    /// When it last had its turn. Under light load every pick is a tie, and this makes it a rotation.
+    /// The sequence number of this backend's last turn. Under light load all loads are equal, and breaking the tie with
+    /// this number gives round robin.
     pub last_turn: u64,
-    /// From `slow_start`.
+    /// The backend's weight, as `slow_start` returns it.
     pub weight: f32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Choice {
     pub chosen: usize,
-    /// A backend in slow start that has lost this turn.
+    /// A backend that would have been chosen, but was skipped because it is in slow start.
     pub passed_over: Option<usize>,
 }
 
-/// `draw` is uniform in `0..1`.
+/// Picks the candidate with the least load, allowing for slow start. `draw` is a uniform random number in `0..1`.
 pub fn least_loaded(candidates: impl Iterator<Item = Candidate> + Clone, draw: f32) -> Option<Choice> {
     let order = |candidate: &Candidate| (candidate.load, candidate.last_turn);
     let first = candidates.clone().min_by_key(order)?;
@@ -34,13 +35,13 @@ pub fn least_loaded(candidates: impl Iterator<Item = Candidate> + Clone, draw: f
     Some(Choice { chosen, passed_over: Some(first.index).filter(|first| *first != chosen) })
 }
 
-/// The share of its turns that a backend takes `age` after it became ready.
+/// Returns the fraction of its turns that a backend takes when it has been ready for `age`.
 pub fn slow_start(age: Duration, period: Duration) -> f32 {
     if age >= period { 1.0 } else { age.div_duration_f32(period).max(0.1) }
 }
 
-/// Rendezvous hashing over `(index, hash_name(backend))`: every replica chooses alike, whatever the
-/// order of its list, and the loss of a backend moves only that backend's clients.
+/// Picks a backend by rendezvous hashing over `(index, hash_name(backend))`. Every replica makes the same choice
+/// whatever the order of its list, and the loss of a backend moves only that backend's clients.
 pub fn by_source(client: IpAddr, backends: impl Iterator<Item = (usize, u64)>) -> Option<usize> {
     let client = match client.to_canonical() {
         IpAddr::V4(ip) => hash(&ip.octets()),
@@ -53,7 +54,8 @@ pub fn hash_name(backend: &str) -> u64 {
     hash(backend.as_bytes())
 }
 
-/// FNV-1a. Replicas of different releases have to agree, which the standard hasher does not promise.
+/// Hashes with FNV-1a. Replicas of different releases have to get the same hash, which the standard hasher does not
+/// promise.
 fn hash(bytes: &[u8]) -> u64 {
     mix(bytes
         .iter()
@@ -71,7 +73,7 @@ fn mix(mut x: u64) -> u64 {
 mod tests {
     use super::*;
 
-    /// How 3,000 requests fall on backends with these standing loads and weights.
+    /// Returns how 3,000 requests are spread over backends with these constant loads and weights.
     fn shares(loads: [u64; 3], weights: [f32; 3]) -> [u32; 3] {
         let mut random = fastrand::Rng::with_seed(1);
         let (mut turns, mut shares) = ([0; 3], [0; 3]);
@@ -108,10 +110,10 @@ mod tests {
         let mut shares = [0; 3];
         for host in 0..3000u32 {
             let client = IpAddr::from((0x0a01_0000 + host).to_be_bytes());
-            let home = by_source(client, backends.into_iter().enumerate()).unwrap();
+            let chosen = by_source(client, backends.into_iter().enumerate()).unwrap();
             let without_last = by_source(client, backends.into_iter().enumerate().take(2).rev()).unwrap();
-            assert!(home == 2 || home == without_last);
-            shares[home] += 1;
+            assert!(chosen == 2 || chosen == without_last);
+            shares[chosen] += 1;
         }
         assert!(shares.iter().all(|share| (900..1100).contains(share)), "{shares:?}");
     }

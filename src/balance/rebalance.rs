@@ -1,13 +1,14 @@
 //! Which watches move when `--rebalance-watches` is on.
 
-/// Given each usable backend's watches: the backend to take from in this round, and how many.
+/// Takes the number of watches on each usable backend. Returns the index of the backend to move watches away from in
+/// this round, and how many to move.
 ///
-/// A round takes a tenth of the surplus, because every worker acts on the same counts at once.
+/// A round moves a tenth of the surplus, because every worker acts on the same counts at once.
 pub fn next_moves(watches: &[usize]) -> Option<(usize, usize)> {
     let (fullest, max) = watches.iter().copied().enumerate().max_by_key(|(_, count)| *count)?;
     let least = watches.iter().copied().min()?;
     let mean = watches.iter().sum::<usize>() / watches.len();
-    // Moving one watch narrows the gap by two, so a gap of one can only be swapped about.
+    // Moving one watch narrows the gap by two, so a gap of one would only be reversed.
     let tolerance = (mean / 10).max(1);
     (max - least > tolerance).then(|| (fullest, ((max - mean) / 10).clamp(1, MAX_PER_ROUND)))
 }

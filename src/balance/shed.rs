@@ -1,6 +1,7 @@
-//! Which client connections get a GOAWAY because the place that they sit on has more than its share.
+//! Decides which client connections get a GOAWAY because their server has more than its share of the load. A server is
+//! either a backend or a gateway replica.
 //!
-//! It runs once a tick. A client that reconnects is expected to land on the emptiest place.
+//! The decision is made once per tick. A client that reconnects is expected to land on the least loaded server.
 
 use std::collections::VecDeque;
 
@@ -8,16 +9,16 @@ use std::collections::VecDeque;
 #[derive(Clone, Copy, Debug)]
 pub struct ClientLoad {
     pub server: usize,
-    /// Its part of the place's load. Above zero, so that quiet clients move too.
+    /// The connection's part of its server's load. It is above zero, so that quiet clients move too.
     pub weight: f64,
 }
 
 #[derive(Debug)]
 pub struct Shedder {
     transit_ticks: u32,
-    /// For each client that was sent away and has not come back: its weight as a multiple of the mean,
-    /// and the ticks for which it is still expected. A quiet one returns only with its next request, and
-    /// must not be made up for by sending others.
+    /// The clients that got a GOAWAY and have not reconnected yet. Each entry holds the client's weight as a multiple
+    /// of the mean, and the number of ticks for which it is still expected. A quiet client reconnects only with its
+    /// next request, and no other client must be shed in its place meanwhile.
     in_transit: VecDeque<(f64, u32)>,
     round: Option<Round>,
     resting: u32,
@@ -32,12 +33,13 @@ struct Round {
 }
 
 impl Shedder {
-    /// A client that has been sent away is expected for `transit_ticks`.
+    /// A client that has been sent a GOAWAY is expected to reconnect within `transit_ticks`.
     pub fn new(transit_ticks: u32) -> Self {
         Self { transit_ticks, in_transit: VecDeque::new(), round: None, resting: 0, fruitless_rounds: 0 }
     }
 
-    /// Returns indexes into `clients`. `arrivals` counts the connections that are new since the last tick.
+    /// Returns the indexes in `clients` of the connections that should get a GOAWAY. `arrivals` counts the connections
+    /// that are new since the last tick.
     pub fn tick(
         &mut self,
         loads: &[f64],
@@ -55,7 +57,7 @@ impl Shedder {
         let mean = loads.iter().sum::<f64>() / loads.len() as f64;
         let worth_moving = |index: &usize| {
             let (ClientLoad { server, weight }, emptiest) = (clients[*index], emptiest(&loads));
-            // A client heavier than the gap would only carry the hot spot elsewhere.
+            // Moving a client that is heavier than the gap between the two servers would only move the hot spot.
             let helps =
                 loads[server] - weight / 2.0 > mean && weight < (loads[server] - loads[emptiest]) * 0.75;
             if helps {
@@ -69,7 +71,7 @@ impl Shedder {
         order.into_iter().filter(worth_moving).take(clients.len().div_ceil(TICKS_TO_MOVE_ALL)).collect()
     }
 
-    /// Forgets past failures, which say nothing about a different set of places.
+    /// Resets the back-off, because rounds that failed say nothing about a different set of servers.
     pub fn servers_changed(&mut self) {
         (self.round, self.resting, self.fruitless_rounds) = (None, 0, 0);
     }
@@ -111,7 +113,7 @@ impl Shedder {
     }
 }
 
-/// The furthest that any place is from the mean, as a fraction of it.
+/// Returns the largest distance of any server's load from the mean, as a fraction of the mean.
 fn skew(loads: &[f64]) -> f64 {
     let mean = loads.iter().sum::<f64>() / loads.len().max(1) as f64;
     loads.iter().map(|load| (load - mean).abs() / mean.max(f64::MIN_POSITIVE)).fold(0.0, f64::max)
@@ -124,7 +126,7 @@ fn emptiest(loads: &[f64]) -> usize {
 /// The gap between these two keeps noise from starting and stopping the shedding.
 const START_SKEW: f64 = 0.10;
 const STOP_SKEW: f64 = 0.04;
-/// The pace: a twentieth of the clients a tick, so that handshakes never come as a storm.
+/// At most a twentieth of the clients are shed in one tick, so that their handshakes never come as a storm.
 const TICKS_TO_MOVE_ALL: usize = 20;
 const ROUND_TICKS: u32 = 8;
 const FIRST_REST_TICKS: u32 = 20;
@@ -135,11 +137,11 @@ mod tests {
 
     enum Return {
         ToTheEmptiest,
-        ToTheSamePlace,
+        ToTheSameServer,
         Permanent,
     }
 
-    /// Runs 300 ticks over three places. Gives the final loads and the GOAWAYs of each tick.
+    /// Runs 300 ticks over three servers. Returns the final loads and the number of GOAWAYs in each tick.
     fn simulate(mut clients: Vec<ClientLoad>, comes_back: Return) -> ([f64; 3], Vec<usize>) {
         let loads_of = |clients: &[ClientLoad]| {
             [0, 1, 2].map(|p| clients.iter().filter(|t| t.server == p).map(|t| t.weight).sum())
@@ -158,7 +160,7 @@ mod tests {
                     Return::ToTheEmptiest => {
                         clients.push(ClientLoad { server: emptiest(&loads_of(&clients)), ..client })
                     }
-                    Return::ToTheSamePlace => clients.push(client),
+                    Return::ToTheSameServer => clients.push(client),
                     Return::Permanent => {}
                 }
             }
@@ -171,7 +173,7 @@ mod tests {
     }
 
     #[test]
-    fn an_empty_place_is_filled_at_a_pace_and_then_goaways_stop() {
+    fn an_empty_server_is_filled_at_a_pace_and_then_goaways_stop() {
         let (loads, sent) = simulate(sixty_on_two_servers(), Return::ToTheEmptiest);
         assert_eq!(loads, [20.0; 3]);
         assert_eq!((sent.iter().sum::<usize>(), sent.iter().max()), (20, Some(&3)));
@@ -184,7 +186,7 @@ mod tests {
 
     #[test]
     fn goaways_that_move_nobody_die_down() {
-        let (_, sent) = simulate(sixty_on_two_servers(), Return::ToTheSamePlace);
+        let (_, sent) = simulate(sixty_on_two_servers(), Return::ToTheSameServer);
         let busy_ticks = |ticks: &[usize]| ticks.iter().filter(|count| **count > 0).count();
         assert!(busy_ticks(&sent) <= 40 && busy_ticks(&sent[200..]) == 0, "{sent:?}");
     }

@@ -24,11 +24,12 @@ pub struct AcceptedConnection {
     pub socket: std::net::TcpStream,
     pub address: SocketAddr,
     pub handle: ConnectionHandle,
-    /// It counts the socket against its worker until the socket is closed.
+    /// Counts the socket among its worker's connections until the socket is closed.
     pub counted: CountGuard,
 }
 
-/// The connection goes on in a new task, which has room for only the protocol that it speaks.
+/// Completes the TLS handshake, then serves the connection in a new task. That task's future only needs memory for the
+/// one HTTP version that the client speaks.
 pub async fn serve_connection(
     service: Rc<impl Service>,
     limiter: HandshakeLimiter,
@@ -37,7 +38,8 @@ pub async fn serve_connection(
     let Ok((mut socket, local)) = ClientSocket::new(socket, counted) else { return };
     let snapshot = service.snapshot();
     let handshake = async {
-        // From anyone else, a header is not TLS, and the handshake fails.
+        // Only trusted sources may send a PROXY header. If anyone else sends one, it is not valid TLS and the handshake
+        // fails.
         if snapshot
             .config
             .proxy_protocol_from
@@ -68,7 +70,7 @@ pub async fn serve_connection(
     let mut stream = Box::new(stream);
     let is_http2 = match stream.get_ref().1.alpn_protocol() {
         Some(protocol) => protocol == b"h2",
-        // A client that names no protocol nearly always speaks HTTP/1.1, but may open with HTTP/2's preface.
+        // A client that does not use ALPN nearly always speaks HTTP/1.1, but may open with the HTTP/2 preface.
         None => match timeout(snapshot.config.timeouts.idle, stream.fill_buf()).await {
             Ok(Ok(first)) => first.starts_with(b"PRI "),
             _ => return,
@@ -86,8 +88,8 @@ pub async fn serve_connection(
     };
 }
 
-/// A TLS handshake begins with the byte 22, and an HTTP request with a capital letter. The words are Go's,
-/// because people search for them.
+/// Answers a client that sent plain HTTP. A TLS handshake begins with the byte 22, and an HTTP request with a capital
+/// letter. The message is the one that Go's server sends, because people search for it.
 async fn turn_away_plain_text(socket: &mut ReadAhead<ClientSocket>) -> io::Error {
     const ANSWER: &[u8] =
         b"HTTP/1.0 400 Bad Request\r\n\r\nClient sent an HTTP request to an HTTPS server.\n";
@@ -100,7 +102,7 @@ fn tls_error(error: &io::Error) -> Option<&rustls::Error> {
     error.get_ref()?.downcast_ref()
 }
 
-/// The metric label.
+/// Returns the `reason` label of the metric for failed handshakes.
 fn cause(error: &io::Error) -> &'static str {
     match (error.kind(), tls_error(error)) {
         (ErrorKind::TimedOut, _) => "timeout",

@@ -9,13 +9,13 @@ use crate::cluster::Abandon;
 use crate::kube::request_info::RequestInfo;
 use crate::policy::Grant;
 
-/// It counts as an open request of its client for as long as it lives.
+/// A client's request. It counts as one of that client's open requests until it is dropped.
 pub struct Call {
     pub client: Rc<Client>,
     pub caller: Caller,
     pub info: RequestInfo,
     pub head: Head,
-    /// It is `None` on a gateway that has no rules.
+    /// What the rules have granted this request. It is `None` on a gateway that has no rules.
     pub grant: Option<Box<Grant>>,
 }
 
@@ -25,7 +25,7 @@ impl Call {
         Self { client, caller, info, head, grant: None }
     }
 
-    /// Copies the caller and the head, for a call of the gateway's own that may outlive the request.
+    /// Copies the caller and the head, for a request that the gateway makes itself and that may outlive the client's.
     pub fn duplicate(&self) -> Self {
         Self::new(
             self.client.clone(),
@@ -35,12 +35,13 @@ impl Call {
         )
     }
 
-    /// Whether running it twice does no harm.
+    /// Whether running the request twice does no harm.
     pub fn is_repeatable(&self) -> bool {
         self.info.is_read() || self.info.is_log()
     }
 
-    /// A call that cannot be sent elsewhere loses nothing by waiting for its backend, so it is given up last.
+    /// Returns the level at which this call stops waiting for a failing backend. A call that cannot be sent elsewhere
+    /// loses nothing by waiting, so it is abandoned last.
     pub fn abandon_level(&self) -> Abandon {
         if self.is_repeatable() { Abandon::Repeatable } else { Abandon::Everything }
     }

@@ -24,30 +24,33 @@ use crate::telemetry::client_certificates::ClientCertificates;
 use crate::telemetry::{LastCaller, Metrics};
 use crate::tls::Pki;
 
-/// It lives until the connection's last stream or tunnel has ended.
+/// The state of one client connection. It lives until the connection's last stream or tunnel has ended.
 pub struct Client {
     pub worker: Rc<WorkerState>,
     open_requests: Cell<usize>,
     pub address: SocketAddr,
     pub handle: ConnectionHandle,
-    /// The address that the client dialled, for a request that names no host.
+    /// The address that the client dialled. It serves as the authority of a request that names no host.
     local: SocketAddr,
     pub forwarded_for: Option<HeaderValue>,
     certificate: Option<RefCell<ClientCertificate>>,
-    /// When the certificate's expiry was last noted. It is `None` until the certificate has named a user.
+    /// When the certificate's expiry was last reported to `ClientCertificates`. It is `None` until the certificate has
+    /// been accepted once.
     noted_at: Cell<Option<UnixSeconds>>,
-    /// While apiservers of two releases are in use, a client keeps to those of one.
+    /// The Kubernetes release that this client stays with while apiservers of two releases are in use.
     pub release: Cell<Option<Release>>,
     pub header_quota: Rc<Quota>,
     pub replay_quota: Rc<Quota>,
     pub event_quota: Rc<Quota>,
-    /// Its share of the HTTP/1.1 pools, so that a loop of failed logins queues behind itself.
+    /// Limits how much of the HTTP/1.1 pools this client can occupy with requests that are anonymous or whose token the
+    /// backend has not accepted yet. A client that keeps failing to log in then delays only itself.
     pub unproven_turns: Semaphore,
-    /// Taken only while very many watches are starting.
+    /// Limits how many of this client's watches start at once. It is used only while very many watches are starting on
+    /// the worker.
     pub watch_turns: Semaphore,
     pub watch_headers: RefCell<Vec<Weak<HeaderMap>>>,
     pub(super) last_caller: LastCaller,
-    /// Held while a rule looks up whose token it has.
+    /// Held while the user of a token is looked up for the rules, so that concurrent requests share one lookup.
     pub lookup: tokio::sync::Mutex<()>,
 }
 
@@ -82,8 +85,8 @@ impl Client {
         })
     }
 
-    /// The apiserver's order: a good certificate beats a token, a token stands in for a bad certificate,
-    /// and a bad certificate alone does not fall back to anonymous.
+    /// Identifies the caller as the apiserver would. A valid certificate takes precedence over a token, and a token is
+    /// used if the certificate is invalid. An invalid certificate without a token does not fall back to anonymous.
     pub fn identify(&self, headers: &HeaderMap, pki: &Pki) -> Result<Caller, Refusal> {
         let shared = &self.worker.shared;
         let Some(certificate) = &self.certificate else {
@@ -111,7 +114,7 @@ impl Client {
         token.map(Caller::Token).ok_or(Refusal::Unauthorized)
     }
 
-    /// Whether the gateway may still vouch for a caller that it identified earlier. The apiserver sees
+    /// Whether the gateway may still assert the identity of a caller that it identified earlier. The apiserver sees
     /// only the gateway's certificate, so it would not notice that the client's has expired.
     pub fn is_still_valid(&self, caller: &Caller, pki: &Pki) -> bool {
         let is_good = |certificate: &RefCell<ClientCertificate>| {
@@ -127,7 +130,8 @@ impl Client {
         }
     }
 
-    /// At the worker's limit, only connections that have many requests open already are turned away.
+    /// Enforces `limits.requests`. When the worker is at its limit, only connections that already have many requests
+    /// open are refused.
     pub fn check_capacity(&self, config: &Config) -> Result<(), Refusal> {
         let is_full = self.worker.open_requests.get() >= config.limits.requests.div_ceil(config.workers);
         if is_full && self.open_requests.get() >= ALWAYS_ALLOWED_REQUESTS {
@@ -146,8 +150,8 @@ impl Client {
         self.worker.open_requests.update(|count| count - 1);
     }
 
-    /// Waits until `sink` has room, and keeps the wait on record in `stall`. It fails if the client has gone, or if
-    /// the response has been cut because too many are stalled.
+    /// Waits until `sink` has room, and records the wait in `stall`. It fails if the client has gone, or if the
+    /// response has been aborted because too many responses are stalled.
     pub fn poll_room(
         &self,
         cx: &mut Context<'_>,
@@ -157,7 +161,7 @@ impl Client {
         self.worker.slow_readers.poll_room(cx, sink, self.handle.id(), stall)
     }
 
-    /// Waits for a finished body to leave.
+    /// Waits until a complete response body has been written to the connection.
     pub async fn flush(&self, sink: Sink) {
         self.worker.slow_readers.flush(sink, self.handle.id()).await;
     }

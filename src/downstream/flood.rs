@@ -1,7 +1,7 @@
-//! Counts the HTTP/2 frames that cost the gateway work and ask it for nothing.
+//! Counts the HTTP/2 frames that cost the gateway work but carry no part of a request, such as pings and resets.
 //!
-//! h2 bounds the memory that such frames can take, but would go on answering them for ever, in time that
-//! belongs to the worker's other clients.
+//! h2 bounds the memory that such frames can take, but it would go on answering them forever, which takes time from the
+//! worker's other clients.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -15,7 +15,8 @@ use tokio::time::Instant;
 use crate::io::{FrameHeader, FrameScanner};
 use crate::limits::TokenBucket;
 
-/// Once the allowance is spent it rings the alarm, and reads no more.
+/// Wraps a connection and takes a token for each such frame. When the token bucket is empty, it notifies `alarm` and
+/// stops reading.
 pub struct FloodGuard<T> {
     io: T,
     scanner: Scanner,
@@ -25,7 +26,7 @@ pub struct FloodGuard<T> {
 
 struct Scanner {
     frames: FrameScanner,
-    /// Bytes sent to the client that no window update has answered yet.
+    /// The number of bytes sent to the client that no WINDOW_UPDATE has accounted for yet.
     unanswered: usize,
 }
 
@@ -114,7 +115,8 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for FloodGuard<T> {
 
 const END_STREAM: u8 = 1;
 
-/// Even a client that answers each small frame with two updates stays within this.
+/// A client may send one free WINDOW_UPDATE for every this many bytes that it is sent. Even a client that answers each
+/// small frame with two updates stays within that.
 const BYTES_PER_UPDATE: usize = 32;
 const MAX_UNANSWERED: usize = 4 << 20;
 /// Go sends a ping with a reset, so this lets a client cancel 10,000 requests at once.

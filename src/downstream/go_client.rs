@@ -1,14 +1,14 @@
-//! Tells Go's HTTP/2 client from the others, by the settings with which it opens a connection.
+//! Tells Go's HTTP/2 client from other clients by the settings with which it opens a connection.
 //!
-//! Go takes a GOAWAY without an error. Some other clients fail the requests and watches that they have open, as
-//! the JDK's does. A user agent cannot tell them apart, because every controller sets its own.
+//! Go handles a GOAWAY without an error. Some other clients, such as the JDK's, fail their open requests and watches.
+//! The `User-Agent` header cannot tell them apart, because every controller sets its own.
 
 /// Gathers the first bytes of a connection: the preface, and the SETTINGS frame that has to follow it.
 #[derive(Default)]
 pub struct GoDetector(Vec<u8>);
 
 impl GoDetector {
-    /// Takes the next bytes from the client. Returns whether it is Go's, once that is known.
+    /// Takes the next bytes from the client. Returns whether the client is Go's, or `None` if that is not known yet.
     pub fn read(&mut self, bytes: &[u8]) -> Option<bool> {
         self.0.extend_from_slice(&bytes[..bytes.len().min(MAX_OPENING - self.0.len())]);
         let (&[a, b, c, ..], rest) = self.0.get(PREFACE..)?.split_first_chunk::<FRAME_HEADER>()?;
@@ -23,7 +23,7 @@ const PREFACE: usize = 24;
 const FRAME_HEADER: usize = 9;
 /// Go sends five settings at most, of six bytes each.
 const MAX_OPENING: usize = PREFACE + FRAME_HEADER + 16 * 6;
-/// `SETTINGS_INITIAL_WINDOW_SIZE` of 4 MiB, which client-go does not let its users change.
+/// The encoding of a `SETTINGS_INITIAL_WINDOW_SIZE` of 4 MiB. client-go does not let its users change this value.
 const GO_STREAM_WINDOW: [u8; 6] = [0, 4, 0, 0x40, 0, 0];
 
 #[cfg(test)]

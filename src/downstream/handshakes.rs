@@ -8,15 +8,16 @@ use tokio::sync::Semaphore;
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
-/// The oldest is first.
+/// The tasks of a worker's unfinished handshakes, oldest first.
 #[derive(Default)]
 pub struct Handshakes {
     tasks: VecDeque<(Instant, AbortHandle)>,
     tidy_at: usize,
 }
 
-/// A handshake costs as much as fifty requests. So only a few begin before all other tasks have had a turn,
-/// and a storm of clients cannot hold up the Leases of those that are in, or the dials to backends.
+/// Limits how many handshakes begin in one pass of the worker's event loop. A handshake costs as much as fifty
+/// requests, so a storm of new clients would otherwise delay the Lease renewals of connected clients and the dials to
+/// backends.
 #[derive(Clone)]
 pub struct HandshakeLimiter(Rc<Semaphore>);
 
@@ -27,7 +28,8 @@ impl Default for HandshakeLimiter {
 }
 
 impl HandshakeLimiter {
-    /// No peer can prolong a turn: it ends when the runtime comes round again.
+    /// Waits until a handshake may begin. The permit is held only until the runtime polls this task again, so a slow
+    /// peer cannot keep it.
     pub async fn wait(&self) {
         let _turn = self.0.acquire().await;
         tokio::task::yield_now().await;
@@ -43,7 +45,8 @@ impl Handshakes {
         self.tasks.push_back((now, task));
     }
 
-    /// Closes the connection that has stalled longest, so that such connections cannot shut others out.
+    /// Closes the connection whose handshake has stalled longest, so that such connections cannot shut others out.
+    /// Returns whether there was one to close.
     pub fn make_room(&mut self, now: Instant) -> bool {
         while self.tasks.pop_front_if(|(_, task)| task.is_finished()).is_some() {}
         self.tasks.pop_front_if(|(since, _)| now - *since >= STALLED).map(|(_, task)| task.abort()).is_some()

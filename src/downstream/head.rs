@@ -1,4 +1,4 @@
-//! A request's method, target and headers, made fit to send on.
+//! A request's method, target and headers, prepared for forwarding.
 
 use std::rc::{Rc, Weak};
 
@@ -13,7 +13,8 @@ use crate::kube::responses::AUDIT_ID;
 use crate::kube::watch::WatchRequest;
 use crate::limits::Reservation;
 
-/// The path and query are the client's, byte for byte. Identity headers are dealt with for each backend.
+/// The head of a request. The path and query are the client's, byte for byte. Identity headers are handled later,
+/// separately for each backend.
 #[derive(Debug)]
 pub struct Head {
     method: Method,
@@ -28,30 +29,31 @@ impl Head {
         if method == Method::CONNECT {
             return Err(Refusal::Connect);
         }
-        // Counted as HTTP/2 counts, with 32 bytes for each line.
+        // The size is counted as in HTTP/2, with 32 bytes of overhead for each header.
         let fields = headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 32);
         let size = fields.sum::<usize>() + uri.path_and_query().map_or(0, |target| target.as_str().len());
         if size > MAX_HEADER_BYTES {
             return Err(Refusal::HeadersTooLarge);
         }
         let mut reservation = Reservation::new(&client.header_quota);
-        if !reservation.grow(size + headers.len() * LINE_COST, usize::MAX) {
+        if !reservation.grow(size + headers.len() * HEADER_COST, usize::MAX) {
             return Err(Refusal::TooMany("limits.headerBuffer"));
         }
         if !has_valid_escapes(uri.path()) {
-            return Err(Refusal::BadRequest("the path has a % that begins no escape"));
+            return Err(Refusal::BadRequest("the path has an invalid percent-escape"));
         }
-        // Looking at each name once is cheaper than looking for each of those, which clients seldom send.
-        let is_odd = info.kind == RequestKind::Upgrade || headers.keys().any(needs_rewriting);
-        let uri = absolute(uri, is_odd.then(|| headers.remove(header::HOST)).flatten(), client)?;
-        if is_odd {
+        // Clients seldom send a header that needs rewriting. One pass over the names is cheaper than a lookup for each
+        // such header.
+        let is_unusual = info.kind == RequestKind::Upgrade || headers.keys().any(needs_rewriting);
+        let uri = absolute(uri, is_unusual.then(|| headers.remove(header::HOST)).flatten(), client)?;
+        if is_unusual {
             clean(&mut headers, info.kind);
             if version == Version::HTTP_2 {
                 join_cookies(&mut headers);
             }
         }
         if info.kind == RequestKind::Watch {
-            // Only a watch-list has enough data to be worth inflating and compressing again.
+            // Only a watch-list has enough data to be worth decompressing and compressing again.
             if headers.contains_key(header::ACCEPT_ENCODING) && !WatchRequest::is_watch_list(&uri) {
                 headers.remove(header::ACCEPT_ENCODING);
             }
@@ -64,8 +66,9 @@ impl Head {
         Ok(Self { method, uri, headers: Rc::new(headers), _reservation: reservation })
     }
 
-    /// For a head that is kept for long. As it came, it is made of slices of its connection's buffers, and
-    /// would keep kilobytes of those alive. A client's watches mostly have the same headers, and share them.
+    /// Copies a long-lived head out of its connection's read buffers. A freshly parsed head consists of slices of those
+    /// buffers, and would keep kilobytes of them alive. Most of a client's watches have the same headers, so they share
+    /// one copy.
     pub fn detach(&mut self, client: &Client) {
         let mut parts = self.uri.clone().into_parts();
         parts.authority = parts.authority.and_then(|authority| authority.as_str().parse().ok());
@@ -87,7 +90,7 @@ impl Head {
         shared.insert(0, Rc::downgrade(&self.headers));
     }
 
-    /// The copy shares the headers, and is not charged for them again.
+    /// Returns a copy that shares the headers, and so is not charged to the header budget again.
     pub fn duplicate(&self, client: &Client) -> Self {
         Self {
             method: self.method.clone(),
@@ -105,8 +108,8 @@ impl Head {
         request
     }
 
-    /// Makes the same caller's GET of another path and query, with no compression. Returns `None` if that has grown too
-    /// long for a URI.
+    /// Builds a GET for another path and query, with the same caller's headers and no compression. Returns `None` if
+    /// `target` is too long for a URI.
     pub fn get(&self, target: &str) -> Option<Request<()>> {
         let mut uri = self.uri.clone().into_parts();
         uri.path_and_query = Some(target.parse().ok()?);
@@ -117,7 +120,7 @@ impl Head {
         Some(request)
     }
 
-    /// As `get`, for a call whose answer is for the gateway.
+    /// Works like `get`, for a request whose response the gateway reads itself.
     pub fn internal_get(&self, target: &str, accept: &'static str) -> Option<Request<()>> {
         let mut request = self.get(target)?;
         let headers = request.headers_mut();
@@ -159,12 +162,12 @@ fn clean(headers: &mut HeaderMap, kind: RequestKind) {
     }
 }
 
-/// Removes what concerns only one HTTP/1.1 connection, and whatever `Connection` names.
+/// Removes the headers that concern only one HTTP/1.1 connection, and those that `Connection` lists.
 pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
     let lines = headers.get_all(header::CONNECTION).iter();
     let named = lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b','));
     let named: Vec<_> = named.filter_map(|name| HeaderName::from_bytes(name.trim_ascii()).ok()).collect();
-    // An apiserver pays no heed to such a list, so it must not be able to change who is calling.
+    // An apiserver ignores the list in `Connection`, so that list must not be able to change who is calling.
     let is_identity = |name: &HeaderName| {
         name == header::AUTHORIZATION
             || name == header::SEC_WEBSOCKET_PROTOCOL
@@ -178,7 +181,8 @@ pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
     }
 }
 
-/// The client's authority is kept, because the apiserver writes it into redirects and proxied pages.
+/// Makes the URI absolute. The client's authority is kept, because the apiserver writes it into redirects and proxied
+/// pages.
 fn absolute(uri: Uri, host: Option<HeaderValue>, client: &Client) -> Result<Uri, Refusal> {
     let mut parts = uri.into_parts();
     parts.scheme = Some(Scheme::HTTPS);
@@ -193,8 +197,8 @@ fn absolute(uri: Uri, host: Option<HeaderValue>, client: &Client) -> Result<Uri,
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 
-/// The client's side of the gateway has answered the first already. The audit log believes the other two
-/// from anyone.
+/// The headers that are not forwarded. The gateway has already answered `Expect` itself. The apiserver's audit log
+/// would trust the other two no matter who sent them.
 static DROPPED: [HeaderName; 3] = [header::EXPECT, FORWARDED_FOR, HeaderName::from_static("x-real-ip")];
 
 static HOP_BY_HOP: [HeaderName; 6] = [
@@ -206,10 +210,10 @@ static HOP_BY_HOP: [HeaderName; 6] = [
     header::UPGRADE,
 ];
 
-/// h2's Huffman coding can make a byte 28 bits long. At 3.5 times this, a request is still within the
-/// 1 MiB beyond which an apiserver closes a connection that other clients share.
+/// h2's Huffman coding can turn one byte into 28 bits. Even at 3.5 times this size, a request stays within 1 MiB. Above
+/// that, an apiserver closes the connection, which other clients share.
 pub const MAX_HEADER_BYTES: usize = 256 * 1024;
-/// What a line takes in the two copies of a head, although HPACK can send it in one byte.
-const LINE_COST: usize = 192;
-/// Sets of headers that a client's watches are compared with.
+/// The memory that one header takes in the two copies of a head, although HPACK can send it in one byte.
+const HEADER_COST: usize = 192;
+/// How many header sets a client remembers for its watches to share.
 const MAX_SHARED: usize = 4;

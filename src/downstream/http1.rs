@@ -31,11 +31,11 @@ pub async fn serve(service: Rc<impl Service>, client: Rc<Client>, stream: Box<Cl
         .title_case_headers(true);
     let hyper_service = service_fn(|request| answer(&service, &client, request));
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), hyper_service).with_upgrades());
-    // Closing an idle connection races the client's next request, so a busy client is given time to be
-    // told in a response.
+    // Closing an idle connection races with the client's next request. So a drain waits a moment, in which a busy
+    // client gets `Connection: close` in a response.
     let drained = async {
         service.until_draining().await;
-        tokio::time::sleep(TIME_TO_BE_TOLD).await;
+        tokio::time::sleep(DRAIN_GRACE_PERIOD).await;
     };
     let outcome = tokio::select! {
         outcome = connection.as_mut() => outcome,
@@ -58,7 +58,7 @@ async fn answer(
     let upgrade = request.extensions_mut().remove::<OnUpgrade>();
     service.serve(client, request.map(Source::Http1), Reply::Http1(sender, upgrade));
     let mut response = response.await.map_err(|_| Broken)?;
-    // This is HTTP/1.1's GOAWAY.
+    // `Connection: close` is the HTTP/1.1 equivalent of a GOAWAY.
     if let Some(reason) =
         client.handle.goaway_reason().filter(|_| response.status() != StatusCode::SWITCHING_PROTOCOLS)
     {
@@ -68,6 +68,6 @@ async fn answer(
     Ok(response)
 }
 
-/// kubectl sends one line for each `--as-group`.
+/// kubectl sends one header for each `--as-group`.
 const MAX_HEADERS: usize = 4096;
-const TIME_TO_BE_TOLD: Duration = Duration::from_secs(2);
+const DRAIN_GRACE_PERIOD: Duration = Duration::from_secs(2);

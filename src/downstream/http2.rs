@@ -40,10 +40,10 @@ pub async fn serve(service: Rc<impl Service>, client: Rc<Client>, stream: Box<Cl
     loop {
         tokio::select! {
             biased;
-            // Before anything else is written, so that a client hears of it ahead of the end of a watch.
+            // This branch comes first, so that a client receives the GOAWAY before the end of a watch.
             reason = &mut retired, if !going_away => {
-                // h2 sends the two phases. Requests that are under way when the first arrives are served,
-                // and the connection closes only after its last stream.
+                // h2 sends both GOAWAY frames of a graceful shutdown. Requests that are under way when the first
+                // arrives are served, and the connection closes only after its last stream.
                 connection.graceful_shutdown();
                 going_away = true;
                 service.worker().shared.metrics.goaways.with_label_values(&[reason.as_str()]).inc();
@@ -68,7 +68,7 @@ pub async fn serve(service: Rc<impl Service>, client: Rc<Client>, stream: Box<Cl
                 check.as_mut().reset(Instant::now() + period);
                 idle_checks = if connection.has_streams() { 0 } else { idle_checks + 1 };
                 if idle_checks > 2 * IDLE_CHECKS {
-                    // It has not even acknowledged the GOAWAY.
+                    // The client has not even acknowledged the GOAWAY.
                     return;
                 } else if idle_checks > IDLE_CHECKS {
                     client.handle.retire(GoawayReason::Idle);
@@ -78,7 +78,8 @@ pub async fn serve(service: Rc<impl Service>, client: Rc<Client>, stream: Box<Cl
     }
 }
 
-/// Looks at what the client sends until its settings are in, which is before its first request.
+/// Returns a callback that inspects the client's bytes until its SETTINGS frame is complete, which is before its first
+/// request.
 fn recognise_go(client: &Client) -> impl FnMut(&[u8]) {
     let mut detector = Some(GoDetector::default());
     move |bytes| {
@@ -124,12 +125,13 @@ fn settings(config: &Config) -> Builder {
     builder
 }
 
-/// There are thousands of clients, and each would keep room for as many requests as it ever sent at once.
+/// Requests are read one at a time. Otherwise h2 would keep memory, for each of thousands of clients, for as many
+/// requests as that client ever sent at once.
 const READ_LIMIT: ReadLimit = ReadLimit { bytes: Buffer::SIZE, frame_limit: FrameLimit::Request };
-/// As in the apiserver.
+/// The apiserver uses the same stream window.
 const UPLOAD_WINDOW: u32 = 256 * 1024;
-/// It takes 32 stalled uploads to hold up a client's others.
+/// It takes 32 stalled uploads to block a client's other uploads.
 const CONNECTION_UPLOAD_WINDOW: u32 = 32 * UPLOAD_WINDOW;
-/// For each stream, beyond what the socket has taken.
+/// How much h2 may buffer for each stream, beyond what the socket has accepted.
 const SEND_BUFFER: usize = 64 * 1024;
 const IDLE_CHECKS: u32 = 4;

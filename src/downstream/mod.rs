@@ -1,4 +1,5 @@
-//! The clients' side: accepting connections, HTTP/1.1 and HTTP/2, and what is kept for each connection and request.
+//! The client side of the gateway: accepting connections, serving HTTP/1.1 and HTTP/2, and the state of each connection
+//! and request.
 
 mod accept;
 mod call;

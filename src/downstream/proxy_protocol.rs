@@ -1,4 +1,4 @@
-//! Reads the PROXY protocol header with which a TCP balancer names the true client.
+//! Reads the PROXY protocol header in which a TCP load balancer passes on the client's address.
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
@@ -6,7 +6,8 @@ use std::net::SocketAddr;
 use ppp::{v1, v2};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-/// Reads the header and not a byte more. `None` where the balancer speaks for itself, as in a health check.
+/// Reads exactly the header, and returns the client's address. Returns `None` if the connection is the load balancer's
+/// own, such as a health check.
 pub async fn read_header(socket: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<SocketAddr>> {
     let invalid = |why: &str| io::Error::new(ErrorKind::InvalidData, format!("no valid PROXY header: {why}"));
     // The shortest header of either version is `PROXY UNKNOWN\r\n`.

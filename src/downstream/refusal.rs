@@ -1,4 +1,4 @@
-//! Every answer that the gateway gives in a backend's place.
+//! The error responses that the gateway generates itself.
 
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header};
@@ -8,24 +8,24 @@ use crate::kube::status::Status;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Refusal {
-    /// The client's certificate is bad and it has no token. Never used for a fault of the gateway's,
-    /// because a 401 makes a client drop its credentials.
+    /// The client's certificate is invalid and it has no token. This is never used for a fault of the gateway, because
+    /// a 401 makes a client drop its credentials.
     Unauthorized,
     BadRequest(&'static str),
     Connect,
     HeadersTooLarge,
-    /// No backend ran the request, for this reason.
+    /// No backend ran the request. The string says why.
     Unavailable(String),
-    /// The backend failed with the request in its hands.
+    /// The backend failed after the request was sent, so the request may have run.
     Lost,
     Draining,
-    /// By the rule of this name.
+    /// The named rule has denied the request.
     Denied(String),
-    /// By the rule of this name, for about this long.
+    /// The named rule has limited the request. The client should wait about this long.
     Limited(String, std::time::Duration),
-    /// Another gateway, or this one, has probed it as a backend.
+    /// The request is a backend probe from a gateway, which may be this one. A gateway cannot be a backend.
     NotAnApiserver,
-    /// With the setting whose limit has been reached.
+    /// A limit has been reached. The string names its setting.
     TooMany(&'static str),
 }
 
@@ -91,7 +91,7 @@ impl Refusal {
         response
     }
 
-    /// The metric label.
+    /// Returns the metric label.
     pub fn as_str(&self) -> &'static str {
         match self {
             Self::Unauthorized => "unauthorized",

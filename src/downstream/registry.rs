@@ -1,4 +1,5 @@
-//! The client connections of all workers: how busy each is, where it is at home, and a way to retire it.
+//! The client connections of all workers: how busy each is, which backend it is pinned to, and a way to retire it,
+//! which means telling its client to reconnect.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -12,11 +13,11 @@ use crate::balance::BackendId;
 use crate::cluster::Backend;
 use crate::config::GoawayClients;
 
-/// The lock is taken when a client connects or leaves, and once a second.
+/// All open client connections. The lock is taken when a client connects or leaves, and once a second.
 pub struct ConnectionRegistry {
     entries: Mutex<Slab<Arc<ConnectionEntry>>>,
     count: IntGauge,
-    /// What a connection is taken to weigh before it has shown otherwise.
+    /// The mean weight of all connections, which is assumed for a new connection until its own has been measured.
     mean_weight: AtomicU64,
 }
 
@@ -29,15 +30,15 @@ pub struct ConnectionHandle {
 
 #[derive(Default)]
 struct ConnectionEntry {
-    /// Since the last tick.
+    /// The number of requests since the last `LoadSnapshot`.
     requests: AtomicU64,
-    /// A moving average, in thousandths of a request a second.
+    /// A moving average of the request rate, in thousandths of a request per second.
     weight: AtomicU64,
-    /// The censuses that it has been in.
+    /// The number of load snapshots that have included this connection.
     age: AtomicU64,
-    /// A `BackendId`, or zero.
+    /// The `BackendId` of the backend that the connection is pinned to, or zero if it is not pinned.
     pinned_to: AtomicU64,
-    /// Whether it is an HTTP/2 client other than Go's, which may fail its open requests on a GOAWAY.
+    /// Whether the client uses an HTTP/2 library other than Go's, and so may fail its open requests on a GOAWAY.
     may_fail_on_goaway: AtomicBool,
     goaway_reason: OnceLock<GoawayReason>,
     on_goaway: Notify,
@@ -45,12 +46,12 @@ struct ConnectionEntry {
 
 pub struct LoadSnapshot {
     pub clients: Vec<ConnectionLoad>,
-    /// How many are in it for the first time.
+    /// The number of connections that appear in a snapshot for the first time.
     pub arrivals: usize,
 }
 
 pub struct ConnectionLoad {
-    /// In requests a second.
+    /// The connection's load, in requests per second.
     pub weight: f64,
     pub pinned_to: BackendId,
     entry: Arc<ConnectionEntry>,
@@ -82,7 +83,8 @@ impl ConnectionRegistry {
         self.entries().iter().for_each(|(_, entry)| entry.retire(reason));
     }
 
-    /// To be taken once a second. It leaves out connections that are retired or have made no request.
+    /// Measures the load of each connection, and must be called once a second. It leaves out connections that are
+    /// retired or have never made a request.
     pub fn load_snapshot(&self) -> LoadSnapshot {
         let (mut clients, mut arrivals) = (Vec::new(), 0);
         for (_, entry) in self.entries().iter().filter(|(_, entry)| entry.goaway_reason.get().is_none()) {
@@ -90,7 +92,8 @@ impl ConnectionRegistry {
             if requests == 0 && age == 0 {
                 continue;
             }
-            // The mean stands in for one sample, so that a young connection soon shows its own weight.
+            // A new connection starts from the mean, which counts as only one sample, so that its own rate soon
+            // dominates.
             let (before, span) =
                 (if age == 0 { &self.mean_weight } else { &entry.weight }, SMOOTHING.min(age + 2));
             let weight = (before.load(Relaxed) * (span - 1) + requests * 1000 + QUIET_WEIGHT) / span;
@@ -144,7 +147,7 @@ impl ConnectionHandle {
         backend.pinned_load.fetch_add(self.entry.weight.load(Relaxed), Relaxed);
     }
 
-    /// Only the first reason counts.
+    /// Tells the client to reconnect. If this is called more than once, the first reason is kept.
     pub fn retire(&self, reason: GoawayReason) {
         self.entry.retire(reason);
     }
@@ -153,7 +156,7 @@ impl ConnectionHandle {
         self.entry.goaway_reason.get().copied()
     }
 
-    /// For the connection's own task to wait on.
+    /// Waits until the connection is retired. Only the connection's own task may wait here.
     pub async fn retired(&self) -> GoawayReason {
         loop {
             match self.goaway_reason() {
@@ -194,7 +197,7 @@ impl ConnectionEntry {
 }
 
 impl GoawayReason {
-    /// The metric label.
+    /// Returns the metric label.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Chance => "chance",
@@ -207,7 +210,7 @@ impl GoawayReason {
     }
 }
 
-/// A client that only watches counts as a request every five seconds.
+/// This is added to every sample, so that a client that only watches counts as one request every five seconds.
 const QUIET_WEIGHT: u64 = 200;
-/// The average spans about this many ticks.
+/// The moving average spans about this many snapshots.
 const SMOOTHING: u64 = 10;

@@ -23,7 +23,7 @@ pub enum Reply {
     Http1(oneshot::Sender<Response<PipeBody>>, Option<OnUpgrade>),
 }
 
-/// A reply, with the record that has to be kept of it.
+/// A `Reply` together with the `Record` that reports it to the metrics and the access log.
 pub struct Responder {
     reply: Reply,
     record: Record,
@@ -42,7 +42,8 @@ impl Responder {
         Self { reply, record, head_only }
     }
 
-    /// Gives `work` up if the client leaves first. It comes pinned, or the task would hold room for two.
+    /// Runs `work`, and cancels it if the client leaves first. `work` is passed pinned, because otherwise the task's
+    /// future would need space for two copies of it.
     pub fn unless_gone<T>(
         &mut self,
         mut work: Pin<&mut impl Future<Output = Result<T, Refusal>>>,
@@ -58,7 +59,7 @@ impl Responder {
         match stop {
             Stop::Refused(refusal) => self.refuse(&call.client, &call.info, &refusal),
             Stop::Abandoned => {
-                // The code that nginx made usual for this.
+                // nginx established 499 as the code for a request that its client has abandoned.
                 let code = StatusCode::from_u16(499).unwrap_or(StatusCode::BAD_REQUEST);
                 self.record.answered(&call.client.worker.unanswered, &call.info, code);
             }
@@ -82,7 +83,7 @@ impl Responder {
         }
     }
 
-    /// Sends the head of a backend's answer. There is no sink if it has no body or the client has gone.
+    /// Sends the head of a backend's response. Returns no sink if the response has no body or the client has gone.
     pub fn begin(
         self,
         call: &Call,
@@ -106,7 +107,8 @@ impl Responder {
         head.version = Version::HTTP_11;
         let sink = match self.reply {
             Reply::Http2(mut stream) => {
-                // No two are alike. In HPACK's table they would only be searched through and crowd others out.
+                // Every audit ID is unique, so it is kept out of HPACK's table, where it would only slow lookups and
+                // evict useful entries.
                 head.headers.get_mut(AUDIT_ID).into_iter().for_each(|id| id.set_sensitive(true));
                 let stream = stream.send_response(Response::from_parts(head, ()), without_body);
                 stream.ok().filter(|_| !without_body).map(Sink::http2)

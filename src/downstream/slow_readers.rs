@@ -1,8 +1,8 @@
-//! Bounds the responses that wait for clients who have stopped reading.
+//! Limits the number of responses that wait for clients that have stopped reading.
 //!
-//! Each holds up to a backend stream's window and a send buffer. There is no timeout, because
-//! `kubectl logs -f | less` may rest for hours. When there are too many, the connection that has the
-//! most loses its oldest.
+//! Each such response holds up to one backend stream window and one send buffer of memory. There is no timeout, because
+//! `kubectl logs -f | less` may pause for hours. When there are too many, the connection that has the most loses its
+//! oldest.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -27,14 +27,14 @@ struct Entry {
     is_cut: bool,
 }
 
-/// One response's place among the stalled, for as long as it is.
+/// Registers one response as stalled until it is dropped.
 pub struct Stall {
     entries: Rc<RefCell<Slab<Entry>>>,
     key: usize,
 }
 
 impl SlowReaders {
-    /// `Sink::poll_ready`, with a record of the wait in `stall`. The error may mean that it has been cut.
+    /// Calls `Sink::poll_ready`, and records the wait in `stall`. It also fails if `sweep` has cut the response off.
     pub fn poll_room(
         &self,
         cx: &mut Context<'_>,
@@ -45,7 +45,7 @@ impl SlowReaders {
         self.note(sink.poll_ready(cx), cx, owner, stall)
     }
 
-    /// Waits for a finished body to leave, and throws it away if it is cut first.
+    /// Waits until a complete body has been written, and aborts the response if `sweep` cuts it off first.
     pub async fn flush(&self, mut sink: Sink, owner: usize) {
         let mut stall = None;
         if poll_fn(|cx| self.note(sink.poll_flushed(cx), cx, owner, &mut stall)).await.is_err() {
@@ -74,7 +74,8 @@ impl SlowReaders {
         room
     }
 
-    /// Returns how many were cut to leave `max` in all and `max_each` on a connection.
+    /// Cuts off stalled responses until at most `max` remain in total and `max_each` on any connection. Returns how
+    /// many it has cut off.
     pub fn sweep(&self, max: usize, max_each: usize, now: Instant) -> usize {
         let mut entries = self.0.borrow_mut();
         if entries.len() <= max.min(max_each) {
@@ -86,13 +87,14 @@ impl SlowReaders {
         {
             by_owner.entry(entry.owner).or_default().push(entry);
         }
-        // An entry's rank is how many newer ones its connection has, so the highest go first.
+        // An entry's rank is the number of newer entries on its connection. The highest ranks are cut off first.
         let mut ranked = Vec::new();
         for mut owned in by_owner.into_values() {
             owned.sort_by_key(|entry| std::cmp::Reverse(entry.since));
             ranked.extend(owned.into_iter().enumerate());
         }
-        // Among equals the newcomer goes, so that a crowd cannot push out a reader who was resting first.
+        // Within a rank the newest is cut off first, so that a flood of new stalls cannot evict a reader that paused
+        // earlier.
         ranked.sort_by_key(|(rank, entry)| (*rank, entry.since));
         let kept = ranked.partition_point(|(rank, _)| *rank < max_each).min(max);
         for (_, entry) in &mut ranked[kept..] {
@@ -115,14 +117,14 @@ impl Drop for Stall {
     }
 }
 
-/// Any progress starts the count again, so a slow link is not a stall.
+/// A response counts as stalled after this long. Any progress restarts the clock, so a slow link is not a stall.
 const STALLED_AFTER: Duration = Duration::from_secs(1);
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// Which of these `(owner, seconds stalled)` are cut.
+    /// Returns those of the `(owner, seconds stalled)` pairs that are cut off.
     fn cut(stalled: &[(usize, u64)], max: usize, max_each: usize) -> Vec<(usize, u64)> {
         let (slow_readers, now) = (SlowReaders::default(), Instant::now() + Duration::from_secs(1000));
         for (owner, seconds) in stalled {

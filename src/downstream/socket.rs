@@ -1,7 +1,7 @@
-//! A client's TCP connection, which is closed gently.
+//! A client's TCP connection, with a lingering close.
 //!
-//! Closing a socket that has unread input sends a reset, and that can destroy the end of a response
-//! which the client has not read yet.
+//! Closing a socket that has unread input sends a reset, which can destroy the end of a response that the client has
+//! not read yet.
 
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
@@ -19,17 +19,17 @@ use crate::limits::CountGuard;
 pub type ClientStream = tokio_rustls::server::TlsStream<ReadAhead<ClientSocket>>;
 
 pub struct ClientSocket {
-    /// It is empty only while it is being dropped.
+    /// This is `None` only during `drop`.
     open: Option<(TcpStream, CountGuard)>,
     has_written: bool,
 }
 
 impl ClientSocket {
-    /// With the address that the client dialled.
+    /// Also returns the local address, which is the one that the client dialled.
     pub fn new(socket: std::net::TcpStream, counted: CountGuard) -> io::Result<(Self, SocketAddr)> {
         let socket = TcpStream::from_std(socket)?;
         socket.set_nodelay(true)?;
-        // Without it, the quiet watches of a node that has lost power would stay for up to an hour.
+        // Without TCP keepalive, the quiet watches of a node that has lost power would stay open for up to an hour.
         let keepalive =
             TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
         SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;

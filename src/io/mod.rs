@@ -1,4 +1,4 @@
-//! Moves bytes, and knows nothing of Kubernetes.
+//! Byte-level I/O: message bodies, and the batching of reads and writes. Nothing here knows about Kubernetes.
 
 mod batching;
 mod body;

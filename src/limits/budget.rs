@@ -1,4 +1,4 @@
-//! Bounds the memory that holds large heads, bodies for a replay, or events until they are whole.
+//! Bounds the memory for large request heads, for bodies that are kept for a replay, and for incomplete watch events.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// The whole gateway's allowance for one purpose, in bytes.
+/// The whole gateway's memory limit for one purpose, in bytes.
 #[derive(Debug, Default)]
 pub struct Budget {
     limit: AtomicUsize,
@@ -20,7 +20,7 @@ pub struct Quota {
     used: Cell<usize>,
 }
 
-/// What one buffer holds. It is given back on drop.
+/// The bytes that one buffer has reserved. They are released on drop.
 #[derive(Debug)]
 pub struct Reservation {
     quota: Rc<Quota>,
@@ -59,7 +59,8 @@ impl Reservation {
         Self { quota: quota.clone(), size: 0 }
     }
 
-    /// Grows by `amount`, unless that would pass `max` or overdraw the budget.
+    /// Grows by `amount`, unless that would exceed `max`, the client's quota or the budget. Returns whether it has
+    /// grown.
     pub fn grow(&mut self, amount: usize, max: usize) -> bool {
         let size = self.size + amount;
         let due = size.saturating_sub(FREE) - self.size.saturating_sub(FREE);
@@ -85,8 +86,8 @@ impl Drop for Reservation {
     }
 }
 
-/// Each buffer has this much outside the budget. It covers a Lease or a bookmark, which therefore never
-/// depend on what other clients hold, and it keeps the shared counter off the usual path.
+/// Each buffer gets this many bytes without being charged. That covers a Lease or a bookmark, so those never depend on
+/// what other clients hold. It also means that most requests never touch the shared counter.
 const FREE: usize = 16 * 1024;
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 #[derive(Clone, Debug, Default)]
 pub struct Counter(Arc<AtomicUsize>);
 
-/// Counts as one until it is dropped.
+/// Adds one to its counter until it is dropped.
 #[derive(Debug)]
 pub struct CountGuard(Counter);
 

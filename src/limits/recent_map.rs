@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 
-/// It has two generations of at most `MAX` entries.
+/// The map keeps two generations of at most `MAX` entries each.
 pub struct RecentMap<K, V, const MAX: usize> {
     newer: HashMap<K, V>,
     older: HashMap<K, V>,
@@ -21,7 +21,7 @@ impl<K: Eq + Hash, V, const MAX: usize> RecentMap<K, V, MAX> {
         self.newer.insert(key, value);
     }
 
-    /// Whether the next insertion would age it.
+    /// Whether the next insertion would drop the older generation.
     pub fn is_full(&self) -> bool {
         self.newer.len() >= MAX
     }

@@ -17,7 +17,8 @@ impl TokenBucket {
         Self { burst: burst.into(), per_second: per_second.into(), left: burst.into(), as_of: now }
     }
 
-    /// One in ten seconds, for a fault that every request or connection would report.
+    /// Creates a bucket that allows one warning every ten seconds, for a fault that every request or connection would
+    /// otherwise report.
     pub fn for_warnings(now: Instant) -> Self {
         Self::new(1, 0.1, now)
     }
@@ -35,14 +36,15 @@ impl TokenBucket {
         granted
     }
 
-    /// Takes one in advance, and says how long to wait before using it.
+    /// Takes a token in advance, and returns how long to wait before using it.
     pub fn reserve(&mut self, now: Instant) -> Duration {
         self.refill(now);
         self.left -= 1.0;
         Duration::from_secs_f64((-self.left / self.per_second).max(0.0))
     }
 
-    /// As `reserve`, unless the wait would be longer than `max_wait`. Then the error is that wait.
+    /// Works like `reserve`, unless the wait would be longer than `max_wait`. Then it takes no token, and returns the
+    /// wait as the error.
     pub fn reserve_within(&mut self, now: Instant, max_wait: Duration) -> Result<Duration, Duration> {
         let wait = self.reserve(now);
         if wait > max_wait {
@@ -82,7 +84,7 @@ mod tests {
     }
 
     #[test]
-    fn bookings_are_spaced_at_the_rate() {
+    fn reservations_are_spaced_at_the_rate() {
         let now = Instant::now();
         let mut token_bucket = TokenBucket::new(1, 4, now);
         assert_eq!([(); 3].map(|()| token_bucket.reserve(now).as_millis()), [0, 250, 500]);

@@ -1,4 +1,4 @@
-//! A map whose entries last only while someone holds them, for a lock or a queue of each user.
+//! A map whose entries last only while someone holds them. It suits per-user locks and queues.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;

@@ -11,9 +11,9 @@ use crate::config::Matcher;
 pub struct Grant {
     /// The rule that matched, if it names backends.
     pub route: Option<Arc<Rule>>,
-    /// The request holds these until it ends.
+    /// The permits that the request holds until it ends.
     permits: Vec<Permit>,
-    /// These are from rules about lists, and a watch-list holds them only during its initial events.
+    /// The permits from rules that limit lists. A watch-list holds them only during its initial events.
     list_permits: RefCell<Vec<Permit>>,
 }
 

@@ -12,7 +12,8 @@ use crate::limits::TokenBucket;
 
 pub struct Limiter {
     limit: Limit,
-    /// For everyone if the limit is shared; otherwise for the users that `users` has no room for.
+    /// The bucket for all users if the limit is shared. With a per-user limit, it serves the users that do not fit in
+    /// `users`.
     shared: Arc<Bucket>,
     users: Mutex<Users>,
 }
@@ -28,7 +29,7 @@ struct Bucket {
     queue: Semaphore,
 }
 
-/// Held for as long as the request is in flight.
+/// A request holds its permit for as long as it is in flight.
 pub struct Permit {
     _seat: Option<OwnedSemaphorePermit>,
     _bucket: Arc<Bucket>,
@@ -44,7 +45,8 @@ impl Limiter {
         }
     }
 
-    /// The error is how long the client should wait. A dry run must not delay anyone, so it has no queue.
+    /// Admits a request, or returns how long the client should wait. A dry run must not delay anyone, so it sets
+    /// `may_queue` to false.
     pub async fn admit(&self, user: &str, may_queue: bool) -> Result<Permit, Duration> {
         let now = Instant::now();
         let bucket = self.bucket(user, now);
@@ -83,7 +85,7 @@ impl Limiter {
             return bucket.clone();
         }
         if users.buckets.len() >= MAX_USERS && now - users.tidied >= Duration::from_secs(1) {
-            // Forgetting a bucket that is as good as new lets nobody off.
+            // A bucket that is unused and full equals a new one, so dropping it lets nobody escape the limit.
             users.buckets.retain(|_, bucket| Arc::strong_count(bucket) > 1 || !bucket.is_refilled(now));
             users.tidied = now;
         }
@@ -110,7 +112,7 @@ impl Bucket {
     }
 }
 
-/// Twice the nodes of the largest cluster.
+/// This is twice the number of nodes in the largest cluster.
 const MAX_USERS: usize = 10_000;
 const MAX_NAME_LENGTH: usize = 1024;
 

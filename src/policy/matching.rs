@@ -1,4 +1,4 @@
-//! Whether a request fits a rule.
+//! Decides whether a request matches a rule.
 
 use std::net::IpAddr;
 
@@ -9,7 +9,7 @@ use crate::kube::query::Query;
 use crate::kube::request_info::{RequestInfo, RequestKind, Verb};
 use crate::kube::watch::WatchRequest;
 
-/// All that a rule can ask of a request but who sent it.
+/// Everything about a request that a rule can match on, except its user.
 pub struct RequestAttributes<'a> {
     pub call: &'a RequestInfo,
     pub uri: &'a Uri,
@@ -20,7 +20,7 @@ pub struct RequestAttributes<'a> {
 /// The caller as an apiserver has confirmed it, or as its certificate names it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct UserInfo {
-    /// Empty for a token that no apiserver has confirmed.
+    /// The name is empty for a token that no apiserver has confirmed.
     pub name: String,
     pub groups: Vec<String>,
 }
@@ -31,7 +31,7 @@ impl RequestAttributes<'_> {
         let about_resources = [&matcher.api_groups, &matcher.resources, &matcher.names, &matcher.namespaces];
         let fits_target = match resource {
             None => {
-                // With both kinds of list, a rule covers what either names.
+                // A rule that lists both resources and paths matches a request that is in either list.
                 let wants_resources = about_resources.iter().any(|list| !list.is_empty());
                 (!wants_resources || !matcher.paths.is_empty()) && fits(&matcher.paths, [self.call.path()])
             }
@@ -70,13 +70,13 @@ impl RequestAttributes<'_> {
         let limit = Query::of(self.uri)
             .first("limit")
             .and_then(|text| str::from_utf8(&text).ok()?.parse::<i64>().ok());
-        // At version 0 the watch cache answers, and ignores the limit.
+        // With `resourceVersion=0` the watch cache answers, and it ignores `limit`.
         let from_cache =
             Query::of(self.uri).first("resourceVersion").is_some_and(|version| *version == *b"0");
         self.call.verb == Verb::List && (from_cache || limit.is_none_or(|limit| limit <= 0))
     }
 
-    /// Holding one of these up loses a leader its lease, or gets a node's pods evicted.
+    /// Whether the request is a heartbeat. Delaying one can cost a leader its Lease, or get a node's pods evicted.
     fn is_heartbeat(&self, group: &str, resource: &str) -> bool {
         matches!(
             (group, resource, self.call.verb),
@@ -87,7 +87,7 @@ impl RequestAttributes<'_> {
 }
 
 impl UserInfo {
-    /// With the group that an apiserver adds.
+    /// Creates a user, and adds the group that an apiserver would add.
     pub fn authenticated(name: String, mut groups: Vec<String>) -> Self {
         groups.push(
             if name == "system:anonymous" { "system:unauthenticated" } else { "system:authenticated" }.into(),
@@ -108,14 +108,15 @@ fn fits<'a>(patterns: &[Pattern<String>], values: impl IntoIterator<Item = &'a s
     allows(patterns, |pattern| values.clone().into_iter().any(|value| glob(pattern, value)))
 }
 
-/// No negated pattern may hit, and if there are others, one of those has to.
+/// Returns true if no negated pattern matches and, if there are patterns without negation, one of those matches.
 fn allows<T>(patterns: &[Pattern<T>], hits: impl Fn(&T) -> bool) -> bool {
     let mut plain = patterns.iter().filter(|pattern| !pattern.negated).peekable();
     (plain.peek().is_none() || plain.any(|pattern| hits(&pattern.value)))
         && !patterns.iter().any(|pattern| pattern.negated && hits(&pattern.value))
 }
 
-/// `*` stands for any text. It never backtracks, because the value is a client's.
+/// Matches `value` against a pattern in which `*` stands for any text. It never backtracks, because a client controls
+/// the value.
 fn glob(pattern: &str, value: &str) -> bool {
     let Some((first, rest)) = pattern.split_once('*') else { return pattern == value };
     let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));

@@ -18,7 +18,7 @@ pub struct Rule {
 }
 
 impl Policy {
-    /// A rule that has not changed keeps its counts, so that a reload lets nobody off a limit.
+    /// A rule that has not changed keeps its limiter, so that a reload does not reset its limit.
     pub fn new(rules: &[config::Rule], before: &Self) -> Self {
         let rule = |config: &config::Rule| {
             let kept = before.rules.iter().find(|rule| rule.config == *config).cloned();
@@ -39,7 +39,8 @@ impl Policy {
         for rule in self.rules.iter().map(|rule| &rule.config).filter(|rule| attributes.fit(rule)) {
             let names_users = !rule.matcher.users.is_empty() || !rule.matcher.groups.is_empty();
             depends |= names_users || rule.log || rule.limit.as_ref().is_some_and(|limit| limit.per_user);
-            // Where no rule would act, as on a heartbeat, it does not matter which of them matches.
+            // The user matters only if a matching rule would act on the request. On a heartbeat, for example, usually
+            // none would.
             if depends && (rule.deny || rule.log || rule.limit.is_some() || !rule.backends.is_empty()) {
                 return true;
             } else if !names_users && !rule.dry_run {
@@ -49,8 +50,8 @@ impl Policy {
         false
     }
 
-    /// The first rule that matches, after any dry runs that match before it. Those do nothing, and so
-    /// cannot shadow it either.
+    /// Returns the first matching rule that is not a dry run, preceded by the matching dry runs that come before it. A
+    /// dry run has no effect, so it must not shadow a later rule.
     pub fn matches(&self, attributes: &RequestAttributes<'_>, user: &UserInfo) -> Vec<Arc<Rule>> {
         let mut matched = Vec::new();
         for rule in

@@ -14,7 +14,7 @@ use crate::config::{Config, DEFAULT_ADMIN_LISTEN};
 pub struct Listeners {
     pub clients: TcpListener,
     pub admin: Rc<TcpListener>,
-    /// Where a successor asks for these.
+    /// The Unix socket on which a successor process asks for these listeners.
     pub takeover: Option<UnixListener>,
 }
 
@@ -35,7 +35,8 @@ impl Listeners {
     }
 }
 
-/// A second gateway on a host should start with no further flag, so the default port is not insisted on.
+/// Binds the admin listener. If no address is configured and the default port is taken, it uses a free port, so that a
+/// second gateway on a host starts without extra flags.
 pub fn bind_admin(wanted: Option<SocketAddr>) -> Result<Rc<TcpListener>, StartError> {
     let address = wanted.unwrap_or(DEFAULT_ADMIN_LISTEN);
     let listener = match bind(address) {
@@ -53,11 +54,12 @@ pub fn bind_admin(wanted: Option<SocketAddr>) -> Result<Rc<TcpListener>, StartEr
 /// The usual soft limit of 1,024 would stop the gateway at a thousand clients.
 pub fn raise_file_limit() {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-    // Where it cannot be raised, the gateway makes do with what it has.
+    // If the limit cannot be raised, the gateway runs with the current one.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
-/// A quarter of the files are kept for backends, key files and the admin listener.
+/// Returns how many clients the limit on open files allows. A quarter of the file descriptors are reserved for
+/// backends, key files and the admin listener.
 pub fn max_clients() -> usize {
     getrlimit(Resource::Nofile).current.map_or(usize::MAX, |files| (files - files / 4) as usize)
 }
@@ -74,7 +76,7 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     TcpListener::from_std(socket.into())
 }
 
-/// Room for every node of the largest cluster to reconnect at once. The kernel caps it at `somaxconn`.
+/// This is enough for every node of the largest cluster to reconnect at once. The kernel caps it at `somaxconn`.
 const BACKLOG: i32 = 16_384;
 
 fn listen_for_takeover(address: SocketAddr) -> Option<UnixListener> {

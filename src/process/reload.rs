@@ -1,4 +1,5 @@
-//! Follows the config file and the key files. A reload ends nothing, and a bad one changes nothing.
+//! Reloads the config file and the key files when they change. A reload ends no connection or request, and an invalid
+//! file changes nothing.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -36,8 +37,8 @@ struct FileStamps {
     keys: Fingerprint,
 }
 
-/// With `pki.wait` it waits for as long as it takes. kubeadm writes the files one by one, so any fault
-/// may be passing.
+/// Loads the keys at startup. With `pki.wait` it retries until they load, because kubeadm writes the files one by one
+/// and so any error may be temporary.
 pub async fn first_keys(config: &Config) -> Result<Keys, Problems> {
     let mut reported = Problems::default();
     loop {
@@ -60,7 +61,7 @@ pub async fn first_keys(config: &Config) -> Result<Keys, Problems> {
 
 impl Reloader<'_> {
     pub async fn keep_reloading(&mut self, hangup: &mut Signal) {
-        // The files may have changed since they were read at the start, so the first look counts too.
+        // The files may have changed since they were read at startup, so nothing counts as applied yet.
         let (mut applied, mut previous) = (None, None);
         loop {
             let asked = tokio::select! {
@@ -73,7 +74,8 @@ impl Reloader<'_> {
                 keys: KeyFiles::read(&pki).fingerprint(),
             };
             let current = spawn_blocking(look).await.ok();
-            // A file that is half written can be valid, and lack a backend. So it has to hold still.
+            // A half-written file can be valid and yet lack a backend. So a change is applied only when two polls in a
+            // row see the same contents.
             if asked || (current != applied && current == previous) {
                 self.reload(asked).await;
                 applied.clone_from(&current);
@@ -122,8 +124,8 @@ impl Reloader<'_> {
     }
 }
 
-/// Gives the config and the keys to use from now on. A fault in one does not hold up the other, unless
-/// the config names other key files.
+/// Returns the config and the keys to use from now on. An error in one does not block the reload of the other, unless
+/// the new config names different key files.
 fn read(sources: &Sources, running: Arc<Config>) -> (Arc<Config>, Option<Keys>, Problems) {
     let (config, mut problems) = match sources.load() {
         Ok(config) => (Arc::new(keep_fixed_settings(config, &running)), Problems::default()),
@@ -149,7 +151,7 @@ fn read(sources: &Sources, running: Arc<Config>) -> (Arc<Config>, Option<Keys>, 
 fn keep_fixed_settings(mut config: Config, running: &Config) -> Config {
     fn keep<T: PartialEq + Copy>(key: &str, wanted: &mut T, running: T) {
         if std::mem::replace(wanted, running) != running {
-            tracing::warn!(key, "this setting changes only with a new process");
+            tracing::warn!(key, "this setting changes only with a restart or a takeover");
         }
     }
     keep("listen", &mut config.listen, running.listen);

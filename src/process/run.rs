@@ -74,7 +74,7 @@ async fn serve(
         }
         (None, early_admin) => {
             let listeners = Listeners::bind(&config, early_admin)?;
-            // Clients wait in the listener's queue, and are not turned away before the first probes are in.
+            // Clients wait in the listen queue until the first probes have finished, so that they are not refused.
             let _ = timeout(FIRST_PROBES, snapshot.wait_for(|snapshot| snapshot.is_settled())).await;
             listeners
         }
@@ -96,10 +96,10 @@ async fn serve(
         }
         admin.draining.set(true);
         let delay = snapshot.borrow().config.timeouts.drain_delay;
-        tracing::info!("told to stop");
-        // Whatever balances over the gateways needs time to see that this one is going.
+        tracing::info!("received a stop signal");
+        // The load balancer in front of the gateways needs time to notice that this one is stopping.
         let withdraw =
-            async { sleep(if replica.leave().await { delay.max(KUBE_PROXY) } else { delay }).await };
+            async { sleep(if replica.leave().await { delay.max(KUBE_PROXY_DELAY) } else { delay }).await };
         stop.unless_repeated(withdraw).await;
     };
     tokio::select! {
@@ -119,7 +119,7 @@ async fn serve(
     Ok(())
 }
 
-/// GOAWAY goes out first, so that a client whose watch ends does not ask this process for the next.
+/// GOAWAY is sent first, so that a client whose watch ends does not open its next watch on this process.
 async fn drain(workers: &Workers, shared: &SharedState, period: Duration) {
     tracing::info!(connections = workers.connections(), "draining");
     shared.connections.retire_all(GoawayReason::Drain);
@@ -138,5 +138,5 @@ async fn drain(workers: &Workers, shared: &SharedState, period: Duration) {
     }
 }
 
-/// Time for kube-proxy to act on a change of the endpoints.
-const KUBE_PROXY: Duration = Duration::from_secs(2);
+/// The time that kube-proxy needs to act on a change of the endpoints.
+const KUBE_PROXY_DELAY: Duration = Duration::from_secs(2);

@@ -1,4 +1,4 @@
-//! The timer behind load-aware GOAWAY.
+//! The loop that sends GOAWAY to clients once a second, to even out the load on backends and on gateway replicas.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -38,7 +38,7 @@ pub async fn keep_shedding(
     }
 }
 
-/// A shedder, and the places that it is evening.
+/// A `Shedder`, and the names of the servers (backends or replicas) whose load it balances.
 struct Servers {
     shedder: Shedder,
     names: Vec<String>,
@@ -52,7 +52,7 @@ impl Servers {
         clients: &[ClientLoad],
         arrivals: usize,
     ) -> Vec<usize> {
-        // Peers vanish for a moment with any error from the API, and that is no change.
+        // Any API error empties the list of peers for a moment, so an empty list does not count as a change.
         if !names.is_empty() && std::mem::replace(&mut self.names, names) != self.names {
             self.shedder.servers_changed();
         }
@@ -73,7 +73,8 @@ fn even_backends(load_snapshot: &LoadSnapshot, snapshot: &ClusterSnapshot, serve
             }
         }
     }
-    // A backend in slow start would turn away most of the clients that were sent to it.
+    // Nothing is shed while a backend is in slow start, because most of the reconnecting clients would not be routed to
+    // it.
     let warming = usable.iter().any(|state| state.joined.is_some_and(|at| at.elapsed() < balance.slow_start));
     if balance.goaway_chance > 0.0 && !warming {
         let names = usable.iter().map(|state| state.backend.name.to_string()).collect();
@@ -91,7 +92,7 @@ fn even_backends(load_snapshot: &LoadSnapshot, snapshot: &ClusterSnapshot, serve
     }
 }
 
-/// This gateway is place 0, and the only one whose clients it can send away.
+/// This gateway is server 0. It can send a GOAWAY only to its own clients.
 fn even_replicas(load_snapshot: &LoadSnapshot, replica: &Replica, balance: &Balance, servers: &mut Servers) {
     let movable: Vec<_> =
         load_snapshot.clients.iter().filter(|client| client.is_among(balance.goaway_clients)).collect();
@@ -107,7 +108,8 @@ fn even_replicas(load_snapshot: &LoadSnapshot, replica: &Replica, balance: &Bala
     }
 }
 
-/// A quiet client comes back when it renews its watch, within ten minutes.
+/// A quiet client reconnects when it renews its watch, which is within ten minutes.
 const BACKEND_TRANSIT_TICKS: u32 = 600;
-/// One that goes to a peer is not seen again, but shows in that peer's Lease within about this time.
+/// A client that moves to a peer is not seen here again, but its load shows in that peer's Lease within about this many
+/// seconds.
 const REPLICA_TRANSIT_TICKS: u32 = 6;

@@ -40,7 +40,7 @@ impl Stop {
         self.count += 1;
     }
 
-    /// A second signal means "now".
+    /// Runs `work`, but cuts it short on a second stop signal, which means "exit now".
     pub async fn unless_repeated(&mut self, work: impl Future<Output = ()>) {
         let repeated = async {
             while self.count < 2 {

@@ -1,10 +1,10 @@
 //! Hands the listening sockets from a running gateway to its successor.
 //!
-//! The sockets themselves are passed, over a Unix socket. With `SO_REUSEPORT` each process would have a
-//! queue of its own, and the connections left in the old one would be reset.
+//! The sockets themselves are passed, over a Unix socket. With `SO_REUSEPORT` each process would have its own accept
+//! queue, and the connections left in the old queue would be reset.
 //!
-//! The old process sends one byte with the sockets attached. The new one answers with one byte when it
-//! has them; without that answer the old one serves on.
+//! The old process sends one byte with the sockets attached. The new one answers with one byte when it has them.
+//! Without that answer, the old process keeps serving.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -28,7 +28,7 @@ use super::start_error::StartError;
 use crate::cluster::ClusterSnapshot;
 use crate::config::Config;
 
-/// A gateway that is listening where this one wants to.
+/// A running gateway that listens on the address that this process wants.
 pub struct Predecessor(SocketAddr);
 
 impl Predecessor {
@@ -40,7 +40,8 @@ impl Predecessor {
         }
     }
 
-    /// Waits until this process can serve, so that a bad config cannot replace a good one.
+    /// Takes the sockets over. It first waits until this process can serve, so that a bad config cannot replace a good
+    /// one.
     pub async fn take_over(
         self,
         config: &Config,
@@ -76,7 +77,7 @@ impl Predecessor {
     }
 }
 
-/// Ends when a successor has the sockets.
+/// Offers the listening sockets, and returns when a successor has taken them.
 pub async fn offer(listeners: &Listeners) {
     let Some(listener) = &listeners.takeover else { return std::future::pending().await };
     loop {
@@ -87,7 +88,7 @@ pub async fn offer(listeners: &Listeners) {
         };
         match async { hand_over(listener.accept().await?.0).await }.await {
             Ok(_) => return tracing::info!("a new process has taken the port over"),
-            Err(error) => tracing::warn!(%error, "a takeover failed; serving on"),
+            Err(error) => tracing::warn!(%error, "a takeover failed; this process keeps serving"),
         }
         tokio::time::sleep(Duration::from_millis(100)).await;
     }

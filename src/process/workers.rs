@@ -21,7 +21,7 @@ pub struct Workers {
     workers: Vec<Worker>,
     /// The period over which watches are to end, once the gateway drains.
     ending: watch::Sender<Duration>,
-    /// Rung while the gateway is close to its limit on connections.
+    /// Notifies the workers of each connection that arrives while the gateway is at or near its connection limit.
     crowded: watch::Sender<()>,
 }
 
@@ -77,7 +77,8 @@ impl Workers {
             }
         };
         while let Some(worker) = self.workers.iter().min_by_key(|worker| worker.connections()) {
-            // Room is taken first, so that nothing is accepted and then dropped if this is cancelled.
+            // The slot in the queue is reserved first, so that cancelling this future cannot drop an accepted
+            // connection.
             let Ok(room) = worker.accepted_connections.reserve().await else { return };
             match listener.accept().await.and_then(|(socket, address)| Ok((socket.into_std()?, address))) {
                 Ok((socket, address)) => {
@@ -86,7 +87,7 @@ impl Workers {
                     if open >= max {
                         shared.metrics.limit_hits.with_label_values(&["connections"]).inc();
                         warn_seldom(&format!(
-                            "{max} are open; see limits.connections and the limit on open files"
+                            "{max} connections are open; see limits.connections and the limit on open files"
                         ));
                         self.crowded.send_replace(());
                         continue;
@@ -145,14 +146,15 @@ async fn work(
                 Ok(()) = snapshot.changed() => proxy.update(),
                 Ok(()) = ending.changed() => proxy.end_watches(*ending.borrow_and_update()),
                 Ok(()) = crowded.changed() => {
-                    let closed = (0..ROOM_MADE).take_while(|_| handshakes.make_room(Instant::now())).count();
+                    let closed = (0..MAX_EVICTIONS).take_while(|_| handshakes.make_room(Instant::now())).count();
                     proxy.worker().shared.metrics.limit_hits.with_label_values(&["handshakes"]).inc_by(closed as u64);
                 }
                 Some(accepted) = accepted_connections.recv() => {
                     let task = tokio::task::spawn_local(serve_connection(proxy.clone(), limiter.clone(), accepted));
                     handshakes.add(task.abort_handle(), Instant::now());
                 }
-                // The process is on its way out. Unwinding would reset streams that a plain close ends cleanly.
+                // The process is exiting. Dropping the tasks would reset streams that simply closing the socket ends
+                // cleanly.
                 else => std::future::pending::<()>().await,
             }
         }
@@ -160,7 +162,7 @@ async fn work(
     tokio::join!(serve, proxy.run_maintenance(), keep_returning_memory());
 }
 
-/// Of itself, the allocator gives a thread's free pages back only while that thread goes on allocating.
+/// On its own, the allocator returns a thread's free pages to the system only while that thread keeps allocating.
 async fn keep_returning_memory() {
     loop {
         tokio::time::sleep(Duration::from_secs(2)).await;
@@ -169,5 +171,5 @@ async fn keep_returning_memory() {
 }
 
 const QUEUE: usize = 1024;
-/// The stalled handshakes that a worker closes each time that the gateway is found crowded.
-const ROOM_MADE: usize = 16;
+/// The most stalled handshakes that a worker closes for each notification on `crowded`.
+const MAX_EVICTIONS: usize = 16;

@@ -18,7 +18,7 @@ impl BufferedResponse {
         Self { chunks: Vec::new(), reservation: Reservation::new(quota) }
     }
 
-    /// Reads until the body is whole, or too large to hold. Cancelling this loses nothing.
+    /// Reads until the body is complete or too large to buffer. Cancelling this loses no data.
     pub async fn fill(&mut self, body: &mut ResponseBody, upload: &mut Upload) -> Result<(), Broken> {
         loop {
             let next = poll_fn(|cx| {

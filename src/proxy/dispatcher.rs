@@ -1,4 +1,4 @@
-//! Gets a request answered, and sends it again whenever the retry policy allows.
+//! Sends a request to a backend, and sends it again whenever the retry policy allows.
 
 use std::cell::RefCell;
 use std::convert::Infallible;
@@ -34,12 +34,12 @@ pub struct Dispatcher {
     policy: RefCell<RetryPolicy>,
 }
 
-/// What one request's attempts have left behind.
+/// The state that one request carries from attempt to attempt.
 #[derive(Default)]
 struct Attempts {
     retry: RetryState,
     rejected_token: Vec<Arc<Backend>>,
-    /// What the client gets if no other backend does better.
+    /// The result that the client gets unless another backend gives a better one.
     outcome: Option<Box<Result<PendingResponse, Refusal>>>,
 }
 
@@ -53,7 +53,8 @@ impl Dispatcher {
         Rc::new(Self { view, router, sender, tokens, policy: RefCell::new(RetryPolicy::new(Instant::now())) })
     }
 
-    /// `request` makes the request anew for each attempt. `cursor` is the version after which a watch starts.
+    /// Sends the request until it has a final result. `request` builds it anew for each attempt. `cursor` is the
+    /// resource version after which a watch starts.
     pub async fn dispatch(
         &self,
         call: &Call,
@@ -122,7 +123,7 @@ impl Dispatcher {
             && timeout_at(deadline, self.view.changed()).await.is_ok()
     }
 
-    /// One attempt, up to the point where its answer can be judged.
+    /// Makes one attempt, and reads enough of the response to decide whether to retry.
     async fn attempt(
         &self,
         call: &Call,
@@ -130,7 +131,8 @@ impl Dispatcher {
         mut in_flight: InFlightGuard,
         upload: &mut Upload,
     ) -> Result<PendingResponse, Failure> {
-        // The wait for a pod, or for a client's slow upload, is no load on the apiserver.
+        // Waiting for a pod or for a client's slow upload puts no load on the apiserver, so such a request stops
+        // counting as load after `MAX_COUNTED_TIME`.
         let (handle, may_idle) =
             (in_flight.handle.clone(), !upload.is_empty() || call.info.kind != RequestKind::Plain);
         let BackendResponse { head, mut body } = tokio::select! {
@@ -247,7 +249,8 @@ async fn stop_counting_later(in_flight: &mut InFlightGuard) -> Infallible {
     std::future::pending().await
 }
 
-/// A small answer is held until it is whole, so that a backend's death in the middle can be hidden.
+/// A small response is buffered until it is complete, so that the request can be retried if the backend dies halfway
+/// through.
 fn is_worth_buffering(call: &Call, head: &response::Parts) -> bool {
     let length = head
         .headers
@@ -262,5 +265,5 @@ fn is_worth_buffering(call: &Call, head: &response::Parts) -> bool {
 }
 
 const MAX_COUNTED_TIME: Duration = Duration::from_secs(1);
-/// Longer than it takes to find a backend frozen. An answer that is slower than this is a stream.
+/// This is longer than it takes to detect a frozen backend. A response that takes longer is treated as a stream.
 const BUFFERING_TIMEOUT: Duration = Duration::from_secs(5);

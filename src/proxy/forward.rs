@@ -1,4 +1,4 @@
-//! Relays a request whose answer the gateway does not look into.
+//! Relays a request whose response the gateway does not parse.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -30,7 +30,7 @@ pub async fn relay_response(
 ) {
     let PendingResponse { head, mut buffered, rest, mut in_flight } = response;
     upload.commit();
-    // From here the client sets the pace, and a slow one says nothing about the backend.
+    // From here on the client sets the pace, and a slow client says nothing about the backend's load.
     in_flight.stop_counting();
     let is_empty = match (&buffered.chunks[..], &rest) {
         ([], Some(rest)) => rest.is_finished(),
@@ -39,10 +39,10 @@ pub async fn relay_response(
     };
     let (sink, mut record) = responder.begin(call, &in_flight.handle.series, head, is_empty);
     if let Some(mut sink) = sink {
-        // A log cannot be picked up elsewhere, so it stays even with a backend that is out.
+        // A log stream cannot be resumed on another backend, so it continues even if its backend is taken out of use.
         let gives_up_with_backend = rest.is_some() && call.info.kind == RequestKind::Plain;
         let (mut chunks, mut rest, mut stall) = (buffered.chunks.drain(..), rest, None);
-        // It has no deadline: the apiserver times out what it should, and a log may be silent for days.
+        // The copy has no deadline. The apiserver enforces its own timeouts, and a log may be silent for days.
         let copy = poll_fn(|cx| {
             if let Some(rest) = &mut rest {
                 rest.keep_uploading(cx, &mut upload);

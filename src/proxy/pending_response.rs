@@ -8,7 +8,7 @@ use crate::upstream::{InFlightGuard, ResponseBody};
 pub struct PendingResponse {
     pub head: response::Parts,
     pub buffered: BufferedResponse,
-    /// What is still to come after `buffered`.
+    /// The part of the body that follows `buffered`. It is `None` if `buffered` holds the whole body.
     pub rest: Option<ResponseBody>,
     pub in_flight: InFlightGuard,
 }

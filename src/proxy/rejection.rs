@@ -1,5 +1,5 @@
-//! Decides whether an answer is the apiserver's way of saying that it did not run the request, and that
-//! another might. An answer that a webhook, an aggregated server or a pod wrote never is.
+//! Decides whether a response means that the apiserver did not run the request, and that another apiserver might. A
+//! response that a webhook, an aggregated server or a pod wrote never counts as such a rejection.
 
 use std::cell::RefCell;
 use std::time::Duration;
@@ -22,7 +22,7 @@ pub struct RejectionDetector<'a> {
     pub tokens: &'a RefCell<TokenCache>,
 }
 
-/// Whether an answer with this status has to be read before it can be passed on.
+/// Whether a response with this status has to be inspected before it is forwarded.
 pub fn may_be_rejection(status: StatusCode) -> bool {
     matches!(status.as_u16(), 401 | 404 | 429 | 503)
 }
@@ -33,7 +33,8 @@ impl RejectionDetector<'_> {
         if !response.buffered.is_whole() || responses::is_aggregated(&call.info, &head.headers) {
             return None;
         }
-        // Where this holds, a missing mark proves that no handler ran. Elsewhere a pod can forge anything.
+        // If `marked` is true, a response without the Priority and Fairness header proves that no handler ran. For
+        // other kinds of request, a pod may have written the response and can forge any header.
         let is_handled_here = matches!(call.info.kind, RequestKind::Plain | RequestKind::Watch);
         let marked = is_handled_here && handle.state().marks_flow_control;
         match head.status {
@@ -51,7 +52,7 @@ impl RejectionDetector<'_> {
         }
     }
 
-    /// Unless it is `certain` that the apiserver wrote the 401, the credential is tried by itself.
+    /// Unless it is `certain` that the apiserver wrote the 401, this tests the credential with a separate request.
     async fn detect_in_401(&self, call: &Call, handle: &BackendHandle, certain: bool) -> Option<RetryReason> {
         match call.caller {
             Caller::Anonymous => None,
@@ -78,12 +79,13 @@ impl RejectionDetector<'_> {
         }
     }
 
-    /// An aggregated server can answer in the apiserver's very words, so discovery has to agree.
+    /// Whether a 404 means that this backend lacks the API. An aggregated server can send exactly the same 404 as the
+    /// apiserver, so the discovery document has to confirm it.
     async fn lacks_api(&self, call: &Call, handle: &BackendHandle, not_found: NotFound) -> bool {
         if not_found == NotFound::Object || self.router.eligible(call).len() < 2 {
             return false;
         }
-        // A write goes elsewhere only with proof that no handler ran.
+        // A write is sent to another backend only if there is proof that no handler ran.
         let is_convincing = not_found == NotFound::Path || call.info.is_read();
         let resource = match call.info.resource() {
             None => return call.info.is_read(),
@@ -110,6 +112,6 @@ impl RejectionDetector<'_> {
     }
 }
 
-/// The client has an answer already, and must not wait long for a second opinion on it.
+/// A response for the client is already waiting, so the check of that response must not take long.
 const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(3);
 const FRONT_PROXY_CHECK_TIMEOUT: Duration = Duration::from_secs(6);

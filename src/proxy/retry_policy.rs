@@ -15,16 +15,16 @@ use crate::upstream::Failure;
 
 /// One worker's policy.
 pub struct RetryPolicy {
-    /// The budget for reads that may have run. It covers all that a dying backend has in hand, but a read that
-    /// kills apiservers cannot be multiplied without end.
+    /// The budget for replaying reads that may have run. It is large enough for all requests in flight on a dying
+    /// backend, but it stops a read that crashes apiservers from being replayed without end.
     read_replays: TokenBucket,
 }
 
-/// What the attempts at one request have come to.
+/// The history of one request's attempts.
 #[derive(Debug, Default)]
 pub struct RetryState {
     pub tried: Vec<BackendId>,
-    /// Those of `tried` that get another attempt once all others have had theirs.
+    /// The backends in `tried` that get another attempt once all others have been tried.
     deferred: Vec<BackendId>,
     /// When the request stops waiting for a backend. It is set at the first wait.
     deadline: Option<Instant>,
@@ -34,7 +34,7 @@ pub struct RetryState {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RetryReason {
-    /// No connection could be had.
+    /// No connection to the backend could be made.
     Unreachable,
     /// The backend refused the stream, or its GOAWAY came first.
     Refused,
@@ -58,9 +58,9 @@ pub struct FailedAttempt {
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Decision {
-    /// It is `None` if the request must not be sent again.
+    /// The reason to send the request again. It is `None` if the request must not be sent again.
     pub retry: Option<RetryReason>,
-    /// What the client gets unless a later attempt does better. With `None`, the earlier outcome stands.
+    /// The error that the client gets unless a later attempt does better. If it is `None`, the earlier outcome stands.
     pub refusal: Option<Refusal>,
 }
 
@@ -70,7 +70,7 @@ pub enum Exhausted {
     GiveUp,
     /// Some backends were only slow, and may be tried again.
     TryAgain,
-    /// A backend whose first checks are under way is worth waiting for until then.
+    /// The request may wait until this deadline for a backend whose first checks are still running.
     WaitUntil(Instant),
 }
 
@@ -120,8 +120,8 @@ impl RetryPolicy {
 }
 
 impl RetryState {
-    /// The request waits for a backend that is only slow, as it would on a direct connection, unless another has
-    /// answered it.
+    /// Decides what to do when no backend is left to try. The request waits for a backend that is only slow, as it
+    /// would on a direct connection, unless another backend has already responded.
     pub fn when_exhausted(&mut self, has_response: bool, now: Instant) -> Exhausted {
         let deadline = *self.deadline.get_or_insert(now + MAX_WAIT_FOR_BACKEND);
         if now >= deadline || has_response {
@@ -137,14 +137,16 @@ impl RetryState {
 }
 
 impl RetryReason {
-    /// Whether a response that was rejected for this reason is a better last word than an earlier outcome, which
-    /// has a status if a backend gave it. "Try again" from a backend that might have served the call beats a 404
-    /// from another, and that beats a 401, which would make the client drop a token that works.
+    /// Whether the client should get the response that was rejected for this reason instead of an earlier outcome.
+    /// `earlier_status` is that outcome's status, if it came from a backend.
+    ///
+    /// "Try again" from a backend that might have served the request is better than a 404 from another. A 404 is better
+    /// than a 401, which would make the client drop a token that works.
     pub fn replaces(self, earlier_status: Option<StatusCode>) -> bool {
         self == Self::ShuttingDown || earlier_status == Some(StatusCode::UNAUTHORIZED)
     }
 
-    /// The metric label.
+    /// Returns the metric label.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Unreachable => "unreachable",

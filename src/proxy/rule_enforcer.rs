@@ -1,4 +1,4 @@
-//! Puts a request through the rules. A gateway that has none never comes here.
+//! Applies the configured rules to a request. A gateway without rules skips this module.
 
 use std::rc::Rc;
 
@@ -10,7 +10,7 @@ use crate::downstream::{Call, Refusal};
 use crate::policy::{Grant, Policy, RequestAttributes, UserInfo};
 use crate::text::{MAX_FIELD_LENGTH, clip};
 
-/// One worker's enforcer. The rules' counts are in the `Policy`, which all workers share.
+/// One worker's enforcer. The state of the rules' limits is in the `Policy`, which all workers share.
 pub struct RuleEnforcer {
     token_users: Rc<TokenUserCache>,
 }

@@ -40,7 +40,7 @@ pub struct Proxy {
 
 impl Service for Proxy {
     fn serve(self: &Rc<Self>, client: &Rc<Client>, request: Request<Source>, reply: Reply) {
-        // A request that follows a change, such as the removal of a CA, must not get ahead of it.
+        // A request that arrives after a change, such as the removal of a CA, must see that change.
         self.update();
         let view = self.view.get();
         let ClusterSnapshot { config, pki, policy, .. } = &*view.snapshot;
@@ -103,7 +103,8 @@ impl Service for Proxy {
 }
 
 impl Proxy {
-    /// All three ways go through the `Dispatcher`, which has the `Router` pick a backend and the `Sender` pick a lane.
+    /// Starts the relay for this kind of request. All three relays go through the `Dispatcher`, which has the `Router`
+    /// pick a backend and the `Sender` pick a connection to it.
     fn relay(&self, call: Call, body: RequestBody, responder: Responder) {
         let upload = Upload::new(body, &call.client.replay_quota);
         match call.info.kind {
@@ -135,14 +136,14 @@ impl Proxy {
         })
     }
 
-    /// Takes up a new snapshot of the cluster, if there is one.
+    /// Applies the latest `ClusterSnapshot`, if there is a new one.
     pub fn update(&self) {
         if let Some(before) = self.view.update() {
             self.watches.cluster_changed(&before);
         }
     }
 
-    /// Ends this worker's watches one by one within `period`, and turns new ones away.
+    /// Ends this worker's watches one by one within `period`, and refuses new ones.
     pub fn end_watches(&self, period: Duration) {
         self.watches.registry.end_all(Instant::now(), period);
     }

@@ -1,6 +1,6 @@
-//! Asks an apiserver whose a token is, and caches the answer.
+//! Asks an apiserver which user a token belongs to, and caches the answer.
 //!
-//! This is for rules only. The token still travels with every request, and the apiserver still decides who is calling.
+//! Only the rules use this. The token is still sent with every request, and the apiserver still decides who is calling.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -22,7 +22,7 @@ pub struct TokenUserCache {
     router: Rc<Router>,
     sender: Rc<Sender>,
     tokens: Rc<RefCell<TokenCache>>,
-    /// Each token's user, and when that is to be looked up again.
+    /// Each token's user, and the time at which to look it up again.
     users: RefCell<RecentMap<TokenHash, (Rc<UserInfo>, Instant), 16_384>>,
 }
 
@@ -31,7 +31,8 @@ impl TokenUserCache {
         Rc::new(Self { router, sender, tokens, users: RefCell::default() })
     }
 
-    /// If no apiserver will say, the last answer stands, or else the caller is nobody in particular.
+    /// Returns the token's user. If no apiserver names one, it returns the last known user, or else a user with an
+    /// empty name.
     pub async fn user_of(self: &Rc<Self>, token: TokenHash, call: &Call) -> Rc<UserInfo> {
         let known = || self.users.borrow().get(&token).cloned();
         let Some((user, until)) = known() else {
@@ -43,7 +44,8 @@ impl TokenUserCache {
             };
         };
         if Instant::now() >= until {
-            // A lookup is a create, which a webhook can hold up. So no request waits for an answer's renewal.
+            // A lookup is a create request, which an admission webhook can delay. So an expired entry is refreshed in
+            // the background, and no request waits for it.
             self.users
                 .borrow_mut()
                 .insert(token, (user.clone(), Instant::now() + FAILURE_TTL + LOOKUP_TIMEOUT));
@@ -68,7 +70,7 @@ impl TokenUserCache {
         let mut request = call.head.internal_get(review::PATH, "application/json")?;
         *request.method_mut() = Method::POST;
         let headers = request.headers_mut();
-        // A rule is about who is calling, not about whom they ask to be taken for.
+        // Rules apply to the real caller, not to the user that the caller impersonates.
         let impersonation: Vec<HeaderName> =
             headers.keys().filter(|name| name.as_str().starts_with("impersonate-")).cloned().collect();
         impersonation.iter().for_each(|name| drop(headers.remove(name)));

@@ -24,8 +24,8 @@ pub async fn tunnel(dispatcher: Rc<Dispatcher>, call: Call, mut upload: Upload, 
         Ok(response) => response,
         Err(stop) => return responder.stop(&call, stop),
     };
-    // Before a 101 the backend still reads requests, on a connection that may carry the front-proxy
-    // certificate. Handing that to the client would let it be anyone.
+    // Without a 101 the backend still reads HTTP requests on this connection, which may be authenticated with the
+    // front-proxy certificate. A client that was handed the connection could claim to be any user.
     if response.head.status != StatusCode::SWITCHING_PROTOCOLS {
         return relay_response(&call, response, upload, responder).await;
     }
@@ -46,7 +46,7 @@ pub async fn tunnel(dispatcher: Rc<Dispatcher>, call: Call, mut upload: Upload, 
     }
 }
 
-/// Each direction ends by itself, so that a half-close gets through. Silence never ends either.
+/// Copies bytes both ways. Each direction ends on its own, so that a half-close gets through. There is no idle timeout.
 async fn splice(client: Upgraded, backend: Upgraded, record: &mut Record) {
     let (from_client, to_client) = tokio::io::split(TokioIo::new(client));
     let (from_backend, to_backend) = tokio::io::split(TokioIo::new(backend));
@@ -63,7 +63,7 @@ async fn splice(client: Upgraded, backend: Upgraded, record: &mut Record) {
     record.sent(sent);
 }
 
-/// An error ends the direction as an end of file does; many peers close without a TLS alert.
+/// Copies one direction. An error is treated like the end of the stream, because many peers close without a TLS alert.
 async fn copy(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin, count: &mut u64) {
     let mut buffer = vec![0; 16 * 1024];
     while let Ok(length @ 1..) = from.read(&mut buffer).await {

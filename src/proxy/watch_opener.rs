@@ -32,8 +32,9 @@ impl WatchOpener {
         Rc::new(Self { dispatcher, watches, starting: Counter::default() })
     }
 
-    /// A watch takes three times the memory while it starts, and a seat in the apiserver. So when a whole cluster
-    /// connects at once, each client's watches start a few at a time. They wait only for that client's own.
+    /// Starts a watch. While it starts, a watch takes three times its usual memory, and a Priority and Fairness seat in
+    /// the apiserver. So when a whole cluster connects at once, each client's watches start a few at a time. A watch
+    /// waits only for other watches of the same client.
     pub fn start(self: &Rc<Self>, mut call: Call, mut responder: Responder) {
         let opener = self.clone();
         if self.starting.get() < MAX_UNPACED {
@@ -51,7 +52,7 @@ impl WatchOpener {
         });
     }
 
-    /// `starting` is held until the response's head is in.
+    /// `starting` is held until the head of the response has arrived.
     async fn open(
         self: Rc<Self>,
         call: Call,
@@ -88,7 +89,7 @@ impl WatchOpener {
     }
 }
 
-/// Only a storm has this many watches starting on one worker.
+/// Watches start without waiting until this many are starting on one worker, which happens only in a reconnect storm.
 const MAX_UNPACED: usize = 1000;
 /// This bounds the wait of a client whose earlier watches hang, as on an aggregated server that is down. A watch's
 /// timeout counts from the end of the wait, as it does after a wait for Priority and Fairness.

@@ -29,7 +29,8 @@ enum Proof {
 }
 
 impl LastCaller {
-    /// Counts a request. `answer` is the apiserver's, since the gateway's own answers say nothing about a token.
+    /// Counts a request. `answer` is given only if it came from an apiserver, because the gateway's own responses do
+    /// not show whether a token is valid.
     pub fn count(
         &self,
         callers: &Callers,

@@ -1,4 +1,4 @@
-//! Who has been calling most. It is kept out of the metrics, where user names do not belong.
+//! Tracks which callers send the most requests. This is kept out of the metrics, where user names do not belong.
 
 use std::collections::HashMap;
 use std::sync::atomic::AtomicU32;
@@ -11,7 +11,8 @@ use tokio::time::Instant;
 
 use crate::text::clip;
 
-/// The lock is taken when a connection's caller changes, which for most is once.
+/// The request counts of all callers. The lock is taken when a connection's caller changes, which on most connections
+/// happens only once.
 pub struct Callers(Mutex<Table>);
 
 struct Table {
@@ -20,8 +21,8 @@ struct Table {
     since: [Instant; 2],
 }
 
-/// The requests of one user with one user agent, in the earlier and the later period. It stays listed
-/// for as long as a clone is held.
+/// The request counts of one user with one user agent, in the earlier and the later period. The account stays in the
+/// table for as long as a clone of it is held.
 #[derive(Clone, Debug, Default)]
 pub struct Account(Arc<[AtomicU32; 2]>);
 
@@ -38,7 +39,8 @@ impl Callers {
         Self(Mutex::new(Table { accounts: HashMap::new(), since: [now; 2] }))
     }
 
-    /// Anyone can make up user agents, so those give way first when room is short.
+    /// Returns the account for this user and user agent. Anyone can make up user agents, so when the table fills up,
+    /// new user agents are merged into `OTHERS` before new users are.
     pub fn account(&self, user: &str, agent: &str) -> Account {
         let mut key = (clip(user, MAX_LENGTH).into(), clip(agent, MAX_LENGTH).into());
         let accounts = &mut self.table().accounts;
@@ -51,7 +53,7 @@ impl Callers {
         accounts.entry(key).or_default().clone()
     }
 
-    /// Starts a new period if it is time, and forgets those who have left.
+    /// Starts a new period if one is due, and forgets the callers that have no recent requests and no connection.
     pub fn age(&self, now: Instant) {
         let mut table = self.table();
         if now - table.since[1] >= PERIOD {
@@ -99,7 +101,7 @@ impl Account {
 }
 
 const PERIOD: Duration = Duration::from_secs(30);
-/// Half of it holds every node of the largest cluster.
+/// The most accounts in the table. Half of this is enough for every node of the largest cluster.
 const MAX: usize = 16_384;
 const MAX_LENGTH: usize = 160;
 const OTHERS: &str = "(others)";

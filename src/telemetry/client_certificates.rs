@@ -9,14 +9,14 @@ use serde::{Deserialize, Serialize};
 use crate::clock::UnixSeconds;
 use crate::text::clip;
 
-/// For each certificate, it keeps when that was last used.
+/// Maps each certificate to the time when it was last used.
 #[derive(Default)]
 pub struct ClientCertificates(Mutex<BTreeMap<ExpiringCertificate, UnixSeconds>>);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ExpiringCertificate {
-    /// When the first certificate of its chain expires.
+    /// The earliest expiry time in the certificate's chain.
     pub not_after: UnixSeconds,
     pub user: String,
 }
@@ -33,9 +33,10 @@ impl ClientCertificates {
         }
     }
 
-    /// Drops those that have not been used lately. Call it regularly, since they take others' room.
+    /// Drops the certificates that have not been used lately. Call it regularly, because they take up room that others
+    /// need.
     pub fn forget_unused(&self, now: UnixSeconds) {
-        self.table().retain(|_, last_used| now - *last_used < MEMORY);
+        self.table().retain(|_, last_used| now - *last_used < RETENTION);
     }
 
     pub fn soonest(&self, count: usize) -> Vec<ExpiringCertificate> {
@@ -47,9 +48,10 @@ impl ClientCertificates {
     }
 }
 
-/// A client that only watches makes a request every ten minutes at least.
-const MEMORY: UnixSeconds = 15 * 60;
-/// One that is crowded out comes back with its next note, once there is room.
+/// How long an unused certificate is remembered. Even a client that only watches makes a request at least every ten
+/// minutes.
+const RETENTION: UnixSeconds = 15 * 60;
+/// A certificate that is evicted from a full table is added again by its next `note`, once there is room.
 const MAX_ENTRIES: usize = 256;
 const MAX_NAME_LENGTH: usize = 160;
 
@@ -66,7 +68,7 @@ mod tests {
         assert_eq!(users(), ["admin", "node-999"]);
         assert_eq!(certificates.table().len(), MAX_ENTRIES);
         certificates.note("node-998", 9000 - 998, 60);
-        certificates.forget_unused(MEMORY);
+        certificates.forget_unused(RETENTION);
         assert_eq!(users(), ["node-998"]);
     }
 }

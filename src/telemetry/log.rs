@@ -11,7 +11,7 @@ use tracing_subscriber::{Registry, fmt, reload};
 
 use crate::config::{self, LogFormat};
 
-/// Dropping it flushes the log.
+/// Dropping the logger flushes the log.
 pub struct Logger {
     filter: reload::Handle<Targets, Registry>,
     _writer: WorkerGuard,
@@ -19,7 +19,8 @@ pub struct Logger {
 
 impl Logger {
     pub fn start(config: &config::Log) -> Self {
-        // A thread of its own writes, so that a stalled reader of stderr costs log lines, not requests.
+        // A separate thread writes the log, so that a stalled reader of stderr loses log lines and does not block
+        // requests.
         let (writer, guard) =
             NonBlockingBuilder::default().buffered_lines_limit(8192).finish(std::io::stderr());
         let (filter, handle) = reload::Layer::new(filter(config.level));

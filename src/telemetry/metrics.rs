@@ -1,7 +1,7 @@
 //! Every metric of the gateway. `docs/metrics.md` is the reference.
 //!
-//! The prometheus crate tells series apart by their label values joined with nothing between them, so
-//! neighbouring labels must not be able to run into one another, and none may be empty.
+//! The prometheus crate identifies a series by concatenating its label values without a separator. So two different
+//! sets of values must never concatenate to the same string, and no value may be empty.
 
 use std::sync::Arc;
 
@@ -30,7 +30,7 @@ pub struct Metrics {
     pub tls_failures: IntCounterVec,
     pub rejected_certificates: IntCounterVec,
     pub certificate_expiry: IntGaugeVec,
-    /// It has no label, and no series while no client has a certificate.
+    /// This gauge has no labels. It is a vector so that it can have no series while no client has a certificate.
     pub client_certificate_expiry: IntGaugeVec,
     pub reloads: IntCounterVec,
     pub buffer_bytes: IntGaugeVec,
@@ -85,7 +85,7 @@ impl Metrics {
         let build = gauges("build_info", "Always 1, labelled with the gateway's version.", &["version"])?;
         build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
 
-        // The verb is in capitals and the code has three digits, which keeps these four apart.
+        // The verb is in capitals and the code has three digits, so the concatenation of these four is unambiguous.
         let request = &["resource", "verb", "code", "backend"];
         let latency =
             HistogramOpts::from(opts("request_duration_seconds", "Time until the response begins."))
@@ -118,7 +118,7 @@ impl Metrics {
                 "Connections and streams closed at a limit.",
                 &["limit"],
             )?,
-            // A rule's name has no underscore, and no outcome ends in another.
+            // The concatenation is unambiguous: a rule's name has no underscore, and no outcome is a suffix of another.
             rule_matches: counters(
                 "rule_matches_total",
                 "Requests that a rule matched.",
@@ -200,7 +200,8 @@ impl Metrics {
         Ok(metrics)
     }
 
-    /// `rate()` misses a series' first increase, and in a failover that is the one that matters.
+    /// Creates the known series at zero. Otherwise `rate()` would miss the first increase of a series, and in a
+    /// failover that is the one that matters.
     fn start_at_zero(&self) {
         for (counters, values) in [
             (&self.goaways, "chance overload replicas certificate idle drain"),
@@ -241,8 +242,8 @@ impl Metrics {
         }
     }
 
-    /// Drops the series of a backend that is no longer configured, so that no alert fires for it. Those of its
-    /// requests go when its last request has ended.
+    /// Drops the series of a backend that is no longer configured, so that no alert fires for it. Its request series
+    /// are removed when its last request has ended.
     pub fn forget_backend(&self, name: &str) {
         for gauges in [
             &self.backend_ready,
@@ -266,7 +267,7 @@ impl Metrics {
         }
     }
 
-    /// In Prometheus's text format.
+    /// Renders all metrics in Prometheus's text format.
     pub fn render(&self) -> prometheus::Result<Vec<u8>> {
         let mut text = Vec::new();
         TextEncoder::new().encode(&self.registry.gather(), &mut text)?;
@@ -274,7 +275,7 @@ impl Metrics {
     }
 }
 
-/// Over all its labels.
+/// Returns the sum of a counter over all its label values.
 pub fn total(counters: &IntCounterVec) -> u64 {
     let families = counters.collect();
     families

@@ -11,14 +11,15 @@ use super::series::{Series, SeriesCache};
 use crate::kube::request_info::RequestInfo;
 use crate::text::{MAX_FIELD_LENGTH, clip};
 
-/// The log line is written on drop, so that a cancelled request has one too.
+/// The record of one request. Its log line is written on drop, so that a cancelled request is logged too.
 pub struct Record {
     started: Instant,
     series: Option<Rc<Series>>,
     line: Option<Box<AccessLine>>,
 }
 
-/// The query is left out: it can hold an exec's command line, or a secret meant for a pod.
+/// One line of the access log. The query is left out, because it can hold an exec's command line or a secret meant for
+/// a pod.
 struct AccessLine {
     client: SocketAddr,
     user: String,
@@ -61,7 +62,7 @@ impl Record {
         }));
     }
 
-    /// `cache` belongs to the backend that has answered.
+    /// Counts the response and its latency. `cache` belongs to the backend that has answered.
     pub fn answered(&mut self, cache: &SeriesCache, call: &RequestInfo, status: StatusCode) {
         let series = self.series.insert(cache.get(call, status));
         series.requests.inc();

@@ -1,4 +1,4 @@
-//! Finds a request's series, with labels that no client can multiply.
+//! Finds the metric series for a request. Label values are bounded, so that no client can create unlimited series.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
@@ -25,13 +25,15 @@ pub struct RequestMetrics {
 /// The series that have one `backend` label.
 #[derive(Debug, Default)]
 pub(super) struct SeriesInUse {
-    /// A backend that is removed and added again has two, while the first finishes its requests.
+    /// The number of `BackendSeries` with this name. A backend that is removed and added again has two until the first
+    /// has finished its requests.
     holders: usize,
-    /// The other three labels of each.
+    /// The resource, verb and code labels of each series.
     labels: HashSet<[String; 3]>,
 }
 
-/// Keeps the request series of one backend. They are removed when the last holder of its name is dropped.
+/// Keeps the request series of one backend registered. They are removed when the last `BackendSeries` with that
+/// backend's name is dropped.
 #[derive(Debug)]
 pub struct BackendSeries {
     metrics: Arc<RequestMetrics>,
@@ -45,11 +47,11 @@ pub(super) struct Series {
     pub response_bytes: IntCounter,
 }
 
-/// One worker's handles for one backend, which spare it the registry's lock.
+/// One worker's cached series for one backend, which let it avoid the registry's lock.
 pub struct SeriesCache {
     series: Arc<BackendSeries>,
     by_resource: RefCell<HashMap<Box<str>, Vec<Entry>>>,
-    /// Where a label is spelled out, to save an allocation for each request.
+    /// A reusable buffer for the `resource` label, which saves an allocation on each request.
     scratch: RefCell<String>,
 }
 
@@ -120,8 +122,9 @@ impl SeriesCache {
 
     pub(super) fn get(&self, call: &RequestInfo, status: StatusCode) -> Rc<Series> {
         let mut label = self.scratch.borrow_mut();
-        spell(call, &mut label);
-        // A pod behind a proxy path can answer with any three digits.
+        write_resource_label(call, &mut label);
+        // A pod behind a proxy path can answer with any three-digit code, so unknown codes are rounded down to a
+        // hundred.
         let known = status.canonical_reason().is_some() || status.as_u16() == 499;
         let code = if known { status.as_u16() } else { status.as_u16() / 100 * 100 };
 
@@ -142,8 +145,8 @@ impl SeriesCache {
         series
     }
 
-    /// A resource gets a label once a backend has shown that it exists. The cap is for aggregated
-    /// servers that say yes to anything.
+    /// Whether `label` may be used as a label value. A resource gets its own label once a backend has shown that it
+    /// exists. `MAX_RESOURCES` guards against aggregated servers that answer any path with success.
     fn admit(&self, label: &str, exists: bool) -> bool {
         if self.series.metrics.resources.read().unwrap_or_else(PoisonError::into_inner).contains(label) {
             return true;
@@ -160,8 +163,9 @@ impl SeriesCache {
     }
 }
 
-/// `pods`, `deployments.apps/scale`, or for other paths one of a few such as `/openapi`.
-fn spell(call: &RequestInfo, label: &mut String) {
+/// Writes the `resource` label, such as `pods` or `deployments.apps/scale`. A path that names no resource gets one of a
+/// few fixed labels, such as `/openapi`.
+fn write_resource_label(call: &RequestInfo, label: &mut String) {
     const PATHS: [&str; 8] =
         ["/apis", "/api", "/healthz", "/livez", "/metrics", "/openapi", "/readyz", "/version"];
     label.clear();

@@ -1,4 +1,4 @@
-//! A queue of bytes that borrows its memory from the thread only while it holds any.
+//! A byte queue that borrows its memory from a thread-local pool, and only while it is not empty.
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
@@ -10,8 +10,8 @@ pub struct Buffer {
 }
 
 struct BufferPool {
-    /// A buffer is nearly always emptied in the poll that filled it, so all of a thread's connections take
-    /// turns with a few, which stay in the processor's cache.
+    /// A buffer is nearly always emptied in the poll that filled it, so all of a thread's connections share a few
+    /// buffers, which stay in the CPU cache.
     spares: RefCell<Vec<Box<[u8]>>>,
     lent: Cell<usize>,
 }
@@ -21,7 +21,7 @@ thread_local! {
 }
 
 impl Buffer {
-    /// Four full TLS records, and as much as rustls takes in one call.
+    /// This is four full TLS records, and as much as rustls accepts in one call.
     pub const SIZE: usize = 64 * 1024;
 
     pub fn is_empty(&self) -> bool {
@@ -36,7 +36,8 @@ impl Buffer {
         self.memory.as_ref().map_or(&[], |memory| &memory[self.filled.clone()])
     }
 
-    /// `write` gets the free room, which may hold another connection's old bytes, and says how much it filled.
+    /// Calls `write` with the free space, which may still hold another connection's old bytes. `write` returns how many
+    /// bytes it has filled.
     pub fn fill(&mut self, write: impl FnOnce(&mut [u8]) -> usize) -> usize {
         let memory = self.memory.get_or_insert_with(|| BUFFER_POOL.with(BufferPool::lend));
         let length = write(&mut memory[self.filled.end..]);
@@ -55,7 +56,7 @@ impl Buffer {
     pub fn clear(&mut self) {
         self.filled = 0..0;
         if let Some(memory) = self.memory.take().filter(|memory| memory.len() == Self::SIZE) {
-            // It fails only while the thread is ending.
+            // This fails only while the thread is exiting.
             let _ = BUFFER_POOL.try_with(|buffer_pool| buffer_pool.take_back(memory));
         }
     }
@@ -85,8 +86,8 @@ impl BufferPool {
     }
 }
 
-/// A peer that does not read keeps its buffers. Such peers can hold 16 MiB of a thread's, and beyond that
-/// everyone makes do with small ones.
+/// A peer that does not read keeps its buffers. Such peers can hold up to 16 MiB on each thread. Beyond that, all
+/// connections get buffers of `SMALL` bytes.
 const MAX_LENT: usize = 256;
 const SMALL: usize = 4096;
 const MAX_SPARES: usize = 16;

@@ -1,5 +1,6 @@
-//! h2 flushes after every frame of 256 bytes or more, which costs a TLS record and a system call each. This
-//! gathers all that one poll of a connection writes, over all its streams, and sends it when that poll ends.
+//! Gathers everything that one poll of a connection writes, on all its streams, and sends it when that poll ends.
+//!
+//! On its own, h2 flushes after every frame of 256 bytes or more, and each flush costs a TLS record and a system call.
 
 use std::cell::RefCell;
 use std::io::{self, ErrorKind, IoSlice, Write};
@@ -13,10 +14,10 @@ use tokio::time::Instant;
 use super::buffer::Buffer;
 use super::read_limiter::ReadLimiter;
 
-/// What h2 is given. Its flushes do nothing, and it reads in helpings.
+/// The I/O object that h2 is given. Its flushes do nothing, and a `ReadLimiter` divides its reads into batches.
 pub struct Corked<T>(Rc<RefCell<CorkState<T>>>);
 
-/// The connection has to be polled through this, or what it writes is not sent.
+/// The handle that sends the gathered writes. The connection has to be polled through it, or its writes are not sent.
 pub struct Cork<T>(Rc<RefCell<CorkState<T>>>);
 
 struct CorkState<T> {
@@ -26,8 +27,8 @@ struct CorkState<T> {
     /// Whether bytes have been read since `take_received` was last called.
     received: bool,
     read_limiter: ReadLimiter,
-    /// Why writing has failed. h2 is told only when there is nothing more to read, because the peer's last
-    /// answers and its GOAWAY say which requests have run.
+    /// The error with which a write has failed. h2 sees it only when there is nothing more to read, because the peer's
+    /// last responses and its GOAWAY say which requests have run.
     failure: Option<ErrorKind>,
 }
 
@@ -44,7 +45,8 @@ impl<T: AsyncWrite + Unpin> Cork<T> {
         (Self(state.clone()), Corked(state))
     }
 
-    /// Whoever gets `Ready` has to come back, as one who accepts requests does, or be done with the connection.
+    /// Polls `connection`, and sends what it has written if it returns `Pending`. After `Ready`, the caller must either
+    /// poll again, as an accept loop does, or be finished with the connection.
     pub fn poll<R>(
         &self,
         cx: &mut Context<'_>,
@@ -58,7 +60,7 @@ impl<T: AsyncWrite + Unpin> Cork<T> {
         outcome
     }
 
-    /// Whether the last poll left something unread.
+    /// Whether the last poll left received bytes unread.
     pub fn is_behind(&self) -> bool {
         self.0.borrow().read_limiter.is_paused()
     }
@@ -193,7 +195,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_pause_between_helpings_ends_by_itself_and_shows_that_there_is_more() {
+    async fn a_pause_between_batches_ends_by_itself_and_shows_that_there_is_more() {
         let (near, mut far) = duplex(1024);
         far.write_all(&[1, 3].map(|id| frame(FrameHeader::HEADERS, 0, id, b"x")).concat()).await.unwrap();
         let ((cork, mut corked), mut received) = (cork(near), [0; 20]);

@@ -1,10 +1,10 @@
-//! Follows the frames of an HTTP/2 connection as its bytes go by. It holds no payload.
+//! Tracks the frame boundaries in the byte stream of an HTTP/2 connection. It stores no payload.
 
 #[derive(Debug)]
 pub struct FrameScanner {
     header: [u8; 9],
     filled: usize,
-    /// What is left of the payload.
+    /// The number of payload bytes that remain in the current frame.
     left: usize,
 }
 
@@ -24,7 +24,7 @@ impl FrameHeader {
 }
 
 impl FrameScanner {
-    /// They begin after the 24 bytes of its preface.
+    /// Creates a scanner for a client's frames, which begin after its 24-byte preface.
     pub fn of_a_client() -> Self {
         Self { left: 24, ..Self::of_a_server() }
     }
@@ -33,7 +33,8 @@ impl FrameScanner {
         Self { header: [0; 9], filled: 0, left: 0 }
     }
 
-    /// Takes bytes up to the end of a frame at most. Returns how many, and the header if they complete one.
+    /// Consumes bytes, but not past the end of a frame. Returns how many it has consumed, and the frame's header if
+    /// those bytes complete it.
     pub fn take(&mut self, bytes: &[u8]) -> (usize, Option<FrameHeader>) {
         let (mut taken, mut header) = (0, None);
         if self.left == 0 {
@@ -67,7 +68,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_header_is_seen_once_and_no_piece_spans_two_frames() {
+    fn every_header_is_seen_once_and_no_chunk_spans_two_frames() {
         let bytes = [vec![9; 24], frame(1, 0, 3, b"ab"), frame(4, 0, 0, b""), frame(0, 0, 5, b"c")].concat();
         for step in 1..=bytes.len() {
             let (mut frames, mut seen, mut ends, mut at) =

@@ -1,4 +1,5 @@
-//! Fewer system calls and TLS records for the same bytes, with no timer and no buffer on an idle connection.
+//! Batches reads and writes, so that the same bytes take fewer system calls and TLS records. An idle connection
+//! needs no timer and no buffer for this.
 //!
 //! ```text
 //! h2 ─ Corked ─ rustls ─ ReadAhead ─ the socket

@@ -1,4 +1,4 @@
-//! rustls asks a socket for 4 KiB at a time. This reads all that is there.
+//! Reads all that a socket has available in one call, because rustls asks for only 4 KiB at a time.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -21,7 +21,7 @@ impl<T> ReadAhead<T> {
 }
 
 impl<T: AsyncRead + Unpin> ReadAhead<T> {
-    /// The bytes that the next read will give. They are none only at the end.
+    /// Returns the bytes that the next read will return. The slice is empty only at the end of the stream.
     pub async fn peek(&mut self) -> io::Result<&[u8]> {
         std::future::poll_fn(|cx| self.poll_fill(cx)).await?;
         Ok(self.unread.bytes())
@@ -66,7 +66,7 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for ReadAhead<T> {
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         match slices {
-            // `send` has a shorter way through the kernel than `writev`.
+            // `send` takes a shorter path through the kernel than `writev`.
             [only] => Pin::new(&mut self.io).poll_write(cx, only),
             _ => Pin::new(&mut self.io).poll_write_vectored(cx, slices),
         }

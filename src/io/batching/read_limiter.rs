@@ -1,5 +1,7 @@
-//! h2 would queue all that has arrived, and its queues never shrink. So it is fed in helpings, and hands
-//! each over before the next. What is passed on is then still in the processor's cache, too.
+//! Feeds received bytes to h2 in batches.
+//!
+//! h2 would otherwise queue everything that has arrived, and its queues never shrink. With batches, h2 hands each one
+//! over to the application before it reads the next. The data is then also still in the CPU cache when it is forwarded.
 
 use std::time::Duration;
 
@@ -7,24 +9,25 @@ use tokio::time::Instant;
 
 use super::frames::{FrameHeader, FrameScanner};
 
-/// A worker that takes longer than this to come round again is busy. Many small helpings would then hold
-/// their connection up, which is worse than long queues.
+/// A worker counts as busy if one pass of its event loop takes longer than this. Many small batches would then delay
+/// their connection, which is worse than long queues.
 pub const BUSY_ROUND: Duration = Duration::from_millis(2);
 
-/// A helping ends at whichever of these comes first.
+/// The size of a batch. A batch ends at whichever of these limits it reaches first.
 #[derive(Clone, Copy, Debug)]
 pub struct ReadLimit {
     pub bytes: usize,
     pub frame_limit: FrameLimit,
 }
 
-/// It does not apply while the worker is busy.
+/// A limit on the frames in a batch. It does not apply while the worker is busy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FrameLimit {
     Unlimited,
-    /// Up to the end of a request's headers.
+    /// The batch ends after a request's HEADERS frame.
     Request,
-    /// Runs of headers and data that each belong to one stream. The last ends with its first frame.
+    /// The batch holds this many runs. A run is a sequence of HEADERS and DATA frames of one stream. The batch ends
+    /// after the first frame of its last run.
     Runs(u8),
 }
 
@@ -33,7 +36,7 @@ pub struct ReadLimiter {
     frames: FrameScanner,
     size: ReadLimit,
     left: ReadLimit,
-    /// Of the current run. Zero at the start of a helping.
+    /// The stream of the current run. It is zero at the start of a batch.
     stream: u32,
     paused_at: Option<Instant>,
 }
@@ -43,12 +46,12 @@ impl ReadLimiter {
         Self { frames, size, left: size, stream: 0, paused_at: None }
     }
 
-    /// All that has arrived is read.
+    /// Starts a new batch, because everything that has arrived has been read.
     pub fn catch_up(&mut self) {
         (self.left, self.stream, self.paused_at) = (self.size, 0, None);
     }
 
-    /// There is more, which has to wait for the next helping.
+    /// Ends the current batch while bytes are still unread. They have to wait for the next batch.
     pub fn pause(&mut self, now: Instant) {
         (self.left, self.stream, self.paused_at) = (self.size, 0, Some(now));
     }
@@ -68,7 +71,7 @@ impl ReadLimiter {
             || (self.left.frame_limit == FrameLimit::Runs(0) && self.frames.is_between_frames())
     }
 
-    /// How many of these bytes belong to the current helping.
+    /// Consumes the leading bytes that belong to the current batch, and returns how many they are.
     pub fn take(&mut self, bytes: &[u8]) -> usize {
         let mut rest = bytes;
         while !rest.is_empty() && !self.is_over() {
@@ -95,8 +98,9 @@ mod tests {
     use super::*;
     use crate::io::batching::frames::frame;
 
-    /// Frames of ten bytes, in helpings of 60 at most. A capital is a stream's headers, its small letter its
-    /// data, and a dot a ping.
+    /// Returns `frames` with a space between batches. Each character is a frame of ten bytes, and a batch has at most
+    /// 60 bytes. A capital letter is a stream's HEADERS, the same letter in lower case is its DATA, and a dot is a
+    /// PING.
     fn divide(frame_limit: FrameLimit, frames: &str, round: Duration) -> String {
         let encode = |letter: u8| match letter {
             b'.' => frame(6, 0, 0, b"x"),

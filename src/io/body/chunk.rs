@@ -7,14 +7,14 @@ use http::HeaderMap;
 #[derive(Clone, Debug)]
 pub enum Chunk {
     Data(Bytes),
-    /// The end, with whatever data came with it.
+    /// The end of the body, with any data that came with it.
     Last(Bytes),
-    /// The end, with trailers.
+    /// The end of the body, with trailers.
     Trailers(Box<HeaderMap>),
 }
 
-/// The other side stopped before the body's end. It carries no HTTP/2 reason on purpose: passed on,
-/// `REFUSED_STREAM` would invite a retry and `NO_ERROR` would hide the loss.
+/// The peer stopped before the end of the body. This error deliberately carries no HTTP/2 error code: if the code were
+/// forwarded, `REFUSED_STREAM` would invite a retry and `NO_ERROR` would hide the loss.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the stream broke off")]
 pub struct Broken;
@@ -33,8 +33,8 @@ impl Chunk {
         !matches!(self, Self::Data(_))
     }
 
-    /// The piece in a form that is cheap to keep, and what keeping it costs. A short slice of a read
-    /// buffer would keep all of that buffer alive.
+    /// Returns the chunk in a form that is cheap to keep, and its memory cost in bytes. A short `Data` chunk is copied,
+    /// because a slice of a read buffer would keep that whole buffer alive.
     pub fn for_keeping(self) -> (Self, usize) {
         let cost = self.data().len() + size_of::<Self>();
         match self {

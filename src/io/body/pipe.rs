@@ -1,4 +1,4 @@
-//! Lets a relay push pieces into a body that hyper pulls from.
+//! Lets a relay push chunks into a body that hyper pulls from.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -11,7 +11,7 @@ use hyper::body::{Body, Frame, SizeHint};
 
 use super::chunk::{Broken, Chunk};
 
-/// The default is a body with nothing in it.
+/// The reading end of a pipe. The default value is an empty body.
 #[derive(Debug, Default)]
 pub struct PipeBody(Option<Rc<RefCell<Pipe>>>);
 

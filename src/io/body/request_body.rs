@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use super::source::Source;
 
-/// Dropping it goes on reading for a moment, which gives the client time to see its answer and stop.
+/// When this is dropped, an unfinished HTTP/2 body is read and discarded for a moment longer. That gives the client
+/// time to see the response and stop sending.
 #[derive(Debug)]
 pub struct RequestBody(pub Source);
 

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 use super::chunk::{Broken, Chunk};
 use super::pipe::{self, PipeBody, PipeWriter};
 
-/// Dropping a sink before its last piece cuts the body off in a way that the peer can see.
+/// Dropping a sink before its last chunk aborts the body in a way that the peer can see.
 #[derive(Debug)]
 pub struct Sink(Inner);
 
@@ -17,9 +17,9 @@ pub struct Sink(Inner);
 enum Inner {
     Http2 {
         stream: h2::SendStream<Bytes>,
-        /// What has been queued since the peer was last seen to keep up.
+        /// The number of bytes queued since the peer was last seen to keep up.
         unchecked: usize,
-        /// Whether there has been enough for `poll_flushed` to care.
+        /// Whether the body is large enough that `poll_flushed` has to wait for it.
         is_large: bool,
         flushed: Option<oneshot::Receiver<()>>,
     },
@@ -31,13 +31,13 @@ impl Sink {
         Self(Inner::Http2 { stream, unchecked: 0, is_large: false, flushed: None })
     }
 
-    /// With the body to hand to hyper.
+    /// Returns the sink, and the body to hand to hyper.
     pub fn http1() -> (Self, PipeBody) {
         let (writer, body) = pipe::pipe();
         (Self(Inner::Http1(writer)), body)
     }
 
-    /// Queues a piece however far behind the peer is. `poll_ready` is what bounds the queue.
+    /// Queues a chunk no matter how far behind the peer is. Callers bound the queue by waiting for `poll_ready`.
     pub fn send(&mut self, chunk: Chunk) -> Result<(), Broken> {
         match &mut self.0 {
             Inner::Http1(writer) => writer.send(chunk),
@@ -59,14 +59,14 @@ impl Sink {
         }
     }
 
-    /// Ready when the peer has room for more.
+    /// Is ready when the peer has room for more.
     pub fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
         match &mut self.0 {
             Inner::Http1(writer) => return writer.poll_ready(cx),
             Inner::Http2 { unchecked: ..CHECK_EVERY, .. } => {}
             Inner::Http2 { stream, unchecked, .. } => {
-                // A byte of credit beyond what is queued shows that the peer is reading. It goes back at
-                // once: credit held by an idle watch could be the last that the connection has.
+                // One byte of flow-control credit beyond what is queued shows that the peer is reading. The byte is
+                // released at once, because credit held by an idle watch could be the last that the connection has.
                 stream.reserve_capacity(1);
                 while stream.capacity() == 0 {
                     ready!(stream.poll_capacity(cx)).ok_or(Broken)?.map_err(|_| Broken)?;
@@ -78,7 +78,8 @@ impl Sink {
         Poll::Ready(Ok(()))
     }
 
-    /// After the last piece: ready when it has left, so that a client cannot park responses unseen.
+    /// Is ready when the last chunk of a large body has been written. Without this wait, a client could leave finished
+    /// responses in h2's buffers, where they would not be counted as stalled.
     pub fn poll_flushed(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
         if let Inner::Http2 { flushed: flushed @ Some(_), .. } = &mut self.0 {
             ready!(
@@ -89,7 +90,7 @@ impl Sink {
         Poll::Ready(Ok(()))
     }
 
-    /// Ready when the peer has stopped listening.
+    /// Is ready when the peer has reset the stream or closed the connection.
     pub fn poll_closed(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         match &mut self.0 {
             Inner::Http2 { stream, .. } => stream.poll_reset(cx).map(drop),
@@ -97,7 +98,7 @@ impl Sink {
         }
     }
 
-    /// Cuts the body off as a server that has failed does.
+    /// Aborts the body in the way that a failed server would.
     pub fn abort(self) {
         if let Inner::Http2 { mut stream, .. } = self.0 {
             stream.send_reset(h2::Reason::INTERNAL_ERROR);
@@ -105,7 +106,7 @@ impl Sink {
     }
 }
 
-/// h2 drops this when it has written the bytes, or thrown them away.
+/// Data that signals when h2 drops it, which h2 does once it has written or discarded the bytes.
 struct Tracked {
     data: Bytes,
     _dropped: oneshot::Sender<()>,
@@ -119,5 +120,5 @@ impl AsRef<[u8]> for Tracked {
 
 const SMALL: usize = 8 * 1024;
 const CHECK_EVERY: usize = 16 * 1024;
-/// Roughly what h2 keeps for a queued frame, so that tiny frames count for something.
+/// The approximate memory that h2 needs for a queued frame. It is added so that tiny frames count too.
 const FRAME_COST: usize = 256;

@@ -24,7 +24,8 @@ impl Source {
         }
     }
 
-    /// Reading a piece lets the peer send as much again, so not reading is the back-pressure.
+    /// Reads the next chunk. That lets the peer send as many bytes again, so a caller applies back-pressure by not
+    /// reading.
     pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Result<Chunk, Broken>> {
         let with_trailers =
             |trailers: Option<_>| trailers.map_or(Chunk::END, |trailers| Chunk::Trailers(Box::new(trailers)));

@@ -17,7 +17,7 @@ pub struct Upload {
     chunks: VecDeque<Chunk>,
     /// How many of `chunks` the current attempt has sent.
     sent: usize,
-    /// Present for as long as `chunks` starts at the body's beginning.
+    /// The memory reserved for the replay copy. It is present as long as `chunks` starts at the beginning of the body.
     copy: Option<Reservation>,
     received: u64,
     empty: bool,
@@ -42,13 +42,13 @@ impl Upload {
         }
     }
 
-    /// For one attempt at a call of the gateway's own.
+    /// Creates a fixed body for a request that the gateway makes itself. It can be sent only once.
     pub fn of(body: &'static str) -> Self {
         Self { chunks: [Chunk::Last(body.into())].into(), empty: false, ..Self::none() }
     }
 
-    /// Reads ahead until the client has sent everything, or more than is worth keeping for this.
-    /// Cancelling it loses nothing.
+    /// Reads ahead until the body is complete, `MAX_GATHERED` bytes have arrived, or the budget is used up. Cancelling
+    /// this loses no data.
     pub async fn gather(&mut self) -> Result<(), Broken> {
         while !self.is_whole() && self.received < MAX_GATHERED {
             let (chunk, cost) = poll_fn(|cx| self.poll_source(cx)).await?;
@@ -74,7 +74,7 @@ impl Upload {
         self.received
     }
 
-    /// Goes back to the beginning for another attempt. False if the body was too large to keep.
+    /// Goes back to the beginning for another attempt. Returns false if the body was too large to keep.
     pub fn rewind(&mut self) -> bool {
         if self.copy.is_some() {
             self.sent = 0;
@@ -82,13 +82,14 @@ impl Upload {
         self.empty || self.copy.is_some()
     }
 
-    /// Gives up the copy once the answer has begun.
+    /// Discards the replay copy. This is called once the response has begun, or when the copy cannot grow.
     pub fn commit(&mut self) {
         self.copy = None;
         self.chunks.drain(..std::mem::take(&mut self.sent));
     }
 
-    /// Ready when all is sent or the backend wants no more. The error means that the client broke off.
+    /// Is ready when the whole body has been sent or the backend wants no more. An error means that the client aborted
+    /// its request.
     pub fn poll_send(&mut self, cx: &mut Context<'_>, sink: &mut Sink) -> Poll<Result<(), Broken>> {
         while ready!(sink.poll_ready(cx)).is_ok() {
             let chunk = ready!(self.poll_chunk(cx))?;
