@@ -1,4 +1,4 @@
-//! The two decisions that every request pays for.
+//! Benchmarks the two decisions that are made for every request: classifying it, and choosing its backend.
 
 use std::hint::black_box;
 

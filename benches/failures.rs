@@ -1,7 +1,7 @@
-//! What 60 clients notice of each failure, behind evenkeel and behind HAProxy in TCP mode.
+//! Measures what 60 clients notice of each apiserver failure, behind evenkeel and behind HAProxy in TCP mode.
 //!
-//! `cargo bench --bench failures [-- WORD]` prints the table in `docs/failures.md`, or the rows whose
-//! names hold the word.
+//! `cargo bench --bench failures [-- WORD]` prints the table in `docs/failures.md`, or only the rows whose
+//! names contain WORD.
 
 use std::time::Duration;
 
@@ -70,7 +70,7 @@ async fn measure(scenario: Scenario, evenkeel: bool) -> String {
         }
         _ => String::new(),
     };
-    // Long enough for client-go's health check to give a silent connection up.
+    // A silent failure has to last long enough for client-go's health check to give up on the connection.
     let lasts = if matches!(scenario, Scenario::Freeze | Scenario::EtcdCut) { 50 } else { 5 };
     pause(lasts).await;
     stage.heal();

@@ -25,7 +25,7 @@ pub struct Ring {
     pub pki: Pki,
     pub gateway: PathBuf,
     pub baseline: Option<PathBuf>,
-    /// The proxies', then everything else's.
+    /// The core that the proxies run on, and then the core that everything else runs on.
     pub cores: [usize; 2],
 }
 
@@ -46,7 +46,7 @@ impl Contender {
         }
     }
 
-    /// Ratios are to the best of these.
+    /// Returns whether this is a reference proxy. Costs are reported as ratios to the cheapest reference proxy.
     pub fn is_yardstick(self) -> bool {
         matches!(self, Self::Haproxy | Self::Envoy | Self::Baseline)
     }

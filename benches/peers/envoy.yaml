@@ -1,4 +1,4 @@
-# Envoy, doing only TLS, HTTP/2 and identity headers. Words in @ signs are filled in.
+# This sets Envoy up to do only TLS, HTTP/2 and identity headers. The benchmark fills in the words between @ signs.
 # Its guide to benchmarking advises no statistics, no request ids, no circuit breakers and one worker for each core.
 stats_config:
   stats_matcher: {reject_all: true}
@@ -13,7 +13,7 @@ static_resources:
             typed_config:
               "@type": type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext
               require_client_certificate: true
-              # No client resumes a session, so it is spared making tickets.
+              # No client resumes a session, so Envoy need not spend time on making tickets.
               disable_stateless_session_resumption: true
               disable_stateful_session_resumption: true
               common_tls_context:
@@ -38,7 +38,7 @@ static_resources:
                       routes:
                         - match: {prefix: /}
                           route: {cluster: apiservers, timeout: 0s}
-                      # Taking a subject apart would need a script, so it is spared that.
+                      # Parsing the subject would need a script, so Envoy forwards it whole.
                       request_headers_to_add:
                         - header: {key: x-remote-user, value: "%DOWNSTREAM_PEER_SUBJECT%"}
                           append_action: OVERWRITE_IF_EXISTS_OR_ADD

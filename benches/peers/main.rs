@@ -1,5 +1,5 @@
-//! evenkeel beside HAProxy and Envoy: CPU for each unit of work, memory, and latency.
-//! `docs/performance.md` has the method.
+//! Compares evenkeel with HAProxy and Envoy on CPU for each unit of work, on memory and on latency.
+//! `docs/performance.md` describes the method.
 
 mod contenders;
 mod real;
@@ -43,7 +43,7 @@ struct Args {
     /// Compare with this build of the gateway, in place of the peers
     #[arg(long, conflicts_with_all = ["only", "plot"])]
     baseline: Option<PathBuf>,
-    /// cargo passes it
+    /// `cargo bench` passes this flag to every benchmark
     #[arg(long, hide = true)]
     bench: bool,
 }
@@ -51,7 +51,8 @@ struct Args {
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let args = Args::parse();
-    // The one that cargo builds for a benchmark has the features that tests ask of its dependencies.
+    // The gateway is built again, because the binary that cargo builds for a benchmark has the extra features
+    // that the tests enable in its dependencies.
     let gateway = args.gateway.unwrap_or_else(|| lab::parts::build_gateway(true));
     let contenders = match (&args.baseline, &args.only[..]) {
         (Some(_), _) => &[Contender::Evenkeel, Contender::Baseline],
@@ -84,7 +85,8 @@ async fn main() {
             Row { work: *work, costs: contenders.iter().map(|contender| (*contender, Vec::new())).collect() };
         let bouts = join_all(proxies.iter().map(|proxy| Bout::new(*work, proxy, &nodes))).await;
         let rounds = if work.at_once().is_some() { args.rounds.min(3) } else { args.rounds };
-        // A shared machine's speed drifts within seconds, so turns are short. Each round begins with another.
+        // A shared machine's speed drifts within seconds, so each proxy's turn is short, and each round
+        // begins with a different proxy.
         for turn in (0..rounds).flat_map(|round| round..round + contenders.len()) {
             let (contender, costs) = &mut row.costs[turn % contenders.len()];
             costs.push(match work.at_once() {

@@ -1,4 +1,4 @@
-//! Before a real apiserver: the time that each proxy adds to a read, and its CPU for a list.
+//! Measures each proxy in front of a real apiserver: the time that it adds to a read, and its CPU for a list.
 
 use std::time::Instant;
 
@@ -12,7 +12,8 @@ const READS: usize = 5000;
 const LISTS: usize = 15;
 const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
 
-/// One client on each path, and the paths take turns request by request.
+/// Measures and prints the figures. One client connects directly and one through each proxy, and they take
+/// turns request by request.
 pub async fn report(ring: &Ring, plane: &mut ControlPlane, contenders: &[Contender]) {
     plane.start_servers().await;
     let binding = json!({
@@ -40,14 +41,14 @@ pub async fn report(ring: &Ring, plane: &mut ControlPlane, contenders: &[Contend
     }
 }
 
-/// For each client, in microseconds.
+/// Returns the duration of each client's reads, in microseconds.
 async fn read_times(plane: &ControlPlane, clients: &[Node]) -> Vec<Vec<f64>> {
     plane.direct().create(CONFIG_MAPS, &config_map("read", 1700)).await;
     let path = format!("{CONFIG_MAPS}/read");
     let expected = clients[0].read(&path).await;
     let (mut times, mut order) = (vec![Vec::new(); clients.len()], Vec::from_iter(0..clients.len()));
     for _ in 0..READS {
-        // The apiserver collects its garbage at a rhythm that must not always fall on one path.
+        // The apiserver collects garbage at regular intervals. Shuffling keeps that from always hitting one client.
         fastrand::shuffle(&mut order);
         for index in &order {
             let start = Instant::now();
@@ -58,8 +59,8 @@ async fn read_times(plane: &ControlPlane, clients: &[Node]) -> Vec<Vec<f64>> {
     times
 }
 
-/// For each proxy, in microseconds. An apiserver sends a list in small frames as it encodes and compresses it,
-/// where the stand-in sends as fast as it may.
+/// Returns each proxy's CPU time for a MiB of each list, in microseconds. A real apiserver sends a list in
+/// small frames as it encodes and compresses it, whereas `StandIn` sends as fast as flow control allows.
 async fn list_costs(plane: &ControlPlane, clients: &[Node], proxies: &[Running]) -> Vec<Vec<f64>> {
     let admin = plane.direct();
     for index in 0..1000 {

@@ -1,18 +1,18 @@
-//! The table and the plot.
+//! Formats the results as a table and as a plot.
 
 use lab::load::quantile;
 
 use crate::contenders::Contender;
 use crate::work::Work;
 
-/// For each contender, a cost from each round.
+/// The results for one kind of work: each contender's cost in each round.
 pub struct Row {
     pub work: Work,
     pub costs: Vec<(Contender, Vec<f64>)>,
 }
 
 impl Row {
-    /// The median, over the rounds, of a cost divided by the better L7 peer's in the same round.
+    /// Divides each round's cost by the better L7 peer's cost in the same round, and returns the median ratio.
     fn relative(&self, costs: &[f64]) -> Option<f64> {
         let peers = self.costs.iter().filter(|(contender, _)| contender.is_yardstick());
         let (_, better) = peers.min_by(|(_, a), (_, b)| quantile(a, 0.5).total_cmp(&quantile(b, 0.5)))?;
@@ -40,7 +40,7 @@ impl Row {
     }
 }
 
-/// The cost of AES, and which library does it for the gateway, depend on these flags.
+/// Describes the CPU. Its feature flags decide the cost of AES, and which library the gateway uses for AES.
 pub fn hardware() -> String {
     let info = std::fs::read_to_string("/proc/cpuinfo").unwrap();
     let field = |name| {
@@ -60,7 +60,7 @@ pub fn heading(contenders: &[Contender]) -> String {
     format!("| Cost of one | {} | Ratio | Target |\n|{}", names.join(" | "), "---|".repeat(names.len() + 3))
 }
 
-/// Bars, with the better L7 peer as 1.
+/// Draws an SVG bar chart, scaled so that the better L7 peer's cost is 1.
 pub fn plot(rows: &[Row]) -> String {
     const COLOURS: [&str; 4] = ["#2a7ab9", "#e69f00", "#cc79a7", "#b8bec7"];
     const LONGEST: f64 = 1.9;

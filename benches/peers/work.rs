@@ -25,12 +25,13 @@ pub enum Work {
 }
 
 pub const MAX_CLIENTS: usize = 1000;
-/// Events that fall far behind it come as a flood, which is cheaper to relay.
+/// The time between two events of one watch. Events that fall far behind this schedule arrive in a burst,
+/// which is cheaper to relay and would distort the result.
 const PERIOD_MS: u64 = 100;
-/// Time for all the watches to open before their first events.
+/// The time that all the watches get to open before their first events.
 const OPENING_MS: u64 = 350;
 const LIST_MIB: u64 = 8;
-/// By then a proxy has given back what it needed only to start.
+/// After this time, a proxy has freed the memory that it needed only to start.
 const WARM_UP: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
@@ -42,7 +43,7 @@ struct Progress {
 }
 
 impl Work {
-    /// With its unit, and the ratio to the better L7 peer that evenkeel has to stay within.
+    /// Returns the work's label, its unit, and the ratio to the better L7 peer that evenkeel has to stay within.
     pub fn describe(self) -> (&'static str, &'static str, f64) {
         match self {
             Self::GetWide => ("GET, 200 connections × 1 stream", "µs", 0.70),
@@ -57,7 +58,8 @@ impl Work {
         }
     }
 
-    /// For memory: how many clients join at once, and how many watches each opens at once.
+    /// Returns how many clients join at once, which is also how many watches each opens at once. Returns
+    /// `None` unless this work measures memory.
     pub fn at_once(self) -> Option<usize> {
         match self {
             Self::Memory => Some(10),
@@ -66,7 +68,7 @@ impl Work {
         }
     }
 
-    /// Connections, and streams on each.
+    /// Returns the number of connections, and the number of streams on each.
     fn shape(self) -> (usize, usize) {
         match self {
             Self::GetWide | Self::Write => (200, 1),
@@ -97,7 +99,7 @@ impl<'a> Bout<'a> {
         Self { work, proxy, nodes, clients }
     }
 
-    /// In microseconds of CPU for each unit.
+    /// Runs the work for `window`, and returns the proxy's CPU time for each unit of work, in microseconds.
     pub async fn cost(&self, window: Duration) -> f64 {
         let encoding = match self.work {
             Work::EventJson => Encoding::Json,
@@ -140,7 +142,8 @@ impl<'a> Bout<'a> {
         self.cost_since(before, done.iter().sum())
     }
 
-    /// `None` if a watch was still opening, or more than one event in a hundred came late.
+    /// Returns the CPU cost of one watch event. Returns `None` if a watch was still opening, or if more than
+    /// one event in a hundred came late.
     async fn events(&self, encoding: Encoding, window: Duration) -> Option<f64> {
         let (progress, first) = (Arc::<Progress>::default(), now_version() + OPENING_MS);
         let tasks = self.streams().map(|(_, client)| {
@@ -166,7 +169,7 @@ impl<'a> Bout<'a> {
         let cost = (all_open && done > 0 && late * 100 <= done).then(|| self.cost_since(before, done));
         progress.stop.store(true, Relaxed);
         drop(lab::promptly("the watches", tasks.join_all()).await);
-        // This proxy's clearing up must not fall into the next one's turn.
+        // These requests wait until the proxy has closed the watches, so that it does not do so during the next turn.
         join_all(self.clients.iter().map(Node::get)).await;
         cost
     }
@@ -177,9 +180,9 @@ impl<'a> Bout<'a> {
     }
 }
 
-/// In KiB for each client. The proxy has to be a fresh process.
+/// Returns the proxy's memory for each client, in KiB. The proxy has to be a fresh process.
 pub async fn memory(proxy: &Running, nodes: &Nodes, at_once: usize) -> f64 {
-    // What any first request costs does not grow with the clients.
+    // The first request has a one-time cost that does not grow with the clients, so it is made before measuring.
     nodes.connect(0, proxy.address).await.get().await;
     sleep(WARM_UP).await;
     let (before, mut clients) = (proxy.process.memory("VmRSS"), Vec::new());

@@ -1,4 +1,4 @@
-//! Nodes that watch and renew their Leases, as kubelets do.
+//! Simulates nodes that watch and renew their Leases, as kubelets do.
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -10,11 +10,11 @@ use lab::load::{Encoding, Node, Nodes, now_version};
 use tokio::task::JoinSet;
 
 pub const WATCHES_EACH: usize = 20;
-/// In milliseconds.
+/// The time between two events of one watch, in milliseconds.
 pub const EVENT_PERIOD: u64 = 30_000;
 const RENEWAL_PERIOD: Duration = Duration::from_secs(10);
 
-/// Dropping it cuts every connection at once.
+/// A set of running nodes. Dropping it closes all their connections at once.
 pub struct Cluster {
     ledger: Arc<Ledger>,
     tasks: JoinSet<()>,
@@ -22,18 +22,18 @@ pub struct Cluster {
 
 #[derive(Default)]
 struct Ledger {
-    /// For each watch, the version of its last event.
+    /// The resource version of each watch's last event.
     versions: Vec<AtomicU64>,
     watching: AtomicUsize,
     failed_renewals: AtomicUsize,
-    /// In milliseconds.
+    /// The duration of the slowest handshake, in milliseconds.
     longest_handshake: AtomicU64,
-    /// In milliseconds.
+    /// The duration of each Lease renewal, in milliseconds.
     renewals: Mutex<Vec<f64>>,
 }
 
 impl Cluster {
-    /// The nodes start over `ramp`. Returns when all their watches are open.
+    /// Starts `count` nodes, spread over the time `ramp`. Returns when all their watches are open.
     pub async fn join(nodes: &Nodes, count: usize, address: SocketAddr, ramp: Duration) -> Self {
         let versions = (0..count * WATCHES_EACH).map(|_| AtomicU64::new(0)).collect();
         let ledger = Arc::new(Ledger { versions, ..Ledger::default() });
@@ -56,7 +56,8 @@ impl Cluster {
         cluster
     }
 
-    /// Waits until every watch has had an event from after now. It has then had all before it, once each.
+    /// Waits until every watch has received an event that is newer than this call. By then it has received
+    /// every earlier event exactly once.
     pub async fn catch_up(&mut self) {
         let now = now_version();
         self.until("every watch has caught up", |ledger| {
@@ -65,7 +66,7 @@ impl Cluster {
         .await;
     }
 
-    /// How long each Lease renewal has taken since this was last asked, in milliseconds.
+    /// Returns the duration of each Lease renewal since the last call, in milliseconds.
     pub fn take_renewals(&self) -> Vec<f64> {
         std::mem::take(&mut self.ledger.renewals.lock().unwrap())
     }

@@ -1,5 +1,5 @@
-//! The largest cluster that Kubernetes supports, against stand-in backends. It fails if a promise of
-//! `docs/performance.md` does not hold.
+//! Runs the load of the largest cluster that Kubernetes supports, against stand-in backends. The benchmark
+//! fails if a promise in `docs/performance.md` does not hold.
 
 mod cluster;
 
@@ -21,12 +21,14 @@ use self::cluster::{Cluster, EVENT_PERIOD, WATCHES_EACH};
 
 const NODES: usize = 5000;
 const CLIENT_GO_PATIENCE: Duration = Duration::from_secs(10);
-/// Two workers, with 32 each.
+/// The most watches that may be starting on one backend at once. Each of the two workers allows 32.
 const MOST_STARTING: usize = 64;
-/// Only the renewals that are on a backend as it dies may fail. It gets this many in a third of a second.
+/// Only the renewals that are in flight on a backend when it dies may fail. A backend gets this many renewals
+/// in a third of a second.
 const MOST_IN_FLIGHT: usize = 55;
 const MOST_MIB: f64 = 750.0;
-/// A real apiserver authorises a watch and gives it a seat first.
+/// The time that a stand-in takes to start a watch. A real apiserver first authorises the watch and gives it
+/// a Priority and Fairness seat.
 const WATCH_START: Duration = Duration::from_millis(5);
 
 #[derive(Parser)]
@@ -36,7 +38,7 @@ struct Args {
     /// Another build of the gateway
     #[arg(long)]
     gateway: Option<PathBuf>,
-    /// cargo passes it
+    /// `cargo bench` passes this flag to every benchmark
     #[arg(long, hide = true)]
     bench: bool,
 }
@@ -61,7 +63,8 @@ struct Stage {
 
 fn main() {
     let args = Args::parse();
-    // The one that cargo builds for a benchmark has the features that tests ask of its dependencies.
+    // The gateway is built again, because the binary that cargo builds for a benchmark has the extra features
+    // that the tests enable in its dependencies.
     let gateway = args.gateway.unwrap_or_else(|| lab::parts::build_gateway(true));
     load::allow_open_files(16_000);
     load::pin_to(&load::two_cores());
@@ -81,7 +84,7 @@ fn main() {
 }
 
 impl Stage {
-    /// The nodes have one connection each for good, so no GOAWAY is drawn.
+    /// Starts three backends and a gateway. Random GOAWAYs are turned off, because the nodes never reconnect.
     async fn start(&self, workers: usize) -> (Gateway, Vec<StandIn>) {
         let backends: Vec<_> = {
             let _entered = self.backends.enter();
@@ -112,7 +115,7 @@ async fn growth(stage: &Stage) {
         figures.push([count as f64, cpu, memory]);
         assert_eq!(cluster.failed_renewals(), 0);
     }
-    // Slopes leave out what an idle gateway costs.
+    // Comparing slopes, not totals, leaves out the fixed cost of an idle gateway.
     for (figure, name, noise) in [(1, "CPU", 1.25), (2, "memory", 1.05)] {
         let [early, late] = [0, 1].map(|at| {
             (figures[at + 1][figure] - figures[at][figure]) / (figures[at + 1][0] - figures[at][0])
@@ -168,7 +171,8 @@ async fn failures(stage: &Stage) {
     assert!(mib(&gateway, "VmHWM") < MOST_MIB);
 }
 
-/// It took an apiserver and another gateway with it, so a failover and a storm come together.
+/// Simulates the loss of a master that ran an apiserver and another gateway. The apiserver's watches fail
+/// over while the lost gateway's clients all reconnect.
 async fn lost_master(stage: &Stage) {
     let (gateway, mut backends) = stage.start(2).await;
     let mut own = stage.join(&gateway, NODES / 2).await;
@@ -207,7 +211,7 @@ async fn long_list(stage: &Stage) {
     let (gateway, _backends) = stage.start(2).await;
     let (node, mut peaks) = (stage.nodes.connect(0, gateway.address()).await, Vec::new());
     for size in [64 << 20, 1 << 30] {
-        // One for each backend, so that neither size pays for a first connection alone.
+        // Each backend gets one list, so that neither size alone bears the cost of opening a backend connection.
         for _ in 0..3 {
             node.list(size).await;
         }
@@ -220,8 +224,8 @@ async fn long_list(stage: &Stage) {
     assert!(peaks[1] < peaks[0] * 1.25);
 }
 
-/// The clients and the backends share the two cores, so only work that costs them less than it costs the
-/// gateway can gain.
+/// Compares the throughput of one worker and of two. The clients and the backends share the gateway's two
+/// cores, so only work that costs them less than it costs the gateway can get faster.
 async fn second_worker(stage: &Stage) {
     println!("\n| A second | 1 worker | 2 workers | Ratio |\n|---|---|---|---|");
     for (name, reconnects) in [("Handshakes", true), ("GETs", false)] {

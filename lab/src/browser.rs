@@ -1,14 +1,14 @@
-//! Headless Chromium, which can reach nothing but loopback.
+//! Runs headless Chromium, which can reach nothing but loopback.
 
 use std::path::Path;
 
 use crate::parts;
 use crate::sandbox::{self, Sandbox};
 
-/// It leads to loopback, as a name does that an attacker has rebound.
+/// A name that the browser resolves to loopback, as it would in a DNS rebinding attack.
 pub const REBOUND: &str = "rebound.example";
 
-/// The page's markup once its scripts have run.
+/// Loads `url`, and returns the page's markup after its scripts have run.
 pub async fn visit(sandbox: &Sandbox, url: &str, screenshot: Option<&Path>) -> String {
     let mut command = sandbox.command(parts::program("chromium", "chromium"));
     command
@@ -17,7 +17,7 @@ pub async fn visit(sandbox: &Sandbox, url: &str, screenshot: Option<&Path>) -> S
         .args(["--disable-dev-shm-usage", "--hide-scrollbars", "--window-size=1200,872"])
         .arg(format!("--host-resolver-rules=MAP {REBOUND} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"))
         .arg(format!("--user-data-dir={}", sandbox.fresh_path("chromium").display()))
-        // It will not start as root otherwise.
+        // Chromium does not start as root without this flag.
         .args(rustix::process::geteuid().is_root().then_some("--no-sandbox"))
         .args(screenshot.map(|path| format!("--screenshot={}", path.display())))
         .args(["--virtual-time-budget=900", "--dump-dom", url]);

@@ -1,4 +1,4 @@
-//! Runs the real binary.
+//! Runs the real gateway binary.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -12,7 +12,7 @@ use crate::metrics::Scrape;
 use crate::pki::Pki;
 use crate::sandbox::{Port, Process, Sandbox};
 
-/// A gateway that is yet to be started. It can be started again, on the same ports.
+/// The settings for starting a gateway. They can be used again, to restart it on the same ports.
 #[derive(Clone)]
 pub struct Launch {
     sandbox: Arc<Sandbox>,
@@ -54,7 +54,7 @@ impl Launch {
         self
     }
 
-    /// Runs it under a limit of the shell's, such as `-n 200`.
+    /// Runs the gateway under these arguments to the shell's `ulimit`, such as `-n 200`.
     pub fn ulimit(self, limit: &str) -> Self {
         Self { ulimit: Some(limit.into()), ..self }
     }
@@ -65,7 +65,7 @@ impl Launch {
         self.args(&["--config", path.to_str().unwrap()])
     }
 
-    /// `subcommand` with everything that `run` would get.
+    /// Builds the command line for `subcommand`, with all the arguments and variables that `run` would get.
     pub fn command(&self, subcommand: &str) -> Command {
         let mut command =
             self.sandbox.command(if self.ulimit.is_some() { Path::new("sh") } else { &self.binary });
@@ -83,12 +83,12 @@ impl Launch {
         command
     }
 
-    /// Returns at once.
+    /// Starts the gateway, and does not wait for it.
     pub fn spawn(self) -> Gateway {
         Gateway { process: self.sandbox.spawn("gateway", &mut self.command("run")), launch: self }
     }
 
-    /// Returns when it listens, whatever the state of its backends.
+    /// Starts the gateway and returns when it listens, whatever the state of its backends.
     pub async fn listening(self) -> Gateway {
         let mut gateway = self.spawn();
         crate::until("the gateway listens", async || {
@@ -99,7 +99,7 @@ impl Launch {
         gateway
     }
 
-    /// Returns when every backend is in use.
+    /// Starts the gateway, and returns when every backend is usable.
     pub async fn start(self) -> Gateway {
         let gateway = self.listening().await;
         gateway.until_usable(gateway.metrics().await.series("evenkeel_backend_ready").count()).await;
@@ -116,7 +116,7 @@ impl Gateway {
         self.launch.ports[1].address()
     }
 
-    /// Anonymous.
+    /// Returns the settings for an anonymous connection to the gateway.
     pub fn dial(&self) -> Dial {
         Dial::to(self.address(), &self.launch.pki)
     }
@@ -125,12 +125,12 @@ impl Gateway {
         self.dial().credential(self.launch.pki.admin())
     }
 
-    /// A cluster administrator's client.
+    /// Returns a client with a cluster administrator's certificate.
     pub fn client(&self) -> Client {
         self.admin_dial().client()
     }
 
-    /// The status and body of a page of the admin listener.
+    /// Fetches `path` from the admin listener, and returns the status and the body.
     pub async fn page(&self, path: &str) -> (u16, String) {
         plain_get(self.admin_address(), path).await.expect("the admin listener does not answer")
     }
@@ -139,17 +139,17 @@ impl Gateway {
         Scrape(self.page("/metrics").await.1)
     }
 
-    /// `name` lacks the `evenkeel_` prefix.
+    /// Returns the sum of a metric's series that have these labels. Pass `name` without the `evenkeel_` prefix.
     pub async fn metric(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
         self.metrics().await.sum(&format!("evenkeel_{name}"), labels)
     }
 
-    /// For a series that may not exist yet.
+    /// Works like `metric`, but returns `None` if no such series exists yet.
     pub async fn try_metric(&self, name: &str, labels: &[(&str, &str)]) -> Option<f64> {
         self.metrics().await.try_sum(&format!("evenkeel_{name}"), labels)
     }
 
-    /// Waits until exactly this many backends can take any caller.
+    /// Waits until exactly `count` backends are ready and have passed the front-proxy check, so can serve any caller.
     pub async fn until_usable(&self, count: usize) {
         crate::until(&format!("{count} backends are usable"), async || {
             let metrics = self.metrics().await;
@@ -165,7 +165,7 @@ impl Gateway {
         .await;
     }
 
-    /// The watches on each of these backends.
+    /// Returns the number of watches that the gateway has open on each of these backends.
     pub async fn watches(&self, backends: &[SocketAddr]) -> Vec<f64> {
         let metrics = self.metrics().await;
         backends
@@ -175,7 +175,7 @@ impl Gateway {
     }
 }
 
-/// A GET without TLS. `None` if nothing answers.
+/// Sends a GET without TLS, and returns the status and the body. Returns `None` if nothing answers.
 pub async fn plain_get(address: SocketAddr, path: &str) -> Option<(u16, String)> {
     let mut socket = tokio::net::TcpStream::connect(address).await.ok()?;
     socket.write_all(format!("GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes()).await.ok()?;

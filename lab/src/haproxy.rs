@@ -14,12 +14,12 @@ pub struct HaProxy {
 }
 
 impl HaProxy {
-    /// In TCP mode, with `/readyz` checks.
+    /// Starts HAProxy in TCP mode, with `/readyz` health checks.
     pub async fn start(sandbox: &Arc<Sandbox>, pki: &Pki, backends: &[SocketAddr]) -> Self {
         Self::start_with(sandbox, pki, backends, "").await
     }
 
-    /// `setting` is one more line for the backend's section.
+    /// Works like `start`, and adds the line `setting` to the `backend` section of the configuration.
     pub async fn start_with(
         sandbox: &Arc<Sandbox>,
         pki: &Pki,

@@ -1,7 +1,7 @@
-//! The workshop: real control planes, simulated apiservers and fleets of clients.
+//! The test harness: real control planes, simulated apiservers and fleets of clients.
 //!
-//! It shares no code with the gateway, so that it can serve as a check on it. A failure here is a
-//! failed test, and so it panics.
+//! It shares no code with the gateway, so that it can serve as an independent check. Any error here means
+//! that a test has failed, so its functions panic.
 
 pub mod browser;
 pub mod client;
@@ -23,10 +23,10 @@ pub mod sim;
 
 use std::time::{Duration, Instant};
 
-/// Long enough for a loaded machine. A test that passes never waits it out.
+/// The limit on a wait. It is long enough for a loaded machine, and a test that passes never reaches it.
 pub const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Polls until `check` gives a value.
+/// Polls until `check` returns a value. Panics after `TIMEOUT`.
 pub async fn until_some<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + TIMEOUT;
     loop {
@@ -42,12 +42,12 @@ pub async fn until(what: &str, mut check: impl AsyncFnMut() -> bool) {
     until_some(what, async || check().await.then_some(())).await;
 }
 
-/// Turns a hang into a failure that says what it was.
+/// Awaits `work`, and panics with a message that names `what` if it takes longer than `TIMEOUT`.
 pub async fn promptly<T>(what: &str, work: impl Future<Output = T>) -> T {
     tokio::time::timeout(TIMEOUT, work).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
 }
 
-/// How far the least even count is from the mean, as a fraction of the mean.
+/// Returns the largest distance of any count from the mean, as a fraction of the mean.
 pub fn skew(counts: &[f64]) -> f64 {
     let mean = counts.iter().sum::<f64>() / counts.len() as f64;
     assert!(mean > 0.0, "nothing was counted");

@@ -3,14 +3,14 @@
 pub struct Scrape(pub String);
 
 impl Scrape {
-    /// The sum of the series of `name` that have all these labels. There has to be one, so that a misspelt name or
-    /// label cannot pass for zero.
+    /// Returns the sum of the series of `name` that have all these labels. Panics if there is none, so that a
+    /// misspelt name or label is not mistaken for zero.
     #[track_caller]
     pub fn sum(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
         self.try_sum(name, labels).unwrap_or_else(|| panic!("there is no series {name} {labels:?}"))
     }
 
-    /// For waiting on a series that appears with its first count.
+    /// Works like `sum`, but returns `None` if no series matches. Use it to wait for a series to appear.
     pub fn try_sum(&self, name: &str, labels: &[(&str, &str)]) -> Option<f64> {
         let has = |line: &str, (label, value): &(&str, &str)| {
             ['{', ','].iter().any(|before| line.contains(&format!("{before}{label}=\"{value}\"")))
@@ -21,7 +21,8 @@ impl Scrape {
             .reduce(|sum, value| sum + value)
     }
 
-    /// As `sum`, for labels whose values get a series only once they occur. The metric and the labels' names have to exist.
+    /// Works like `sum`, but returns zero for label values that have not occurred yet and so have no series.
+    /// The metric and the labels' names have to exist.
     #[track_caller]
     pub fn count(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
         let has_names = |line: &str| labels.iter().all(|(label, _)| line.contains(&format!("{label}=\"")));

@@ -6,14 +6,15 @@ use std::process::Command;
 
 const HOSTS: &str = "EVENKEEL_LAB_HOSTS";
 
-/// Call it first in a test, and return on `None`: the test has then been run, and has passed, in a
-/// process of its own. Inside, it gives the file that stands in for `/etc/hosts`, which has to be
-/// written in place. All of 192.0.2.0/24 is this host there, and there is no route to anywhere else.
+/// Runs the current test again in a child process, inside new namespaces. Call this first in a test, and
+/// return if the result is `None`: the test has then passed in the child. In the child, the result is the
+/// file that is mounted on `/etc/hosts`, which has to be written in place. There, all of 192.0.2.0/24 belongs
+/// to this host, and there is no route to anywhere else.
 pub fn enter() -> Option<PathBuf> {
     if let Some(hosts) = std::env::var_os(HOSTS) {
         return Some(hosts.into());
     }
-    // Nothing can be fetched from inside.
+    // The programs are installed first, because nothing can be downloaded inside the namespace.
     ["kubernetes", "etcd"].iter().for_each(|part| drop(crate::parts::program(part, "")));
     let (hosts, thread) = (tempfile::NamedTempFile::new().unwrap(), std::thread::current());
     let script = format!(

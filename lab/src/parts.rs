@@ -5,19 +5,20 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{LazyLock, Mutex, PoisonError};
 
-/// The top of the checkout.
+/// Returns the root of the checkout.
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
-/// `part` is a name that `scripts/install-parts` knows.
+/// Returns the path of the program `name` in `part`, which is a package that `scripts/install-parts` can install.
 pub fn program(part: &str, name: &str) -> PathBuf {
     folder(part)
         .unwrap_or_else(|| panic!("{part} could not be installed; run `scripts/install-parts {part}`"))
         .join(name)
 }
 
-/// On `None`, the script has said what is missing.
+/// Returns the folder of `part`, installing it if necessary. If that fails, the script prints what is
+/// missing, and the result is `None`.
 pub fn folder(part: &str) -> Option<PathBuf> {
     static FOLDERS: LazyLock<Mutex<HashMap<String, Option<PathBuf>>>> = LazyLock::new(Mutex::default);
     let install = || {
@@ -31,7 +32,7 @@ pub fn folder(part: &str) -> Option<PathBuf> {
     FOLDERS.lock().unwrap_or_else(PoisonError::into_inner).entry(part.into()).or_insert_with(install).clone()
 }
 
-/// Builds the gateway, for a program that cargo has not given its path.
+/// Builds the gateway and returns the binary's path, for programs to which cargo does not pass that path.
 pub fn build_gateway(release: bool) -> PathBuf {
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.args(["build", "--bin", "evenkeel", "--message-format=json-render-diagnostics"]);

@@ -17,7 +17,7 @@ pub struct Prometheus {
 }
 
 impl Prometheus {
-    /// It scrapes `target` every second as the job `evenkeel`. Returns after the first time.
+    /// Starts Prometheus, which scrapes `target` every second as the job `evenkeel`. Returns after the first scrape.
     pub async fn start(sandbox: &Arc<Sandbox>, target: SocketAddr, rules: &Path) -> Self {
         let config = json!({
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
@@ -34,7 +34,7 @@ impl Prometheus {
         prometheus
     }
 
-    /// The values as of now. Empty for a query that fails, too.
+    /// Runs an instant query and returns its values. A query that fails also gives an empty result.
     pub async fn query(&self, expression: &str) -> Vec<f64> {
         let path = format!("/api/v1/query?query={}", utf8_percent_encode(expression, NON_ALPHANUMERIC));
         let (_, body) = plain_get(self.port.address(), &path).await.unwrap_or_default();

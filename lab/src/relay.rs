@@ -24,7 +24,7 @@ pub struct Relay {
 struct State {
     stopped: watch::Sender<bool>,
     delay: Mutex<Duration>,
-    /// In the order in which they were accepted.
+    /// The connections, in the order in which they were accepted.
     connections: Mutex<Vec<Weak<Connection>>>,
     targets: Mutex<VecDeque<SocketAddr>>,
 }
@@ -63,17 +63,17 @@ impl Relay {
         self.port.address()
     }
 
-    /// While it does not flow, nothing passes and nothing is closed.
+    /// Pauses or resumes the relay. While it is paused, it forwards nothing and closes nothing.
     pub fn set_flowing(&self, flowing: bool) {
         self.state.stopped.send_replace(!flowing);
     }
 
-    /// Holds back all that the target sends for this long.
+    /// Delays everything that the target sends by `delay`.
     pub fn set_delay(&self, delay: Duration) {
         *self.state.delay.lock().unwrap() = delay;
     }
 
-    /// From now on, passes nothing on the connection that has carried the most since the last `reset_counts`.
+    /// Stops forwarding, without closing, on the connection that has carried the most bytes since `reset_counts`.
     pub fn drop_busiest_connection(&self) {
         let busiest = self.open().into_iter().max_by_key(|connection| connection.bytes.load(SeqCst));
         busiest.expect("no connection is open").is_black_hole.store(true, SeqCst);

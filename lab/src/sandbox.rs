@@ -14,14 +14,14 @@ use socket2::{Domain, Socket, Type};
 
 pub struct Sandbox {
     dir: PathBuf,
-    /// Leads the process group, and so keeps its id from being reused.
+    /// A process that leads the process group, and so keeps the group's id from being reused.
     anchor: Child,
-    /// Cleans up when its input closes, which happens however this process ends.
+    /// A process that cleans up when its input closes, which happens however this process ends.
     janitor: Child,
     names: AtomicU32,
 }
 
-/// Killed on drop. Its log is shown if a test is failing.
+/// A child process that is killed on drop. Its log is shown if the test is failing.
 pub struct Process {
     child: Child,
     log: PathBuf,
@@ -31,7 +31,7 @@ pub struct Process {
 /// A port that stays reserved while nothing listens on it, so that a server can restart there.
 pub struct Port(Socket);
 
-/// What a program that ran to its end wrote.
+/// The result and the output of a program that has exited.
 #[derive(Debug)]
 pub struct Finished {
     pub success: bool,
@@ -57,7 +57,7 @@ impl Sandbox {
         self.dir.join(name)
     }
 
-    /// A path that nothing else in the sandbox has.
+    /// Returns a path that nothing else in the sandbox uses.
     pub fn fresh_path(&self, name: &str) -> PathBuf {
         self.path(format!("{}-{name}", self.names.fetch_add(1, Relaxed)))
     }
@@ -68,7 +68,7 @@ impl Sandbox {
         path
     }
 
-    /// It sees none of the user's proxies, kubeconfigs or caches.
+    /// Builds a command that sees none of the user's proxies, kubeconfigs or caches.
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
         command
@@ -111,7 +111,7 @@ pub async fn run(command: Command) -> Finished {
 }
 
 impl Finished {
-    /// The output of a run that has to have worked.
+    /// Returns the standard output. Panics if the program failed.
     #[track_caller]
     pub fn ok(self) -> String {
         assert!(self.success, "the command failed:\n{}{}", self.stdout, self.stderr);
@@ -124,14 +124,14 @@ impl Process {
         self.child.id()
     }
 
-    /// A figure from `/proc/PID/status`, such as `VmRSS`, in bytes.
+    /// Returns a figure from `/proc/PID/status`, such as `VmRSS`, in bytes.
     pub fn memory(&self, figure: &str) -> u64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
         let line = status.lines().find_map(|line| line.strip_prefix(figure)?.strip_prefix(':')).unwrap();
         1024 * line.trim().trim_end_matches(" kB").parse::<u64>().unwrap()
     }
 
-    /// In user space and in the kernel, over all its threads.
+    /// Returns the CPU time of all the process's threads, in user space and in the kernel.
     pub fn cpu_time(&self) -> std::time::Duration {
         let threads = std::fs::read_dir(format!("/proc/{}/task", self.id())).unwrap();
         let figures =
@@ -149,7 +149,7 @@ impl Process {
         self.child.try_wait().unwrap().is_none()
     }
 
-    /// An apiserver that has watches open waits a minute before it exits, so this waits two.
+    /// Waits up to two minutes for the process to exit. An apiserver that has watches open takes one minute.
     pub async fn exit(&mut self) -> ExitStatus {
         let start = std::time::Instant::now();
         loop {
@@ -167,7 +167,7 @@ impl Process {
         String::from_utf8_lossy(&std::fs::read(&self.log).unwrap_or_default()).into_owned()
     }
 
-    /// The first line of the log that holds `text`, once there is one.
+    /// Waits until a line of the log contains `text`, and returns the first such line.
     pub async fn logs(&self, text: &str) -> String {
         let line = async || self.log().lines().find(|line| line.contains(text)).map(str::to_owned);
         crate::until_some(&format!("{} holds {text:?}", self.log.display()), line).await

@@ -1,4 +1,4 @@
-//! The things that happen to apiservers, staged under a fleet. Tests and the benchmark share them.
+//! Restarts and failures of apiservers, to be run under a fleet of clients. The tests and a benchmark share them.
 
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ pub enum Scenario {
     Terminate,
 }
 
-/// Three real apiservers. What happens to only one happens to the last.
+/// Three real apiservers to run a scenario on. A scenario that affects only one apiserver affects the last.
 pub struct Stage {
     pub plane: ControlPlane,
     scenario: Scenario,
@@ -55,7 +55,8 @@ impl Stage {
         Fleet::start(plan, dial, self.plane.servers.iter().map(Apiserver::client).collect()).await
     }
 
-    /// Returns the longest that an apiserver took to exit, if any was asked to. A fault is left in place.
+    /// Runs the scenario, and leaves any fault in place. Returns the longest time that an apiserver took to
+    /// exit, if any was asked to.
     pub async fn play(&mut self) -> Option<Duration> {
         let servers = &mut self.plane.servers;
         match self.scenario {
@@ -79,7 +80,8 @@ impl Stage {
     }
 }
 
-/// Restarts each server, with 4 s from one being ready to the next being stopped. Returns the longest exit.
+/// Restarts each server in turn, and waits 4 s after one is ready before stopping the next. Returns the
+/// longest time that a server took to exit.
 pub async fn roll(servers: &mut [Apiserver]) -> Duration {
     let mut longest = Duration::ZERO;
     for (index, server) in servers.iter_mut().enumerate() {
@@ -92,7 +94,7 @@ pub async fn roll(servers: &mut [Apiserver]) -> Duration {
     longest
 }
 
-/// How the fleet's next 600 reads fall on the apiservers, by their own count.
+/// Returns how many of the fleet's next 600 reads each apiserver serves, according to its own metrics.
 pub async fn sample_reads(plane: &ControlPlane, fleet: &Fleet) -> Vec<f64> {
     let before = plane.requests(&fleet::READS).await;
     fleet.reads(600).await;

@@ -1,4 +1,4 @@
-//! The three modes, judged by the apiservers' own counts. `failover` has `request` mode's restart.
+//! Tests the three balancing modes against the apiservers' own counts. `failover.rs` tests a restart in `request` mode.
 
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ async fn connection_mode_evens_out_after_a_restart_and_its_goaways_harm_nobody()
     fleet.assert_unharmed().await;
 }
 
-/// For each of 30 client addresses, the apiserver that served it.
+/// Sends a request from each of 30 client addresses, and returns the index of the apiserver that served each.
 async fn homes(plane: &ControlPlane, gateway: &Gateway, round: &str) -> Vec<usize> {
     let mut homes = Vec::new();
     for host in 1..=30 {
@@ -96,6 +96,6 @@ async fn a_backend_that_comes_back_starts_slowly() {
     for _ in 0..900 {
         client.get("/api").await;
     }
-    // It takes a tenth of its turns, which is 43 of these, give or take 6.
+    // The returning backend takes a tenth of its turns, which comes to 43 of the 900 requests, give or take 6.
     assert!((5..100).contains(&rig.sims[2].count("GET")), "{}", rig.sims[2].count("GET"));
 }

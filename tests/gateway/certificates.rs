@@ -1,4 +1,4 @@
-//! Certificates of every shape mean through the gateway what they mean direct.
+//! Tests that every kind of client certificate has the same effect through the gateway as on a direct connection.
 
 use std::net::Ipv6Addr;
 
@@ -74,7 +74,7 @@ async fn a_certificate_is_accepted_or_refused_as_the_apiserver_would() {
         KeyKind::Rsa4096,
     ];
     cases.extend(keys.map(|key| ("another kind of key", 201, ca.issue(&Template { key, ..alice() }))));
-    // webpki builds the path of the first, and the gateway's own code that of the second.
+    // webpki builds the certification path of the v3 leaf, and the gateway's own code builds that of the v1 leaf.
     for leaf in [alice(), v1] {
         let mut with_root = impostor.issue(&leaf);
         with_root.chain.extend(impostor.chain.clone());
@@ -214,7 +214,7 @@ async fn backends_work_by_ipv4_ipv6_and_name() {
 async fn policy_extensions_count_as_they_do_in_go() {
     use lab::pki::PolicyExtension::{Constraints, InhibitAny, Mapping, Policies};
     let mut plane = ControlPlane::prepare(1, &[]).await;
-    // An apiserver that was built with Go before 1.24 refuses most of these as not understood.
+    // An apiserver that was built with Go before 1.24 does not understand most of these extensions, and refuses them.
     plane.servers[0].part = "kubernetes".into();
     let explicit = |require_explicit| Constraints { require_explicit, inhibit_mapping: None };
     let root =

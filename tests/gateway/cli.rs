@@ -1,4 +1,4 @@
-//! The command line, the config file and the key files.
+//! Tests the command line, the config file and the key files.
 
 use std::path::Path;
 
@@ -83,7 +83,7 @@ async fn one_run_reports_the_file_the_flags_and_the_key_files() {
     }
 }
 
-/// The PKCS#1 or SEC1 key inside a PKCS#8 one, which is its last field.
+/// Returns the PKCS#1 or SEC1 key that is the last field of the credential's PKCS#8 key.
 fn unwrapped(credential: &Credential) -> Vec<u8> {
     let pkcs8 = credential.key.serialize_der();
     let fields = x509_parser::der_parser::parse_der(&pkcs8).unwrap().1;

@@ -1,4 +1,4 @@
-//! Real clients through the gateway, with a stand-in kubelet behind the apiserver.
+//! Tests real clients through the gateway, with a stand-in kubelet behind the apiserver.
 
 use std::io::Write;
 use std::process::{Command, Stdio};
@@ -115,7 +115,7 @@ async fn kubectl_streams_over_websocket_and_over_spdy() {
             "{refused:?}"
         );
     }
-    // A WebSocket is a GET and SPDY a POST, so each was really used.
+    // The apiserver counts a WebSocket as GET and SPDY as CREATE (a POST), so this shows that both were really used.
     for verb in ["GET", "CREATE"]
         .into_iter()
         .filter(|verb| *verb != "GET" || cluster.plane.servers[0].part != "kubernetes-1.29")
@@ -209,7 +209,7 @@ async fn kubeadm_join_discovers_the_cluster_with_a_token() {
     let token = made.lines().find_map(|line| line.split_once("Using token: ")).unwrap().1;
     plane.direct().create("/api/v1/nodes", &serde_json::json!({"metadata": {"name": "master", "labels": {"kubernetes.io/hostname": "master"}}})).await;
     kubeadm::phase(&plane.sandbox, &[&["upload-config", "kubelet"], &kubeconfig[..]].concat()).await.ok();
-    // The controller-manager signs what the joining node reads.
+    // The controller-manager signs the `cluster-info` ConfigMap that the joining node reads.
     let _components = Components::start(&plane, gateway.address()).await;
 
     let mut join = plane.sandbox.command(parts::program("kubernetes", "kubeadm"));

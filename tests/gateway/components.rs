@@ -1,4 +1,4 @@
-//! Kubernetes' own programs, with the gateway as their server.
+//! Tests Kubernetes' own programs with the gateway as their server.
 
 use lab::control_plane::{Components, ControlPlane, kubeadm};
 use serde_json::json;

@@ -1,4 +1,4 @@
-//! Many clients share few backend connections.
+//! Tests that many clients share few backend connections.
 
 use std::sync::{Arc, Mutex};
 
@@ -43,7 +43,8 @@ async fn a_thousand_watches_of_two_hundred_clients_use_at_most_forty_connections
         assert!(join_all(watches.iter_mut().map(Watch::change)).await.iter().all(|event| event.name == name));
         let count = |each: fn(&Relay) -> usize| relays.iter().map(each).sum::<usize>();
         assert!(watches.len() == 1000 && (token_users > 0 || count(Relay::open_connections) <= 40));
-        // Proving a hundred tokens at once may borrow a few more for half a second.
+        // While a hundred clients' tokens are still unproven, the gateway may use a few more connections for
+        // half a second.
         lab::until("at most 40 are open", async || count(Relay::open_connections) <= 40).await;
     }
 }
@@ -59,7 +60,7 @@ async fn a_low_stream_limit_holds_up_neither_watches_nor_a_get() {
         tokio::join!(watches, client.get("/api/v1/namespaces/default"), client.get(CONFIG_MAPS));
     assert_eq!((get.status, list.status), (200, 200));
 
-    // No watch has ended, so these cannot have waited for one.
+    // No watch has ended, so these requests cannot have waited for a watch to free its stream.
     client.create(CONFIG_MAPS, &named("a")).await;
     client.get(CONFIG_MAPS).await.ok();
     assert!(join_all(watches.iter_mut().map(Watch::change)).await.iter().all(|event| event.name == "a"));
@@ -88,7 +89,7 @@ async fn proxy_variables_are_ignored() {
     let launch = names
         .iter()
         .fold(rig.launch(), |launch, name| launch.env(name, &format!("http://{}", trap.address())));
-    // The trap leads nowhere, so an answer cannot have come through it.
+    // Nothing listens behind `trap`, so a response cannot have come through it.
     assert_eq!(launch.start().await.client().get("/api").await.status, 200);
 }
 

@@ -1,4 +1,4 @@
-//! Apiservers that differ must not make balancing by request worse than sticking to one of them.
+//! Tests that balancing by request is no worse than sticking to one apiserver, even when the apiservers disagree.
 
 use lab::control_plane::ControlPlane;
 use lab::fleet::Collection;
@@ -135,7 +135,8 @@ async fn a_token_that_is_really_invalid_does_not_multiply_the_load() {
             .header("authorization", format!("Bearer {token}"));
         assert_eq!(call.reply().await.status, 401);
     }
-    // Each second opinion costs two more requests. Five are allowed at once, and one a second after that.
+    // Retrying a 401 on the other backends costs two more requests. The gateway allows a burst of five such
+    // retries, and one a second after that.
     let spare = 2 * (5 + started.elapsed().as_secs() as usize);
     assert_eq!(audited(&plane, "same").iter().sum::<usize>(), 102);
     assert!(audited(&plane, "fresh").iter().sum::<usize>() <= 100 + spare);

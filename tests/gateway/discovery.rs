@@ -1,4 +1,4 @@
-//! Backends come and go under the fleet.
+//! Tests backends that are added and removed while a fleet of clients runs.
 
 use std::net::SocketAddr;
 
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::rig::{Scripted, apply_rbac, before, evenkeel};
 
-/// Three apiservers on 192.0.2.21 to .23, all on port 6443.
+/// Starts three apiservers on 192.0.2.21 to 192.0.2.23, all on port 6443.
 async fn plane() -> ControlPlane {
     let mut plane = ControlPlane::prepare(3, &[]).await;
     for (host, server) in (21..).zip(&mut plane.servers) {
@@ -20,7 +20,7 @@ async fn plane() -> ControlPlane {
     plane
 }
 
-/// The first two are listed; then all three; then the last two; then none.
+/// Changes the list of backends: it starts with the first two, then has all three, then the last two, then none.
 async fn come_and_go(plane: &ControlPlane, gateway: &Gateway, list: impl AsyncFn(&[SocketAddr])) {
     let addresses = plane.addresses();
     gateway.until_usable(2).await;
@@ -48,7 +48,7 @@ async fn through_dns() {
     let Some(hosts) = lab::namespace::enter() else { return };
     let plane = plane().await;
     let list = async |addresses: &[SocketAddr]| {
-        // In one write of one length, so that the resolver never reads half of it.
+        // The file is overwritten in one write, always of the same length, so that the resolver never reads half of it.
         let lines: String =
             addresses.iter().map(|address| format!("{} masters.test\n", address.ip())).collect();
         let mut file = std::fs::OpenOptions::new().write(true).open(&hosts).unwrap();
@@ -113,7 +113,7 @@ async fn a_gateway_takes_neither_itself_nor_another_for_a_backend() {
     for _ in 0..9 {
         assert_eq!(client.get("/api").await.status, 200);
     }
-    // The other gateway has served this request and none of those.
+    // The other gateway has to count this request, and none of the nine before it.
     assert_eq!(other.dial().token("t").client().get("/api").await.status, 200);
     lab::until("it is counted", async || {
         other.try_metric("requests_total", &[("code", "200")]).await.is_some()
@@ -162,7 +162,7 @@ async fn a_backend_keeps_its_last_address_while_its_name_cannot_be_resolved_and_
     let client = gateway.client();
 
     std::fs::write(&hosts, "").unwrap();
-    // The gateway has not dialled for a client yet, so this needs the address.
+    // The gateway has not opened a connection for a client yet, so this request needs the backend's address.
     assert_eq!(client.get("/api").await.text(), "0");
     gateway.process.logs("its last address stays in use").await;
     assert_eq!(gateway.dial().client().get("/api").await.text(), "0");

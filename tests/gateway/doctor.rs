@@ -1,4 +1,4 @@
-//! Each fault is staged against real apiservers, and `doctor` has to name it.
+//! Causes faults on real apiservers, and checks that `doctor` reports each one.
 
 use std::net::SocketAddr;
 
@@ -36,8 +36,8 @@ async fn doctor(launch: &Launch) -> Report {
 }
 
 impl Report {
-    /// Each is a level, a check, part of the subject and part of the message. There must be no other fault,
-    /// though there may be checks that could not be made.
+    /// Asserts that the report has these findings. Each is a level, a check, part of the subject and part of
+    /// the message. There must be no other fault, though there may be checks that could not be made.
     #[track_caller]
     fn finds(&self, expected: &[[&str; 4]]) -> &Self {
         let fits = |finding: &Value, [level, check, subject, message]: &[&str; 4]| {
@@ -66,7 +66,7 @@ impl Report {
     }
 }
 
-/// Gives the cluster what a controller-manager, kubeadm and an endpoint reconciler would.
+/// Creates the objects and files that a controller-manager, kubeadm and an endpoint reconciler would create.
 async fn furnish(plane: &ControlPlane) -> Launch {
     let launch = before(plane);
     plane.direct().create("/api/v1/namespaces/kube-system/serviceaccounts", &named("default")).await;
@@ -95,7 +95,7 @@ async fn list_in_service(plane: &ControlPlane, slice: &str, address: SocketAddr)
     plane.direct().create("/apis/discovery.k8s.io/v1/namespaces/default/endpointslices", &slice).await;
 }
 
-/// The first is at an address that a Service can list, so this needs a namespace.
+/// Starts three apiservers. The first has an address that a Service can list, so this needs a network namespace.
 async fn cluster() -> (ControlPlane, Relay) {
     let mut plane = ControlPlane::prepare(3, &[]).await;
     let etcd_link = Relay::to(plane.etcd.address());
@@ -105,7 +105,7 @@ async fn cluster() -> (ControlPlane, Relay) {
     (plane, etcd_link)
 }
 
-/// The gateway's own copy of the keys, beside the cluster's, with one pair replaced.
+/// Gives the gateway its own copy of the cluster's keys, in which the pair `stem` is replaced by `credential`.
 fn with_keys(plane: &ControlPlane, launch: &Launch, stem: &str, credential: &Credential) -> Launch {
     let mut launch = launch.clone();
     launch.pki = plane.pki.copy_to(plane.sandbox.fresh_path("keys"));
@@ -157,7 +157,7 @@ async fn a_healthy_cluster_passes_and_each_fault_around_it_is_named() {
     let dead = Port::reserve_on([192, 0, 2, 2].into());
     list_in_service(&plane, "dead", dead.address()).await;
     point(&plane, "scheduler", plane.addresses()[0]);
-    // Many balancers' hosts have this, and it must not make every address look like their own.
+    // Many load balancer hosts have this setting. It must not make `doctor` take every address for a local one.
     std::fs::write("/proc/sys/net/ipv4/ip_nonlocal_bind", "1").unwrap();
     point(&plane, "kubelet", ([198, 51, 100, 1], launch.ports[0].address().port()).into());
     std::fs::remove_file(plane.sandbox.path("controller-manager.conf")).unwrap();
@@ -275,7 +275,7 @@ async fn the_one_apiserver_that_is_unlike_the_others_is_named() {
     let (mut plane, _etcd_link) = cluster().await;
     let launch = furnish(&plane).await;
     let odd = plane.addresses()[1].to_string();
-    // The same subjects as the cluster's own CAs, as `kubeadm init` on a second master would make.
+    // These CAs have the same subjects as the cluster's own, as if `kubeadm init` had been run on a second master.
     let foreign = Pki::generate(plane.sandbox.fresh_path("foreign")).dir.display().to_string();
     let key = KeyKind::Rsa2048.generate();
     let private = format!(
@@ -322,7 +322,7 @@ async fn the_one_apiserver_that_is_unlike_the_others_is_named() {
         ["error", "front-proxy-safety", "extension-apiserver", "overlap"],
     ]);
 
-    // It takes the administrator's certificate no longer, so the lab cannot ask whether it is ready.
+    // This apiserver will reject the administrator's certificate, so its readiness is checked with a token.
     server.stop().await;
     server.flags = vec![format!("--client-ca-file={foreign}/ca.crt"), "--etcd-prefix=/another".into()];
     server.start_for(server.dial().token(lab::control_plane::TOKEN).client()).await;
@@ -347,13 +347,13 @@ async fn the_one_apiserver_that_is_unlike_the_others_is_named() {
     ]);
 }
 
-/// A real apiserver serves its keys and its issuer together or not at all.
+/// This test needs simulated apiservers, because a real one serves its keys and its issuer together or not at all.
 #[tokio::test]
 async fn the_keys_do_not_pass_if_only_an_issuer_cannot_be_read() {
     let rig = Scripted::new(2, async |index, seen: sim::Seen| match seen.path() {
         "/openid/v1/jwks" => sim::json(200, &json!({"keys": [{"kid": "a"}]})),
         "/.well-known/openid-configuration" if index == 0 => sim::json(200, &json!({"issuer": "https://a"})),
-        // It begins with {"kid":"a"}.
+        // The token's header decodes to {"kid":"a"}.
         path if path.ends_with("/token") => {
             sim::json(201, &json!({"status": {"token": "eyJraWQiOiJhIn0.."}}))
         }

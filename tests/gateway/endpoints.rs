@@ -1,5 +1,5 @@
-//! Gateways as the endpoints of the `kubernetes` Service. An apiserver takes no loopback address there,
-//! so these run in a network namespace.
+//! Tests gateways as the endpoints of the `kubernetes` Service. An apiserver accepts no loopback address
+//! there, so these tests run in a network namespace.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use crate::rig::{apply_rbac, before};
 const ENDPOINTS: &str = "/api/v1/namespaces/default/endpoints";
 const SLICE: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes";
 
-/// It listens on 192.0.2.`host`, port 8443.
+/// Starts a gateway that listens on 192.0.2.`host`, port 8443, and publishes that address as an endpoint.
 async fn publisher(plane: &ControlPlane, host: u8) -> Gateway {
     let address = SocketAddr::from(([192, 0, 2, host], 8443));
     let mut launch =
@@ -71,7 +71,7 @@ async fn a_dead_gateway_is_dropped_a_draining_one_withdraws_and_the_list_is_neve
     let killed = std::time::Instant::now();
     gateways[0].process.signal(Signal::KILL);
     until_listed(&admin, &[12, 13], 8443).await;
-    // Its Lease lasts 8 s, and its peers look every 2 s.
+    // The killed gateway's Lease lasts 8 s, and its peers check it every 2 s.
     assert!(killed.elapsed().as_secs() < 15, "{:?}", killed.elapsed());
     fleet.catch_up().await;
     let harm = fleet.tally().harm;

@@ -1,4 +1,4 @@
-//! GOAWAY, from the gateway and from the apiservers.
+//! Tests GOAWAY frames, both from the gateway and from the apiservers.
 
 use futures_util::future::join_all;
 use lab::client::{Frame, Frames, Protocol};
@@ -36,7 +36,7 @@ async fn goaways_from_either_side_fail_no_create_and_move_no_watch() {
     for watch in &mut watches {
         assert_eq!(watch.change().await.name, "last");
     }
-    // An apiserver counts a watch when it ends.
+    // An apiserver counts a watch when it ends, so unchanged counts show that no watch has moved.
     assert_eq!(plane.requests(&[("verb", "WATCH"), ("resource", "configmaps")]).await, placement);
 }
 
@@ -65,7 +65,7 @@ async fn a_goaway_has_two_phases_and_serves_what_was_sent_between_them() {
 async fn the_chance_sets_how_often_clients_reconnect() {
     let rig = Scripted::numbered(1);
     for protocol in [Protocol::Http2, Protocol::Http1] {
-        // 100 are expected of the second, give or take 10.
+        // With a chance of 0.1, 100 GOAWAYs are expected, give or take 10.
         for (chance, expected) in [("0", 0..=0), ("0.1", 40..=160)] {
             let gateway = rig.launch().args(&["--goaway-chance", chance]).start().await;
             let client = gateway.admin_dial().protocol(protocol).client();

@@ -1,4 +1,4 @@
-//! When a backend is taken out, and when it is not.
+//! Tests when the gateway ejects a backend, and when it does not.
 
 use std::time::Duration;
 
@@ -55,7 +55,7 @@ async fn a_black_hole_gets_its_reads_replayed_and_its_writes_failed() {
         .args(&["--workers", "1"]);
     let gateway = launch.start().await;
     let (client, path) = (gateway.client(), format!("{CONFIG_MAPS}/a"));
-    // This opens the connections that the requests below are lost on.
+    // This opens the backend connections on which the requests below will be lost.
     lab::until("both have served", async || {
         client.get(&path).await.text() == "0" && client.get(&path).await.text() == "1"
     })
@@ -77,7 +77,7 @@ async fn a_short_stall_of_a_backend_or_a_long_one_of_the_gateway_ejects_nobody()
     let rig = Scripted::numbered(1);
     let link = Relay::to(rig.addresses()[0]);
     let mut gateway = Launch::new(BINARY, &rig.sandbox, &rig.pki, &[link.address()]).start().await;
-    // Longer than the interval, so that a probe is waiting when the gateway stops.
+    // The link stalls for longer than the probe interval, so that a probe is in flight when the gateway is stopped.
     link.set_flowing(false);
     sleep(Duration::from_millis(1200)).await;
     gateway.process.signal(Signal::STOP);
@@ -139,7 +139,7 @@ async fn probes_work_where_anonymous_calls_are_off() {
 async fn a_backend_has_to_prove_its_name_and_the_refusal_gives_both() {
     let mut rig = Scripted::numbered(1);
     rig.sims[0].kill().await;
-    // As a kubelet's certificate might be.
+    // The backend gets a certificate like a kubelet's: it is from the cluster's CA, but for other names.
     rig.sims[0].acceptor = sim::acceptor(
         &rig.pki.ca.issue(&Template::server(&["node-7", "127.0.0.1"])),
         &rig.pki.front_proxy_ca,
@@ -165,7 +165,7 @@ async fn when_every_backend_freezes_requests_wait_and_the_gateway_stays_ready() 
     gateway.until_usable(0).await;
     let (client, object) = (gateway.client(), named("a"));
     let thaw = async {
-        // The write has to dial, and that outlasts the dial timeout.
+        // The write needs a new backend connection, and this pause is longer than the dial timeout.
         sleep(Duration::from_secs(3)).await;
         assert_eq!(gateway.page("/readyz").await.0, 200);
         links.iter().for_each(|link| link.set_flowing(true));

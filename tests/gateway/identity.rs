@@ -12,7 +12,7 @@ struct Case {
     name: &'static str,
     credential: Option<Credential>,
     headers: Vec<(&'static str, String)>,
-    /// Keeps a row from passing because both sides fail alike.
+    /// The expected status. Checking it keeps a row from passing because both calls fail in the same way.
     status: u16,
 }
 
@@ -97,7 +97,7 @@ async fn every_kind_of_caller_is_who_it_would_be_direct() {
                 |dial| Dial { credential: credential.clone(), protocol, server_name, ..dial }.client();
             let direct = whoami(&client(plane.servers[0].dial()), &headers).await;
             assert_eq!(direct.0, *status, "{name}: {direct:?}");
-            // Twice round the backends, since a token changes lanes once it is proven.
+            // Each backend gets two requests, because a token moves to another lane once the backend has accepted it.
             let through = client(gateway.dial());
             for _ in 0..6 {
                 assert_eq!(whoami(&through, &headers).await, direct, "{name}, {protocol:?}");
@@ -129,7 +129,7 @@ async fn a_front_proxy_certificate_that_the_apiserver_does_not_take_gives_503_an
     let plane = ControlPlane::start_with(1, &[]).await;
     let front_proxy = |template| plane.pki.front_proxy_ca.issue(&template);
     for (credential, complaint) in [
-        // Unchecked, this one would make every user an administrator.
+        // Without the front-proxy check, this certificate would make every user an administrator.
         (plane.pki.admin(), "takes the gateway for"),
         (front_proxy(Template::user("not-allowed", &[])), "rejects the front-proxy certificate"),
         (
@@ -186,7 +186,7 @@ async fn a_header_that_a_restarted_apiserver_newly_trusts_is_stripped_from_its_f
 async fn an_answer_from_before_authentication_does_not_prove_a_token() {
     let plane = ControlPlane::start_with(1, &["--cors-allowed-origins=^https://ui.example$"]).await;
     let gateway = before(&plane).args(&["--workers", "1"]).start().await;
-    // This gives the pool of proven tokens a connection to lose.
+    // This opens the connection that proven tokens share. A junk token that reached it would cause a GOAWAY.
     let honest = gateway.dial().token(TOKEN).client();
     for _ in 0..2 {
         honest.get("/version").await.ok();
@@ -210,7 +210,7 @@ async fn an_answer_from_before_authentication_does_not_prove_a_token() {
             gateway.dial().token(&format!("junk-{number}")).client().get("/version").await.status,
             401
         );
-        // This answer follows any GOAWAY on the connection that proven tokens share.
+        // This response arrives after any GOAWAY on the connection that proven tokens share.
         honest.get("/version").await.ok();
         assert_eq!(gateway.metric("backend_goaways_total", &[]).await, 0.0, "{opener}");
     }

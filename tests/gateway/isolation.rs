@@ -1,7 +1,7 @@
 //! One client misbehaves, and another must not notice.
 //!
-//! The gateway has one worker and one backend, so that the two share all that can be shared. It runs
-//! under a cap on memory, past which it would die.
+//! The gateway has one worker and one backend, so that the two clients share everything that can be shared.
+//! It runs under a memory cap, and would die if it exceeded that cap.
 
 use std::time::Duration;
 
@@ -27,7 +27,7 @@ struct Shared {
     plane: ControlPlane,
 }
 
-/// A node as it should be: it renews its Lease, and watches it.
+/// A well-behaved node, which renews its Lease and watches it.
 struct Bystander {
     client: Client,
     watch: Watch,
@@ -50,7 +50,8 @@ impl Shared {
         Self::new(ControlPlane::start_with(1, &[]).await, "", MEMORY_CAP).await
     }
 
-    /// One bystander has a certificate and one a token. Both renew before, during and after `abuse`.
+    /// Checks that two bystanders can renew their Leases before, during and after `abuse`. One has a
+    /// certificate and the other a token.
     async fn withstands(&self, abuse: impl Future<Output = ()>) {
         let dials = [("a", self.gateway.admin_dial()), ("b", self.gateway.dial().token(TOKEN))];
         let mut bystanders = join_all(dials.map(|(name, dial)| Bystander::new(dial.client(), name))).await;
@@ -84,7 +85,7 @@ impl Bystander {
         Self { client, watch, path: format!("{LEASES}/{name}") }
     }
 
-    /// It has the 10 s after which a leader gives up.
+    /// Renews the Lease, which has to succeed within the 10 s after which a leader gives up.
     async fn renew(&mut self) {
         let holder = fastrand::u64(..).to_string();
         let patch = json!({"spec": {"holderIdentity": holder}}).to_string();
@@ -115,7 +116,7 @@ async fn watches_and_a_log_that_stop_reading_hold_up_nobody_and_lose_nothing() {
     let mut followed =
         sleeper.call("GET", &format!("{POD}/log?follow=true")).send().await.unwrap().into_body();
 
-    // Twenty copies of these are more than the cap.
+    // Buffering these objects for each of the twenty watches would exceed the memory cap.
     let write = async {
         for number in 0..20 {
             let object =
@@ -169,7 +170,7 @@ async fn a_controller_that_cancels_thousands_of_watches_keeps_its_own_connection
             join_all((0..50).map(|_| controller.call("GET", &target).watch())).await;
         }
         drop(join_all((0..200).map(|_| controller.call("GET", &target).watch())).await);
-        // And as many again that are cancelled before they have an answer.
+        // Another 200 watches are cancelled before they have a response.
         let hasty = (0..200)
             .map(|_| tokio::time::timeout(Duration::from_millis(1), controller.call("GET", &target).send()));
         join_all(hasty).await;
@@ -245,7 +246,7 @@ async fn cancels_that_reach_the_backend_never_get_a_shared_connection_closed() {
     let shared = Shared::start().await;
     let abuse = async {
         let mut frames = Frames::connect(&shared.gateway.admin_dial()).await;
-        // A list from the future keeps its handler waiting for 3 s, cancelled or not.
+        // A list at a future resource version keeps the apiserver's handler waiting for 3 s, even if cancelled.
         let slow = format!("{CONFIG_MAPS}?resourceVersion=999999999");
         for batch in 0..40 {
             let streams = || (0..50).map(move |n| 2 * (50 * batch + n) + 1);
@@ -326,7 +327,7 @@ async fn running_out_of_files_turns_newcomers_away_and_stalled_ones_make_room() 
         lab::until("a newcomer gets in", async || newcomer.call("GET", "/version").try_reply().await.is_ok())
             .await;
 
-        // Each tunnel takes a backend connection as well, so these use up the very last file.
+        // Each tunnel takes a backend connection as well, so the tunnels use up the very last file descriptor.
         let mut tunnels = Vec::new();
         lab::until("no file is left", async || {
             if let Ok(stream) = gateway.admin_dial().protocol(Protocol::Http1).connect().await {
@@ -346,7 +347,7 @@ async fn running_out_of_files_turns_newcomers_away_and_stalled_ones_make_room() 
     gateway.client().get("/version").await.ok();
 }
 
-/// Sends for as long as anyone reads.
+/// A script that sends a response body for as long as anyone reads it.
 async fn endless(_: usize, seen: Seen) -> sim::Answer {
     let (answer, feed) = sim::feed("text/plain");
     let is_quiet = seen.query("quiet").is_some();
@@ -370,7 +371,7 @@ async fn past_the_limit_on_stalled_streams_only_the_hoarder_loses_any() {
     let log = format!("{POD}/log?follow=true");
     let mut paged = pager.call("GET", &log).send().await.unwrap().into_body();
     let mut hoard = Vec::new();
-    // All of these together would not fit under the cap.
+    // All these streams together would not fit under the memory cap.
     for round in 1..=5 {
         hoard.extend(join_all((0..200).map(|_| hoarder.call("GET", &log).send())).await);
         let cut = async || gateway.metric("limit_hits_total", &[("limit", "stalled_streams")]).await;
@@ -402,7 +403,7 @@ async fn past_a_limit_the_offender_gets_a_refusal_that_says_so() {
             ),
             (200, 431)
         );
-        // In Huffman code these bytes more than triple, and still have to fit the backend's 1 MiB.
+        // HPACK's Huffman code more than triples these bytes, and they still have to fit the backend's 1 MiB limit.
         assert!(protocol == Protocol::Http2 || with_cookie(vec![0xfe; 250_000]).await == 200);
     }
     let mut raw = Raw::connect(&gateway.admin_dial()).await;

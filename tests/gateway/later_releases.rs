@@ -1,4 +1,4 @@
-//! What apiservers after 1.34 do differently, on the simulated apiserver.
+//! Tests what apiservers after 1.34 do differently, using the simulated apiserver.
 
 use lab::sim::{self, Answer};
 use serde_json::{Value, json};
@@ -39,8 +39,8 @@ async fn a_missing_api_that_is_reported_in_a_status_is_tried_elsewhere() {
     }
 }
 
-/// 1.34 reports a missing API in JSON even to a client that asks for CBOR. The bytes here are laid out as its
-/// CBOR for a missing object is, with byte strings for keys and texts.
+/// 1.34 reports a missing API in JSON even to a client that asks for CBOR. So the bytes here copy the layout
+/// of its CBOR for a missing object, which uses byte strings for keys and texts.
 #[tokio::test]
 async fn a_missing_api_in_cbor_is_tried_elsewhere_and_a_missing_object_is_not() {
     const NO_API: &[u8] = b"\xd9\xd9\xf7\xa4GmessageX\x30the server could not find the requested resource\

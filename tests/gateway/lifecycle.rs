@@ -1,4 +1,4 @@
-//! The gateway's own reloads and restarts.
+//! Tests the gateway's own reloads and restarts.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -141,7 +141,7 @@ async fn a_drain_ends_watches_one_by_one_and_in_a_way_that_causes_no_relist() {
         assert_eq!(last, (index < 2).then_some(("BOOKMARK", true)), "watch {index}");
         assert!(age.as_secs() >= 2, "watch {index} was ended young");
     }
-    // They are due 250 ms apart, and none can end before it is due.
+    // The gateway schedules the watches' ends 250 ms apart, and no watch can end before its time.
     assert!(ends.iter().filter(|(_, age)| age.as_secs() >= 4).count() >= 7);
     assert!(gateway.process.exit().await.success());
 }

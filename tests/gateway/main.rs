@@ -1,6 +1,6 @@
-//! The real binary, in front of real apiservers wherever they can give the case.
+//! Tests the real gateway binary, in front of real apiservers wherever they can produce the case.
 //!
-//! It is one program so that it is linked once.
+//! All the tests are in one program, so that it is linked only once.
 
 mod balancing;
 mod certificates;

@@ -1,4 +1,4 @@
-//! `status`, `drain` and `undrain`, and who may use their routes.
+//! Tests `status`, `drain` and `undrain`, and who may use their routes.
 
 use std::net::SocketAddr;
 
@@ -66,7 +66,7 @@ async fn a_drain_empties_a_backend_unnoticed_survives_a_reload_and_can_be_undone
     assert!(lab::scenario::sample_reads(&plane, &fleet).await[1] > 0.0);
     fleet.assert_unharmed().await;
 
-    // A token names its service account only once an apiserver has accepted it.
+    // The gateway attributes a token to its service account only after an apiserver has accepted the token.
     let token = service_account_token(&plane.direct(), "robot").await;
     let forged = service_account_token(&plane.direct(), "victim").await + "x";
     for (token, code) in [(token, 403), (forged, 401)] {

@@ -1,4 +1,4 @@
-//! What is in `deploy/`, the workflow, and the binary as it is installed.
+//! Tests the files in `deploy/`, the CI workflow, and the binary as it is installed.
 
 use lab::control_plane::ControlPlane;
 use lab::gateway::Launch;
@@ -16,7 +16,7 @@ async fn a_real_apiserver_takes_the_manifests() {
     apply_rbac(&plane).await;
     client.create("/api/v1/namespaces/kube-system/serviceaccounts", &named("default")).await;
     kubectl(&["label", "namespace", "evenkeel", "pod-security.kubernetes.io/warn=restricted"]).await.ok();
-    // It stands in for the Prometheus Operator's own, and knows only the fields that are used here.
+    // This CRD stands in for the Prometheus Operator's, and has only the fields that are used here.
     let text = json!({"type": "string"});
     let object = |properties: Value| json!({"type": "object", "properties": properties});
     let schema = object(json!({"spec": object(json!({

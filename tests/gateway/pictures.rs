@@ -1,4 +1,4 @@
-//! The status page in Chromium, and the dashboard and the alerts in Prometheus.
+//! Tests the status page in Chromium, and the dashboard and the alerts in Prometheus.
 
 use std::path::PathBuf;
 
@@ -13,13 +13,13 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::rig::{Scripted, before};
 
-/// The markup inside the element with this id, up to the first end tag of its kind.
+/// Returns the markup inside the element with this id, up to the first `</tag>`.
 fn inside<'a>(page: &'a str, id: &str, tag: &str) -> &'a str {
     let (_, rest) = page.split_once(&format!(r#"id="{id}""#)).unwrap();
     rest.split_once('>').unwrap().1.split(&format!("</{tag}>")).next().unwrap()
 }
 
-/// With `EVENKEEL_SCREENSHOT` set to a file, it takes the README's picture too.
+/// If `EVENKEEL_SCREENSHOT` names a file, this test also saves the README's screenshot there.
 #[tokio::test]
 async fn a_rolling_restart_shows_on_the_page_and_in_every_panel() {
     let mut plane = ControlPlane::start().await;

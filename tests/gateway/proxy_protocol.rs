@@ -1,4 +1,4 @@
-//! A TCP balancer names the true client.
+//! Tests the PROXY protocol, with which a TCP balancer passes on the client's real address.
 
 use lab::client::Dial;
 use lab::control_plane::ControlPlane;

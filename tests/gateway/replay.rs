@@ -1,4 +1,4 @@
-//! What is sent again, and what never is.
+//! Tests which requests the gateway sends again, and which it never does.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -11,7 +11,7 @@ use crate::rig::{CONFIG_MAPS, Scripted, assert_status, before, named};
 
 const POD: &str = "/api/v1/namespaces/a/pods/b";
 
-/// Two servers. Whichever gets the first request does `first`; all later requests get their body back.
+/// Starts two servers. The first request to either is answered by `first`, and all later ones get their body echoed.
 fn failing_once(first: impl Fn(Seen) -> Answer + Clone + Send + Sync + 'static) -> Scripted {
     let fresh = Arc::new(AtomicBool::new(true));
     Scripted::new(2, move |_, seen: Seen| {
@@ -56,7 +56,7 @@ async fn a_small_read_that_breaks_off_in_its_body_is_replayed() {
     let rig = failing_once(|seen| {
         let (answer, feed) = sim::feed("application/json");
         tokio::spawn(async move {
-            // The channel holds one frame, so the first is out when the third is taken.
+            // The channel holds one frame, so the first frame has been sent by the time the third is accepted.
             for _ in 0..3 {
                 feed.send("{\"half\":").await;
             }

@@ -1,4 +1,4 @@
-//! Gateways that share their load.
+//! Tests gateway replicas that balance their load among themselves.
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ use crate::rig::{apply_rbac, before};
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/evenkeel/leases";
 
-/// How the fleet's next 600 reads fall on the gateways.
+/// Returns how many of the fleet's next 600 reads each gateway serves.
 async fn sample(gateways: [&Gateway; 2], fleet: &Fleet) -> Vec<f64> {
     let reads =
         async |gateway: &Gateway| gateway.try_metric("requests_total", &fleet::READS).await.unwrap_or(0.0);
@@ -35,14 +35,14 @@ async fn a_second_gateway_gets_its_share_and_then_the_goaways_stop() {
     let second = launch.start().await;
     balancer.add_target(second.address());
 
-    // Without the RBAC objects the feature is as good as off.
+    // Without the RBAC objects, balancing between replicas is effectively off.
     let reads = sample([&first, &second], &fleet).await;
     assert!(reads[1] < reads[0] / 8.0, "{reads:?}");
     assert_eq!(first.process.log().matches("kubectl apply -f deploy/rbac.yaml").count(), 1);
 
     apply_rbac(&plane).await;
     let began = Instant::now();
-    // If either of these counted, the gateways would never come to rest.
+    // The gateways have to ignore both of these Leases, or they would never stop shedding clients.
     for (name, report) in [("stale", r#"{"version":1,"load":0,"address":null}"#), ("malformed", "{load: 0")] {
         plane
             .direct()
@@ -58,7 +58,7 @@ async fn a_second_gateway_gets_its_share_and_then_the_goaways_stop() {
     println!("reads {reads:?} after {so_far} GOAWAYs");
     assert!(lab::skew(&reads) <= 0.15, "{reads:?}");
     fleet.reads(1200).await;
-    // Chance alone moves a client every 16 s, and may tip the balance far enough for a small correction.
+    // Random GOAWAYs alone move a client every 16 s, which may tip the balance enough to cause a small correction.
     assert!(
         (30.0..=110.0).contains(&so_far) && shed().await - so_far <= 12.0,
         "{so_far}, then {}",

@@ -20,7 +20,7 @@ pub async fn evenkeel(sandbox: &Sandbox, args: &[&str]) -> Finished {
     sandbox::run(command).await
 }
 
-/// A gateway for all of a control plane's apiservers.
+/// Returns the settings for a gateway in front of all of a control plane's apiservers.
 pub fn before(plane: &ControlPlane) -> Launch {
     Launch::new(BINARY, &plane.sandbox, &plane.pki, &plane.addresses())
 }
@@ -29,7 +29,7 @@ pub fn before_sims(cluster: &SimCluster) -> Launch {
     Launch::new(BINARY, &cluster.sandbox, &cluster.pki, &cluster.addresses())
 }
 
-/// Simulated apiservers that follow one script, which is told which of them it is.
+/// Simulated apiservers that share one script. The script gets the index of the server that has the request.
 pub struct Scripted {
     pub sims: Vec<Sim>,
     pub pki: Pki,
@@ -49,7 +49,7 @@ impl Scripted {
         Self { sims: sims.collect(), pki, sandbox }
     }
 
-    /// Each answers every request with its own index.
+    /// Starts servers that each answer every request with their own index.
     pub fn numbered(count: usize) -> Self {
         Self::new(count, async |index, _| lab::sim::text(200, index.to_string()))
     }
@@ -58,7 +58,7 @@ impl Scripted {
         self.sims.iter().map(Sim::address).collect()
     }
 
-    /// One worker, so that a test knows which pools it is using.
+    /// Returns the settings for a gateway with one worker, so that a test knows which connection pools it is using.
     pub fn launch(&self) -> Launch {
         Launch::new(BINARY, &self.sandbox, &self.pki, &self.addresses()).args(&["--workers", "1"])
     }
@@ -77,13 +77,13 @@ impl Scripted {
         gateway
     }
 
-    /// Over all of them.
+    /// Returns the sum of `Sim::count` over all the servers.
     pub fn count(&self, prefix: &str) -> usize {
         self.sims.iter().map(|sim| sim.count(prefix)).sum()
     }
 }
 
-/// The one step of set-up that the gateway's own API calls need.
+/// Applies `deploy/rbac.yaml`, which is the only set-up that the gateway's own API calls need.
 pub async fn apply_rbac(plane: &ControlPlane) {
     let manifest = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/rbac.yaml");
     plane
@@ -102,7 +102,7 @@ pub fn review() -> Value {
     json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"})
 }
 
-/// The status, with the user if the review succeeded and the message if not.
+/// Sends a SelfSubjectReview. Returns the status, with the user if the review succeeded and the message if not.
 pub async fn whoami(client: &Client, headers: &[(&str, &str)]) -> (u16, Value) {
     let reply = client.call("POST", REVIEWS).headers(headers).json(&review()).reply().await;
     let body = reply.json();
@@ -116,7 +116,8 @@ pub async fn service_account_token(admin: &Client, name: &str) -> String {
     issued["status"]["token"].as_str().unwrap().into()
 }
 
-/// Checks that the gateway's own error is a whole `Status`, and whether it invites a retry.
+/// Checks that an error from the gateway is a complete `Status`, and that it has `Retry-After` exactly if
+/// `retry` is set.
 #[track_caller]
 pub fn assert_status(reply: &Reply, code: u16, reason: &str, retry: bool) {
     let status = reply.json();

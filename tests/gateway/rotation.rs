@@ -1,4 +1,4 @@
-//! Keys are replaced while the gateway serves.
+//! Tests replacing keys and certificates while the gateway serves.
 
 use std::os::unix::fs::symlink;
 use std::path::Path;
@@ -13,7 +13,7 @@ use crate::rig::{CONFIG_MAPS, Scripted, before, named};
 const FILES: [&str; 5] =
     ["ca.crt", "apiserver.crt", "apiserver.key", "front-proxy-client.crt", "front-proxy-client.key"];
 
-/// As the kubelet updates a mounted Secret: each file links into `..data`, and that link is replaced.
+/// Updates `mount` as the kubelet updates a mounted Secret: each file links into `..data`, and that link is replaced.
 fn swap_secret(mount: &Path, contents: &Path) {
     std::fs::create_dir_all(mount).unwrap();
     symlink(contents, mount.join("..data_tmp")).unwrap();
@@ -23,7 +23,7 @@ fn swap_secret(mount: &Path, contents: &Path) {
     }
 }
 
-/// Gives `pki` new pairs, and a second CA in its bundle. Returns that CA and the serving certificate.
+/// Gives `pki` new key pairs, and adds a second CA to its bundle. Returns that CA and the serving certificate.
 fn renew(pki: &Pki, front_proxy_life: i64) -> (Credential, Credential) {
     let (new_ca, serving) = (Template::authority("next").self_signed(), pki.ca.issue(&Template::apiserver()));
     lab::pki::replace(&pki.dir.join("ca.crt"), &(new_ca.chain_pem() + &pki.ca.chain_pem()));
@@ -37,7 +37,7 @@ fn renew(pki: &Pki, front_proxy_life: i64) -> (Credential, Credential) {
 async fn every_file_is_replaced_under_load_by_rename_and_by_symlink_swap() {
     let plane = ControlPlane::start_with(2, &[]).await;
     let (mount, first) = (plane.sandbox.path("secret"), plane.pki.copy_to(plane.sandbox.path("first")));
-    // Connections that kept this certificate would get 401 before the test is over.
+    // This front-proxy certificate expires during the test, so a connection that kept using it would get 401.
     let (_, life) = (renew(&first, 15), std::time::Instant::now() + std::time::Duration::from_secs(17));
     swap_secret(&mount, &first.dir);
     let mut launch = before(&plane);

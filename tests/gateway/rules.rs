@@ -1,4 +1,4 @@
-//! Rules and limits.
+//! Tests rules and their limits.
 
 use std::time::Instant;
 
@@ -21,7 +21,7 @@ async fn a_runaway_lister_is_held_to_its_limit_and_nobody_else_is_touched() {
     let (runaway, began) = (gateway.dial().token(TOKEN).client(), Instant::now());
     let hammer = join_all((0..4).map(async |_| {
         loop {
-            // Whom it claims to act for makes no difference.
+            // Impersonating another user makes no difference to the limit.
             let reply = runaway
                 .call("GET", CONFIG_MAPS)
                 .header("impersonate-user", "system:kube-controller-manager")
@@ -182,7 +182,8 @@ async fn a_webhook_that_holds_up_the_lookup_of_a_token_delays_only_its_first_req
     let client = gateway.dial().token(TOKEN).client();
     client.get(CONFIG_MAPS).await.ok();
     let calls = webhook.calls();
-    // The apiserver audits a lookup when the gateway gives it up, so a request that waited for it comes later.
+    // The apiserver audits a lookup when the gateway abandons it. If a request had waited for the second
+    // lookup, the audit log would show two by the time that request returned.
     let is_lookup = |entry: &&serde_json::Value| entry["objectRef"]["resource"] == "selfsubjectreviews";
     let ended_lookups = || plane.servers[0].audit().iter().filter(is_lookup).count();
     lab::until("the first lookup has ended", async || ended_lookups() == 1).await;

@@ -1,4 +1,4 @@
-//! The set-up commands, judged by whether their output works.
+//! Tests the set-up commands by checking that their output works.
 
 use std::os::unix::fs::PermissionsExt;
 
@@ -57,8 +57,8 @@ async fn an_haproxy_config_becomes_a_gateway_with_its_own_certificates_that_kube
     assert_eq!(std::fs::read_dir(sandbox.path("own")).unwrap().count(), 5);
 }
 
-/// The five commands of `docs/from-haproxy.md`. There is no systemd here, so the test stops and starts
-/// the processes, the gateway by its unit's own command line.
+/// Runs the five commands of `docs/from-haproxy.md`. There is no systemd here, so the test stops and starts
+/// the processes itself. It starts the gateway with the command line from the gateway's unit file.
 #[tokio::test]
 async fn five_commands_put_the_gateway_in_haproxys_place_with_the_components_behind_it() {
     let plane = ControlPlane::start().await;

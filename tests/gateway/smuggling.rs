@@ -1,5 +1,5 @@
-//! No bytes that a client framed may reach a backend as a request, least of all on a connection that
-//! carries the front-proxy certificate.
+//! Tests request smuggling. Bytes that a client has framed itself must never reach a backend as a request,
+//! least of all on a connection that has the front-proxy certificate.
 
 use std::sync::{Arc, Mutex};
 
@@ -13,7 +13,7 @@ const SMUGGLED: &str = "GET /smuggled HTTP/1.1\r\nHost: a\r\nX-Remote-User: root
 
 type Requests = Arc<Mutex<Vec<(String, Vec<String>)>>>;
 
-/// The backend keeps each request's path, with every header line that could name a user.
+/// Starts a gateway and a backend that records each request's path, with every header line that could name a user.
 async fn start() -> (Scripted, Gateway, Requests) {
     let requests = Requests::default();
     let rig = Scripted::new(1, {
@@ -78,7 +78,7 @@ async fn http2_fields_cannot_hold_line_breaks_or_ask_for_an_upgrade() {
         ("GET", "/a", &[("connection", "upgrade"), ("upgrade", "SPDY/3.1")]),
         ("POST", "/a", &[("transfer-encoding", "chunked")]),
     ];
-    // An anonymous caller's requests go on over HTTP/1.1.
+    // The gateway forwards an anonymous caller's requests over HTTP/1.1.
     for dial in [gateway.dial(), gateway.dial().credential(rig.pki.user("alice", &[]))] {
         for (method, path, headers) in cases {
             let mut frames = Frames::connect(&dial).await;
@@ -89,7 +89,7 @@ async fn http2_fields_cannot_hold_line_breaks_or_ask_for_an_upgrade() {
                 .is_some_and(|frame| ![Frame::RESET, Frame::GOAWAY].contains(&frame.kind))
             {}
         }
-        // A body that is longer than it was said to be.
+        // This body is longer than its Content-Length.
         let mut frames = Frames::connect(&dial).await;
         let head = Frame::request(1, "POST", "/a", &[("content-length", "1")], false);
         frames.send(&[head, Frame::new(Frame::DATA, 1, 1, format!("x{SMUGGLED}").as_bytes())]).await;

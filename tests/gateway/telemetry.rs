@@ -1,4 +1,4 @@
-//! Metrics and logs.
+//! Tests the metrics and the logs.
 
 use lab::client::Dial;
 use lab::pki::Template;

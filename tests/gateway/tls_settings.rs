@@ -20,7 +20,7 @@ const SUITES: [CipherSuite; 4] = [
     TLS13_AES_256_GCM_SHA384,
 ];
 
-/// For each of `SUITES`, whether a client that has no other gets through the handshake.
+/// Returns, for each of `SUITES`, whether a client that offers only that suite completes the handshake.
 async fn accepted_suites(address: SocketAddr, pki: &Pki) -> Vec<bool> {
     let mut accepted = Vec::new();
     for suite in SUITES {
@@ -38,7 +38,7 @@ async fn accepted_suites(address: SocketAddr, pki: &Pki) -> Vec<bool> {
     accepted
 }
 
-/// The messages of the `tls` check's errors.
+/// Runs `doctor`, and returns the messages of the errors that its `tls` check finds.
 async fn tls_errors(launch: &lab::gateway::Launch, more: &[&str]) -> Vec<String> {
     let mut command = launch.command("doctor");
     command.args(["--output", "json"]).args(more);

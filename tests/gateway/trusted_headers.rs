@@ -1,4 +1,5 @@
-//! No header that an apiserver takes for an identity has an effect, whether or not the apiserver has published it.
+//! Tests that a client cannot use any header that an apiserver trusts for an identity, whether or not the
+//! apiserver has published the header's name.
 
 use futures_util::future::join_all;
 use lab::client::{Client, Protocol, Raw};
@@ -22,7 +23,7 @@ const FORGED: [(&str, &str); 5] = [
     ("x-claim-scopes", "all"),
 ];
 
-/// An apiserver would put the list right at once, so it is made unable to.
+/// Publishes only the usual header names. The ConfigMap is made immutable, or an apiserver would correct it at once.
 async fn publish_only_the_usual_names(plane: &ControlPlane) {
     const PUBLISHED: &str = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
     let data = json!({
@@ -40,7 +41,8 @@ fn alice(gateway: &Gateway) -> lab::client::Dial {
     gateway.dial().credential(gateway.launch.pki.user("alice", &[]))
 }
 
-/// The status of a list that only an administrator may make. A list travels on another connection than a review.
+/// Sends forged headers with a list that only an administrator may make, and returns the status. The gateway
+/// sends lists over a different connection from reviews.
 async fn forged_list(client: &Client) -> u16 {
     client.call("GET", CONFIG_MAPS).headers(&FORGED).reply().await.status
 }
@@ -52,7 +54,7 @@ async fn an_unpublished_header_has_no_effect_however_long_the_apiserver_has_run(
     let gateway = before(&plane).start().await;
     let client = alice(&gateway).client();
     let honest = whoami(&client, &[]).await;
-    // The third check of the front proxy comes well after any start-up period.
+    // The gateway's third front-proxy check comes well after any start-up period.
     let checks = || plane.servers[0].audit().iter().filter(|entry| entry["requestURI"] == "/version").count();
     lab::until("the gateway has checked three times", async || {
         assert_eq!(whoami(&client, &FORGED).await, honest);
@@ -86,7 +88,7 @@ async fn what_one_process_has_shown_does_not_count_for_the_next_at_the_same_addr
     assert_eq!(whoami(&client, &FORGED).await.1["username"], "alice");
     assert_eq!(gateway.metric("backend_dropped_headers_total", &[]).await, 0.0);
 
-    // No probe of the gateway's notices this: the connections that are open stay with the first process.
+    // The gateway's probes cannot notice this switch, because the open connections stay with the first apiserver.
     address.set_target(plane.addresses()[1]);
     assert_eq!(forged_list(&client).await, 403);
     assert_eq!(gateway.metric("backend_dropped_headers_total", &[]).await, FORGED.len() as f64);

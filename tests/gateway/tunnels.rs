@@ -1,4 +1,4 @@
-//! Upgrades.
+//! Tests requests that upgrade their connection to a tunnel.
 
 use hyper_util::rt::TokioIo;
 use lab::client::Raw;
@@ -101,6 +101,6 @@ async fn a_refused_upgrade_keeps_its_answer_and_opens_no_tunnel() {
     raw.write(format!("{EXEC}\r\nGET /api HTTP/1.1\r\nHost: a\r\nX-Remote-User: root\r\n\r\n")).await;
     let refused = raw.response().await.unwrap();
     assert_eq!((refused.status, &*refused.text()), (400, "no such container"));
-    // What was sent behind the upgrade is a request like any other.
+    // The bytes that followed the refused upgrade are handled as an ordinary request.
     assert_eq!(raw.response().await.unwrap().text(), r#"["alice"]"#);
 }

@@ -1,4 +1,4 @@
-//! A control plane is upgraded under the fleet.
+//! Tests upgrading a control plane to the next Kubernetes release while a fleet of clients runs.
 
 use lab::control_plane::{Apiserver, ControlPlane};
 use lab::fleet::{Fleet, Format, Harm, Plan};
@@ -32,7 +32,7 @@ async fn a_rolling_upgrade_from_1_33_to_1_34_ends_only_table_watches() {
     fleet.catch_up().await;
     assert_eq!(gateway.client().get("/version").await.ok()["minor"], "34");
     // A Table's columns may change with the release, so those watches end when the last old server goes.
-    // The quiet ones have no bookmarks to go on from, and list again.
+    // Table watches of the quiet collection have no bookmarks to resume from, so their clients list again.
     let tally = fleet.tally();
     assert_eq!(
         tally.harm,

@@ -1,4 +1,4 @@
-//! The lab itself: it cleans up, and its fleet notices harm.
+//! Tests the `lab` crate itself: that it cleans up, and that its fleet of clients notices failures.
 
 use std::path::Path;
 

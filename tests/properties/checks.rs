@@ -1,5 +1,5 @@
-//! What has to hold of each parser for any input at all. The fuzz targets and the property tests share
-//! these. Not panicking is the first property of each.
+//! The properties that each parser must have for any input at all. The fuzz targets and the property tests
+//! share these checks. The first property of each parser is that it does not panic.
 
 use evenkeel::auth::Subject;
 use evenkeel::config::Sources;
@@ -10,7 +10,7 @@ use evenkeel::kube::watch::{Boundary, Encoding, Event, Framer, Start, WatchReque
 use http::{HeaderMap, Method, Uri};
 use x509_parser::prelude::{FromDer, X509Name};
 
-/// Events do not depend on how the stream is split, and a version is the one that serde_json finds.
+/// Checks that events do not depend on how the stream is split, and that their versions match what serde_json finds.
 pub fn watch_framing(input: &[u8]) {
     let [step, stream @ ..] = input else { return };
     for encoding in [Encoding::Json, Encoding::Protobuf] {
@@ -26,7 +26,8 @@ pub fn watch_framing(input: &[u8]) {
                     Some(version)
                 );
             }
-            // Written out again, the event has no repeated keys and no escapes in the keys that matter.
+            // Once serde_json has written it out again, the event has no repeated keys, and no escapes in the
+            // keys that matter.
             let Ok(value) = serde_json::from_slice::<serde_json::Value>(frame) else { continue };
             let expected = value["object"]["metadata"]["resourceVersion"]
                 .as_str()
@@ -56,8 +57,8 @@ fn split(encoding: Encoding, stream: &[u8], step: usize) -> Vec<&[u8]> {
     frames
 }
 
-/// Whatever a watch's target was, a resume is the same watch from exactly the cursor, and the list that
-/// warms a cache is a list of the same resource.
+/// Checks that, for any watch target, the resumed request is the same watch from exactly the cursor, and that
+/// the list that warms a cache is a list of the same resource.
 pub fn request_class(input: &[u8]) {
     let Ok(uri) = http::uri::PathAndQuery::try_from(input).map(Uri::from) else { return };
     let (headers, classify) =
@@ -93,7 +94,7 @@ pub fn request_class(input: &[u8]) {
     }
 }
 
-/// No subject gives an empty name, or text that a header would not carry unchanged.
+/// Checks that no subject gives an empty name, or text that a header would not carry unchanged.
 pub fn certificate_subject(input: &[u8]) {
     let Some(subject) = X509Name::from_der(input).ok().and_then(|(_, name)| Subject::parse(&name).ok())
     else {
@@ -106,7 +107,7 @@ pub fn certificate_subject(input: &[u8]) {
     }
 }
 
-/// A file is either usable or has problems, each on one printable line with a remedy.
+/// Checks that a config file either is usable or has problems, each of which is one printable line with a remedy.
 pub fn config(input: &[u8]) {
     match (Sources { file: Some("evenkeel.yaml".into()), flags: Vec::new() }).parse(input) {
         Ok(config) => {

@@ -115,7 +115,8 @@ async fn roll(servers: &mut Servers) {
     pause(4).await;
 }
 
-/// A line a second: each server's share of the reads, by the gateway's count, and the clients' own tally.
+/// Prints a line every second with each server's share of the reads, as the gateway counts them, and with the
+/// failures that the clients have counted.
 async fn show(gateway: &Gateway, fleet: &Fleet) {
     println!("{:<22}{:<22}{:<22}failed reads / ended watches", "share of reads: A", "B", "C");
     let mut before = vec![0.0; 3];

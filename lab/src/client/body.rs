@@ -10,7 +10,7 @@ pub enum Body {
     Http1(hyper::body::Incoming),
 }
 
-/// client-go treats each of these in its own way.
+/// The ways in which a request can fail to get a whole response. client-go handles each of them differently.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Cut {
     NoConnection(String),
@@ -68,7 +68,7 @@ impl Reply {
         serde_json::from_slice(&self.body).unwrap_or_else(|_| panic!("not JSON: {self:?}"))
     }
 
-    /// The object in an answer that has to be a success.
+    /// Returns the body as JSON. Panics unless the status is 2xx.
     #[track_caller]
     pub fn ok(&self) -> Value {
         assert!((200..300).contains(&self.status), "{self:?}");

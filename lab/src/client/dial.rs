@@ -1,4 +1,4 @@
-//! Where a client connects, and as whom.
+//! The settings of a client's connection: the address, the protocol and the credentials.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -20,10 +20,10 @@ pub struct Dial {
     pub credential: Option<Credential>,
     pub token: Option<String>,
     pub protocol: Protocol,
-    /// Without it the server is addressed by IP, and no SNI is sent.
+    /// The TLS server name. If it is `None`, the server is addressed by IP and no SNI is sent.
     pub server_name: Option<&'static str>,
     pub source: Option<IpAddr>,
-    /// Sent ahead of the handshake, as a balancer sends a PROXY header.
+    /// Bytes to send before the TLS handshake, as a load balancer sends a PROXY header.
     pub prelude: Vec<u8>,
     pub tls12: bool,
     /// Each HTTP/2 stream's receive window.
@@ -38,7 +38,7 @@ pub enum Protocol {
 }
 
 impl Dial {
-    /// Anonymous, over HTTP/2.
+    /// Returns the settings for an anonymous HTTP/2 connection to `address`.
     pub fn to(address: SocketAddr, pki: &Pki) -> Self {
         Self {
             address,
@@ -46,7 +46,7 @@ impl Dial {
             credential: None,
             token: None,
             protocol: Protocol::Http2,
-            // The certificates here name no address but loopback.
+            // The lab's certificates list only loopback addresses, so any other address needs a server name.
             server_name: (!address.ip().is_loopback()).then_some("kubernetes.default.svc"),
             source: None,
             prelude: Vec::new(),
@@ -71,7 +71,7 @@ impl Dial {
         Client::new(self)
     }
 
-    /// Sessions are resumed only among connections that share one of these.
+    /// Builds a TLS configuration. Only connections that share one configuration resume each other's sessions.
     pub fn tls(&self) -> Arc<ClientConfig> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(self.trusted.clone());

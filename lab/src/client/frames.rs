@@ -1,4 +1,4 @@
-//! HTTP/2 written by hand, for what a library would refuse to send or would hide.
+//! Sends and reads raw HTTP/2 frames, for the cases that a library would refuse to send or would hide.
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -23,13 +23,13 @@ impl Frames {
         frames
     }
 
-    /// False once the connection is closed.
+    /// Sends the frames. Returns false if the connection is closed.
     pub async fn send(&mut self, frames: &[Frame]) -> bool {
         let bytes: Vec<u8> = frames.iter().flat_map(Frame::encode).collect();
         self.0.write_all(&bytes).await.is_ok() && self.0.flush().await.is_ok()
     }
 
-    /// `None` once the connection is closed.
+    /// Reads the next frame. Returns `None` if the connection is closed.
     pub async fn next(&mut self) -> Option<Frame> {
         Frame::read(&mut self.0).await
     }
@@ -48,7 +48,7 @@ impl Frame {
         Self { kind, flags, stream, payload: payload.into() }
     }
 
-    /// Every field is a literal of under 127 bytes, and is not checked in any way.
+    /// Builds a HEADERS frame. Each field is encoded as a literal, has to be under 127 bytes, and is not validated.
     pub fn request(
         stream: u32,
         method: &str,
@@ -68,7 +68,8 @@ impl Frame {
         }
     }
 
-    /// A 32-bit word of the payload. A GOAWAY's are its last stream and its error.
+    /// Returns the payload's 32-bit word at `index`. In a GOAWAY, word 0 is the last stream ID and word 1 the
+    /// error code.
     pub fn word(&self, index: usize) -> u32 {
         u32::from_be_bytes(self.payload[4 * index..][..4].try_into().unwrap())
     }

@@ -1,4 +1,4 @@
-//! Lets a real client connect as a `Dial` would.
+//! Turns a `Dial` into a kubeconfig, so that a real client can connect with the same settings.
 
 use base64::prelude::*;
 

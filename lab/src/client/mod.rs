@@ -1,4 +1,4 @@
-//! A client that behaves as Go's transport does, and retries nothing else.
+//! An HTTP client that behaves as Go's transport does, and retries only what that transport retries.
 
 mod body;
 mod dial;
@@ -26,7 +26,7 @@ use serde_json::Value;
 use tokio::sync::Mutex;
 pub use watch::{Event, Watch};
 
-/// Clones share its connections.
+/// A client of one server. Clones share its connections.
 #[derive(Clone)]
 pub struct Client(Arc<Inner>);
 
@@ -60,12 +60,12 @@ impl Client {
         self.0.dial.address
     }
 
-    /// How many connections it has opened.
+    /// Returns how many connections the client has opened.
     pub fn dials(&self) -> usize {
         self.0.dials.load(SeqCst)
     }
 
-    /// How many connections it has given up as dead.
+    /// Returns how many connections the client has closed because a ping got no answer.
     pub fn lost_pings(&self) -> usize {
         self.0.lost_pings.load(SeqCst)
     }
@@ -90,19 +90,19 @@ impl Client {
         self.call("POST", target).json(object).reply().await
     }
 
-    /// A create that has to work.
+    /// Creates `object` and returns the server's copy. Panics if the request fails.
     pub async fn create(&self, target: &str, object: &Value) -> Value {
         self.post(target, object).await.ok()
     }
 
-    /// The version of a consistent list.
+    /// Returns the resource version of a consistent list of `collection`.
     pub async fn version_of(&self, collection: &str) -> u64 {
         let list = self.get(&format!("{collection}?limit=1")).await.ok();
         list["metadata"]["resourceVersion"].as_str().unwrap().parse().unwrap()
     }
 
     async fn send_http2(&self, request: &Request<Bytes>) -> Result<Response<Body>, Cut> {
-        // Go sends a request again if a GOAWAY or a refusal shows that it was not processed.
+        // Go sends a request again if a GOAWAY or a REFUSED_STREAM shows that it was not processed.
         for _ in 0..8 {
             let mut head = request.clone().map(drop);
             let host = head
@@ -146,7 +146,7 @@ impl Client {
             .handshake(stream)
             .await?;
         let (mut pings, lost_pings) = (driver.ping_pong().unwrap(), self.0.lost_pings.clone());
-        // client-go's health check: a ping every 30 s, and 15 s for the answer.
+        // This copies client-go's health check, which pings every 30 s and waits 15 s for the answer.
         let check_health = async move {
             loop {
                 tokio::time::sleep(Duration::from_secs(30)).await;
@@ -208,7 +208,7 @@ impl Call {
         self.body("application/json", object.to_string())
     }
 
-    /// Returns at the head of the response.
+    /// Sends the request, and returns as soon as the response headers arrive.
     pub async fn send(mut self) -> Result<Response<Body>, Cut> {
         self.request.headers_mut().entry(header::USER_AGENT).or_insert(http::HeaderValue::from_static("lab"));
         match self.client.0.dial.protocol {
@@ -221,13 +221,13 @@ impl Call {
         Reply::read(self.send().await?).await
     }
 
-    /// For a call that has to get a whole answer, whatever its status.
+    /// Sends the request and reads the whole response, whatever its status. Panics if there is no whole response.
     pub async fn reply(self) -> Reply {
         let what = format!("{} {:.200}", self.request.method(), self.request.uri().to_string());
         crate::promptly(&what, self.try_reply()).await.unwrap_or_else(|cut| panic!("{what}: {cut:?}"))
     }
 
-    /// For a watch that has to be accepted.
+    /// Opens a watch. Panics if the server does not accept it.
     pub async fn watch(self) -> Watch {
         let what = self.request.uri().to_string();
         let response =

@@ -1,4 +1,4 @@
-//! HTTP/1.1 written by hand, for upgrades and for what a well-mannered library would refuse to send.
+//! Sends and reads raw HTTP/1.1, for upgrades and for requests that a library would refuse to send.
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
@@ -16,7 +16,8 @@ impl Raw {
         self.0.flush().await.unwrap();
     }
 
-    /// A response without its body. `None` if the server closes the connection first.
+    /// Reads a response's status and headers, but not its body. Returns `None` if the server closes the
+    /// connection first.
     pub async fn head(&mut self) -> Option<Reply> {
         let status = self.line().await?.split(' ').nth(1)?.parse().ok()?;
         let mut reply = Reply { status, headers: Default::default(), body: Default::default() };
@@ -29,7 +30,8 @@ impl Raw {
         Some(reply)
     }
 
-    /// `None` if the server closes the connection first. The body of a 101 stays unread.
+    /// Reads a whole response, but nothing after the headers of a 101. Returns `None` if the server closes
+    /// the connection first.
     pub async fn response(&mut self) -> Option<Reply> {
         let (reply, mut body) = (self.head().await?, Vec::new());
         if reply.header("transfer-encoding").is_some() {
@@ -51,7 +53,7 @@ impl Raw {
         crate::promptly("bytes", self.0.read_exact(&mut bytes)).await.ok().map(|_| bytes)
     }
 
-    /// The payload of the next WebSocket frame from a server.
+    /// Reads the server's next WebSocket frame, and returns its payload.
     pub async fn websocket_frame(&mut self) -> Option<Vec<u8>> {
         let length = match self.bytes(2).await?[1] {
             126 => self.0.read_u16().await.ok()?.into(),

@@ -1,4 +1,4 @@
-//! Reads watch events strictly: JSON by lines, protobuf by lengths.
+//! Parses watch events strictly. JSON events are split at newlines, and protobuf events by their length prefixes.
 
 use http::Response;
 use serde_json::Value;
@@ -17,10 +17,10 @@ pub struct Event {
     pub kind: String,
     pub name: String,
     pub version: u64,
-    /// An `ERROR`'s status code.
+    /// The status code of an `ERROR` event.
     pub code: u16,
     pub ends_snapshot: bool,
-    /// `Null` in protobuf.
+    /// The event's object. It is `Null` if the watch uses protobuf.
     pub object: Value,
 }
 
@@ -31,7 +31,8 @@ impl Watch {
         Self { headers: head.headers, body, buffer: Vec::new(), protobuf }
     }
 
-    /// `None` at a clean end, which must not come in the middle of an event. It can be cancelled.
+    /// Returns the next event, or `None` if the stream ends cleanly, which it must not do in the middle of an
+    /// event. This method is cancel safe.
     pub async fn next(&mut self) -> Result<Option<Event>, Cut> {
         loop {
             let length = match (self.protobuf, self.buffer.first_chunk()) {
@@ -50,7 +51,7 @@ impl Watch {
         }
     }
 
-    /// The next event that is not a bookmark. It has to come.
+    /// Returns the next event that is not a bookmark. Panics if none arrives.
     pub async fn change(&mut self) -> Event {
         loop {
             let event = crate::promptly("an event", self.next()).await.unwrap().expect("the watch ended");
@@ -60,7 +61,7 @@ impl Watch {
         }
     }
 
-    /// Everything up to the end, which has to be clean.
+    /// Returns all the remaining events. Panics unless the stream ends cleanly.
     pub async fn rest(mut self) -> Vec<Event> {
         let mut events = Vec::new();
         while let Some(event) = crate::promptly("the end of a watch", self.next()).await.unwrap() {
@@ -102,7 +103,7 @@ fn from_protobuf(event: &[u8]) -> Event {
     }
 }
 
-/// A field as a number and as bytes. Kubernetes uses no other wire types here.
+/// Returns the protobuf field `wanted`, as a varint and as bytes. Kubernetes uses no other wire types here.
 fn field(mut message: &[u8], wanted: u64) -> (u64, &[u8]) {
     fn varint(input: &mut &[u8]) -> u64 {
         let (digits, rest) = input.split_at(input.iter().position(|byte| *byte < 0x80).unwrap() + 1);

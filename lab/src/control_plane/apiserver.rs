@@ -14,10 +14,11 @@ use crate::pki::Pki;
 use crate::sandbox::{Port, Process, Sandbox, Signal};
 
 pub struct Apiserver {
-    /// These three take effect at the next start. A flag replaces a default one of the same name.
+    /// Extra flags, each of which replaces the default flag of the same name. Changes to `flags`, `etcd` and
+    /// `part` take effect at the next start.
     pub flags: Vec<String>,
     pub etcd: SocketAddr,
-    /// A name that `scripts/install-parts` knows.
+    /// The Kubernetes release to run, under the name that `scripts/install-parts` has for it.
     pub part: String,
     pub port: Port,
     process: Option<Process>,
@@ -44,7 +45,7 @@ impl Apiserver {
         self.port.address()
     }
 
-    /// Anonymous.
+    /// Returns the settings for an anonymous connection to this apiserver.
     pub fn dial(&self) -> Dial {
         Dial::to(self.address(), &self.pki)
     }
@@ -53,12 +54,12 @@ impl Apiserver {
         self.dial().credential(self.pki.admin()).client()
     }
 
-    /// Returns when it is ready.
+    /// Starts the apiserver, and returns when it is ready.
     pub async fn start(&mut self) {
         self.start_for(self.client()).await;
     }
 
-    /// As `start`, for flags under which the usual client cannot ask whether it is ready.
+    /// Works like `start`, but checks readiness with `client`. Use it when the flags lock the usual client out.
     pub async fn start_for(&mut self, client: Client) {
         self.audit_log = self.sandbox.fresh_path("audit.log");
         let name = |flag: &str| flag.split('=').next().unwrap().to_owned();
@@ -104,13 +105,13 @@ impl Apiserver {
         Scrape(self.client().get("/metrics").await.text())
     }
 
-    /// What it has audited since it last started, of users other than itself.
+    /// Returns the audit entries since the last start. The apiserver's own requests are not audited.
     pub fn audit(&self) -> Vec<Value> {
         let log = std::fs::read_to_string(&self.audit_log).unwrap_or_default();
         log.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
     }
 
-    /// kubeadm's flags, but for the addresses.
+    /// Returns the flags that kubeadm would use, except for the addresses.
     fn default_flags(&self) -> Vec<String> {
         const POLICY: &str = "apiVersion: audit.k8s.io/v1\nkind: Policy\nomitStages: [RequestReceived]\n\
             rules: [{level: None, users: ['system:apiserver']}, {level: Metadata}]";

@@ -16,13 +16,13 @@ pub struct Components {
 const NAMES: [&str; 2] = ["controller-manager", "scheduler"];
 
 impl Components {
-    /// Returns when both have won their leases through `server`.
+    /// Starts both components, and returns when both have acquired their leases through `server`.
     pub async fn start(plane: &ControlPlane, server: SocketAddr) -> Self {
         let kubeconfig = |name| kubeadm::kubeconfig(&plane.sandbox, name, server);
         Self::start_with(plane, [kubeconfig(NAMES[0]).await, kubeconfig(NAMES[1]).await]).await
     }
 
-    /// With the controller-manager's kubeconfig and the scheduler's.
+    /// Works like `start`, with the given kubeconfigs for the controller-manager and the scheduler.
     pub async fn start_with(plane: &ControlPlane, [manager, scheduler]: [PathBuf; 2]) -> Self {
         let spawn = |name: &str, kubeconfig: PathBuf, flags: &[String]| {
             let mut command =
@@ -45,7 +45,7 @@ impl Components {
             "--node-monitor-grace-period=1h".to_owned(),
         ];
         let processes = [spawn(NAMES[0], manager, &manager_flags), spawn(NAMES[1], scheduler, &[])];
-        // It gives up if a single write fails while it is starting its controllers.
+        // The controller-manager exits if a single write fails while it starts its controllers, so wait for that.
         let (client, mut accounts, mut steady) = (plane.direct(), 0, 0);
         crate::until("the controllers have started", async || {
             tokio::time::sleep(std::time::Duration::from_millis(200)).await;
@@ -61,7 +61,7 @@ impl Components {
         }
     }
 
-    /// Waits for both to renew, which shows that they still lead.
+    /// Waits for both components to renew their leases, which shows that they are still the leaders.
     pub async fn assert_still_leading(&mut self, client: &Client) {
         for (name, process) in NAMES.iter().zip(&mut self.processes) {
             let before = lease(client, name).await["renewTime"].clone();

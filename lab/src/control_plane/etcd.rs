@@ -39,7 +39,7 @@ impl Etcd {
         backup
     }
 
-    /// Goes back in time, without the bump of the revision that etcd's own tool offers.
+    /// Restores `backup`. The revision goes back too, because this omits the revision bump that etcd's own tool offers.
     pub async fn restore(&mut self, backup: &Path) {
         self.stop().await;
         self.data = backup.into();
@@ -62,7 +62,7 @@ impl Etcd {
             format!("--initial-advertise-peer-urls={peers}"),
             format!("--initial-cluster=default={peers}"),
         ]);
-        // The progress interval is kubeadm's. The short election only speeds up the start.
+        // The progress interval is the one that kubeadm sets. The short election timeout only speeds up the start.
         command.args([
             "--unsafe-no-fsync",
             "--experimental-watch-progress-notify-interval=5s",

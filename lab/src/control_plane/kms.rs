@@ -47,12 +47,12 @@ impl KmsPlugin {
         Self { config: sandbox.write("encryption.json", config.to_string()), stopped, _task: task }
     }
 
-    /// The flag that makes an apiserver use it.
+    /// Returns the flag that makes an apiserver use this plugin.
     pub fn flag(&self) -> String {
         format!("--encryption-provider-config={}", self.config.display())
     }
 
-    /// From now on it answers no call.
+    /// Makes the plugin hang: it answers no call from now on.
     pub fn stop(&self) {
         self.stopped.send_replace(true);
     }
@@ -67,7 +67,8 @@ async fn answer(
     let asked = body.collect().await?.to_bytes().slice(5..);
     let _ = stopped.wait_for(|stopped| !stopped).await.map(drop);
     let field = |number: u8, text: &str| [&[number << 3 | 2, text.len() as u8], text.as_bytes()].concat();
-    // The text is field 1 of both the request and the response, and the last value of a field wins.
+    // The plaintext or ciphertext is field 1 of both the request and the response, so the request can be
+    // echoed. In protobuf the last value of a field wins, so the key ID is appended.
     let message = match head.uri.path().rsplit('/').next() {
         Some("Status") => [field(1, "v2"), field(2, "ok"), field(3, "key")].concat(),
         _ => [asked.to_vec(), field(2, "key")].concat(),

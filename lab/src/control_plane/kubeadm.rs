@@ -1,4 +1,4 @@
-//! Has kubeadm make the keys and kubeconfigs, so that they are those of a real cluster.
+//! Runs kubeadm to make the keys and kubeconfigs, so that they are the same as in a real cluster.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -16,7 +16,7 @@ pub async fn make_pki(sandbox: &Sandbox) -> Pki {
     Pki::load(sandbox.path("pki"))
 }
 
-/// kubeadm's own kubeconfig for `super-admin`, `controller-manager` or `scheduler`, pointed at `server`.
+/// Returns kubeadm's own kubeconfig for `super-admin`, `controller-manager` or `scheduler`, pointed at `server`.
 pub async fn kubeconfig(sandbox: &Sandbox, user: &str, server: SocketAddr) -> PathBuf {
     let dir = sandbox.fresh_path("kubeconfigs");
     phase(sandbox, &["kubeconfig", user, "--kubeconfig-dir", dir.to_str().unwrap()]).await.ok();

@@ -24,7 +24,7 @@ use crate::parts;
 use crate::pki::Pki;
 use crate::sandbox::{self, Finished, Sandbox};
 
-/// Every apiserver takes this for the user `token-user`, who may do anything.
+/// A bearer token that every apiserver authenticates as the user `token-user`, who may do anything.
 pub const TOKEN: &str = "lab-token-of-an-administrator";
 
 pub struct ControlPlane {
@@ -35,7 +35,7 @@ pub struct ControlPlane {
 }
 
 impl ControlPlane {
-    /// Three apiservers that are ready.
+    /// Starts a control plane with three apiservers, and returns when they are ready.
     pub async fn start() -> Self {
         Self::start_with(3, &[]).await
     }
@@ -62,12 +62,12 @@ impl ControlPlane {
         self.servers.iter().map(Apiserver::address).collect()
     }
 
-    /// An administrator's client of the first apiserver.
+    /// Returns an administrator's client that connects straight to the first apiserver.
     pub fn direct(&self) -> Client {
         self.servers[0].client()
     }
 
-    /// For each apiserver, the requests with these labels that it has served since it started.
+    /// Returns how many requests with these labels each apiserver has served since it started.
     pub async fn requests(&self, labels: &[(&str, &str)]) -> Vec<f64> {
         join_all(
             self.servers
@@ -77,7 +77,7 @@ impl ControlPlane {
         .await
     }
 
-    /// For each apiserver, by its audit log, its clients' open watches whose paths hold `part`.
+    /// Returns how many client watches whose URI contains `part` are open on each apiserver, going by its audit log.
     pub fn watches(&self, part: &str) -> Vec<f64> {
         let open = |server: &Apiserver| {
             let is_wanted = |entry: &Value| {

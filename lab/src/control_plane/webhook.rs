@@ -1,4 +1,4 @@
-//! An admission webhook on the creation of every resource, and the ways in which it breaks a cluster.
+//! A faulty admission webhook that intercepts the creation of every resource, and so breaks the cluster.
 
 use base64::prelude::*;
 use serde_json::{Value, json};
@@ -18,7 +18,7 @@ pub struct Webhook(Sim);
 const CONFIGURATIONS: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
 
 impl Webhook {
-    /// Returns when it stops creates on every apiserver.
+    /// Installs the webhook, and returns when it blocks creates on every apiserver.
     pub async fn install(plane: &ControlPlane, fault: WebhookFault) -> Self {
         let mut server = Sim::stopped(&plane.pki, true, move |seen| async move {
             if fault == WebhookFault::Hangs {
@@ -52,7 +52,7 @@ impl Webhook {
             json!({"metadata": {"name": "trial"}}),
         );
         for client in plane.servers.iter().map(super::Apiserver::client) {
-            // At its timeout, an apiserver may reset the stream and give no status.
+            // When its timeout expires, an apiserver may reset the stream without sending a status.
             let is_stopped = async || {
                 let reply = client.call("POST", path).json(&object).try_reply().await;
                 !reply.is_ok_and(|reply| reply.status == 201)
@@ -62,7 +62,7 @@ impl Webhook {
         Self(server)
     }
 
-    /// The object whose deletion mends the cluster.
+    /// Returns the path of the webhook's configuration. Deleting that object repairs the cluster.
     pub fn path(&self) -> String {
         format!("{CONFIGURATIONS}/all")
     }

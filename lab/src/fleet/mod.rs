@@ -1,7 +1,7 @@
 //! Clients that behave as controllers do, and count all that goes wrong for them.
 //!
-//! Each has one reflector on a busy collection, one on a quiet one, and reads an object at a steady
-//! rate. A writer creates `n-0`, `n-1` and so on in the busy collection, so that a reflector can tell
+//! Each client has one reflector on a busy collection and one on a quiet collection, and reads an object at a
+//! steady rate. A writer creates `n-0`, `n-1` and so on in the busy collection, so that a reflector can tell
 //! whether it has missed an event or seen one twice.
 
 mod reflector;
@@ -22,7 +22,7 @@ pub struct Plan {
     pub clients: usize,
     pub reads_per_second: f64,
     pub collection: Collection,
-    /// Clients take these in turn.
+    /// The protocols and formats, which are assigned to the clients round-robin.
     pub kinds: Vec<(Protocol, Format)>,
 }
 
@@ -33,7 +33,7 @@ pub struct Fleet {
     tasks: JoinSet<()>,
 }
 
-/// What a gateway exists to keep at zero.
+/// Counts of the failures that clients have noticed. The gateway's purpose is to keep them all at zero.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Harm {
     pub relists: usize,
@@ -50,16 +50,16 @@ pub struct Tally {
     pub events: usize,
     /// The longest time from a write's success to its event's arrival.
     pub latest_event: Duration,
-    /// The first few causes of harm.
+    /// Descriptions of the first few failures that `harm` counts.
     pub notes: Vec<String>,
 }
 
 #[derive(Default)]
 struct Ledger {
     tally: Mutex<Tally>,
-    /// When each write was known to have succeeded.
+    /// The time at which each write was known to have succeeded.
     written: Mutex<Vec<Instant>>,
-    /// For each reflector that is watching, how many objects it knows of.
+    /// The number of objects that each reflector knows, or `None` if it is not watching.
     progress: Mutex<Vec<Option<usize>>>,
 }
 
@@ -75,7 +75,7 @@ impl Default for Plan {
 }
 
 impl Plan {
-    /// Every format over both protocols.
+    /// Returns a plan that uses every format over both protocols.
     pub fn mixed() -> Self {
         let formats = [Format::Json, Format::Protobuf, Format::Table, Format::Metadata, Format::WatchList];
         let kinds = [Protocol::Http2, Protocol::Http1]
@@ -87,8 +87,8 @@ impl Plan {
 }
 
 impl Fleet {
-    /// Returns when every reflector is watching. The writer goes round the gateway, to whichever of
-    /// `direct` answers, so that what it knows to be true does not depend on the thing under test.
+    /// Starts the clients, and returns when every reflector is watching. The writer bypasses the gateway and uses
+    /// whichever of `direct` answers, so that the expected results do not depend on the system under test.
     pub async fn start(plan: Plan, dial: Dial, direct: Vec<Client>) -> Self {
         let ledger =
             Arc::new(Ledger { progress: Mutex::new(vec![None; 2 * plan.clients]), ..Ledger::default() });
@@ -125,13 +125,14 @@ impl Fleet {
         self.ledger.tally.lock().unwrap().clone()
     }
 
-    /// Gives the tally so far, and starts a new one.
+    /// Returns the tally so far, and starts a new one.
     pub fn take_tally(&self) -> Tally {
         std::mem::take(&mut self.ledger.tally.lock().unwrap())
     }
 
-    /// Waits until every reflector has seen a write that is made from now on. That includes the quiet
-    /// ones, whose silence would otherwise hide a dead watch, and whose cursors are fresh afterwards.
+    /// Waits until every reflector has seen a write that is made after this call. That includes the
+    /// reflectors of the quiet collection, where a dead watch would otherwise go unnoticed. Their resource
+    /// versions are recent afterwards.
     pub async fn catch_up(&mut self) {
         let busy = self.ledger.written.lock().unwrap().len() + 1;
         let goals = [busy, self.writer.write_quiet().await];
@@ -145,7 +146,7 @@ impl Fleet {
         .await;
     }
 
-    /// Catches up, and fails if anything at all has gone wrong for a client.
+    /// Calls `catch_up`, and panics if anything at all has gone wrong for a client.
     pub async fn assert_unharmed(&mut self) {
         self.catch_up().await;
         let tally = self.tally();
@@ -159,7 +160,7 @@ impl Fleet {
         crate::until("the fleet has read", async || self.tally().reads >= goal).await;
     }
 
-    /// The connections that the clients have opened, in all.
+    /// Returns the total number of connections that the clients have opened.
     pub fn dials(&self) -> usize {
         self.clients.iter().map(Client::dials).sum()
     }
@@ -179,7 +180,7 @@ impl Ledger {
 pub const READS: [(&str, &str); 2] = [("verb", "GET"), ("resource", "podtemplates")];
 const READ_PATH: &str = "/api/v1/namespaces/quiet/podtemplates/read";
 
-/// A read is not retried, and has the 5 s that a controller gives a lease renewal.
+/// Reads one object at every tick. A read is not retried, and has the 5 s timeout of a controller's lease renewal.
 async fn keep_reading(client: Client, mut ticks: tokio::time::Interval, ledger: Arc<Ledger>) {
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
     loop {

@@ -8,10 +8,10 @@ use crate::client::{Client, Cut, Event, Watch};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
-    /// Without bookmarks, as simple clients watch.
+    /// Plain JSON without bookmarks, which is how simple clients watch.
     Json,
     Protobuf,
-    /// Without bookmarks, as `kubectl get --watch` does.
+    /// Tables without bookmarks, which is how `kubectl get --watch` watches.
     Table,
     Metadata,
     /// The initial state comes in the watch, and there is no list.
@@ -28,7 +28,7 @@ pub(super) struct Reflector {
 
 #[derive(Default)]
 struct Store {
-    /// `None` until the initial state is complete.
+    /// The last resource version that was seen. It is `None` until the initial state is complete.
     version: Option<u64>,
     objects: usize,
 }
@@ -163,11 +163,11 @@ impl Reflector {
     }
 }
 
-/// A controller-manager puts an object of its own into each namespace.
+/// Returns N for the name `n-N`. Other names occur, because a controller-manager puts an object into each namespace.
 fn number(name: &str) -> Option<usize> {
     name.strip_prefix("n-")?.parse().ok()
 }
 
 const BACKOFF: Duration = Duration::from_millis(800);
-/// After this, client-go gives a silent connection up.
+/// client-go gives up on a connection that has been silent for this long.
 const SILENCE: Duration = Duration::from_secs(45);

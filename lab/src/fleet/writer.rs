@@ -1,4 +1,4 @@
-//! Makes the history that the reflectors have to see.
+//! Creates the objects whose events the reflectors have to see.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -69,7 +69,7 @@ impl Writer {
         Self { pen, quiet_writes: 0, _task: task }
     }
 
-    /// Returns how many objects the quiet collection now has.
+    /// Creates an object in the quiet collection, and returns how many objects that collection now has.
     pub async fn write_quiet(&mut self) -> usize {
         crate::promptly("a write", self.pen.write(QUIET, self.quiet_writes)).await;
         self.quiet_writes += 1;
@@ -82,7 +82,8 @@ impl Pen {
         self.create(&self.collection.path(namespace), &self.collection.object(&format!("n-{number}"))).await;
     }
 
-    /// A create can be tried until it is known to have happened, and still happens once.
+    /// Tries the servers in turn until the object is known to exist. Retrying is safe, since a repeated
+    /// create gets 409.
     async fn create(&mut self, path: &str, object: &Value) {
         loop {
             let attempt = self.servers[self.current].call("POST", path).json(object).try_reply();

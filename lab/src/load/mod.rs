@@ -1,4 +1,4 @@
-//! Heavy loads: an apiserver that costs next to nothing, and nodes that check all that it sends.
+//! Tools for heavy loads: a stand-in apiserver that uses very little CPU, and nodes that check all that it sends.
 
 mod node;
 mod objects;
@@ -10,14 +10,14 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 pub use stand_in::StandIn;
 
-/// The first two that this process may use.
+/// Returns the first two cores that this process may use.
 pub fn two_cores() -> [usize; 2] {
     let allowed = sched_getaffinity(None).unwrap();
     let cores: Vec<_> = (0..CpuSet::MAX_CPU).filter(|core| allowed.is_set(*core)).take(2).collect();
     cores.try_into().expect("this needs two cores")
 }
 
-/// Threads and processes that this thread starts afterwards inherit it.
+/// Pins this thread to `cores`. Threads and processes that it starts afterwards inherit the setting.
 pub fn pin_to(cores: &[usize]) {
     let mut set = CpuSet::new();
     cores.iter().for_each(|core| set.set(*core));
@@ -30,7 +30,7 @@ pub fn allow_open_files(count: u64) {
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
 }
 
-/// `share` is from 0 to 1.
+/// Returns the quantile `share` of the samples, where `share` is from 0 to 1.
 pub fn quantile(samples: &[f64], share: f64) -> f64 {
     let mut sorted = samples.to_vec();
     sorted.sort_by(f64::total_cmp);

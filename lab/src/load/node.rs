@@ -1,4 +1,4 @@
-//! A client with a node's certificate and one HTTP/2 connection. It panics at a wrong byte.
+//! A client with a node's certificate and one HTTP/2 connection. It panics if it receives a wrong byte.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ use crate::pki::{Credential, Pki, provider};
 #[derive(Clone)]
 pub struct Nodes(Arc<[Arc<ClientConfig>]>);
 
-/// Clones share the connection. It is cut when the last is dropped.
+/// One node's connection. Clones share it, and it is closed when the last clone is dropped.
 #[derive(Clone)]
 pub struct Node {
     sender: SendRequest<Bytes>,
@@ -37,7 +37,7 @@ pub struct Subscription {
     body: RecvStream,
     unread: Vec<u8>,
     encoding: Encoding,
-    /// Of the last event.
+    /// The resource version of the last event.
     pub version: u64,
     period: u64,
     phase: u64,
@@ -49,7 +49,8 @@ impl Nodes {
         Self::of(pki, (0..count).map(user))
     }
 
-    /// They offer one cipher and one key exchange, and resume no session, so all servers do the same work.
+    /// Makes a node for each credential. The nodes offer one cipher and one key exchange, and resume no
+    /// session, so that every server does the same work.
     pub fn of(pki: &Pki, credentials: impl Iterator<Item = Credential>) -> Self {
         let (cipher_suites, kx_groups) =
             (vec![cipher_suite::TLS13_AES_128_GCM_SHA256], vec![kx_group::X25519]);
@@ -72,7 +73,7 @@ impl Nodes {
         socket.set_nodelay(true).unwrap();
         let stream =
             TlsConnector::from(self.0[index].clone()).connect(address.ip().into(), socket).await.unwrap();
-        // Go's windows.
+        // These are the window sizes of Go's HTTP/2 client.
         let mut builder = h2::client::Builder::new();
         builder.initial_window_size(4 << 20).initial_connection_window_size(1 << 30).enable_push(false);
         let (sender, driver) = builder.max_local_error_reset_streams(None).handshake(stream).await.unwrap();
@@ -89,12 +90,12 @@ impl Node {
         assert_eq!(read_objects(body).await, OBJECT.len());
     }
 
-    /// The stand-in checks the object, and sends it back.
+    /// Writes the node's Lease, and panics if that fails. The stand-in checks the object and sends it back.
     pub async fn put(&self) {
         assert!(self.try_put().await, "the write got a 503");
     }
 
-    /// False for a 503, which is right for a write that was on a backend when that died.
+    /// Works like `put`, but returns false for a 503. That is the right answer if the backend died during the write.
     pub async fn try_put(&self) -> bool {
         let path = format!(
             "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/node-{}?timeout=10s",
@@ -116,7 +117,7 @@ impl Node {
         assert_eq!(read_objects(body).await, size);
     }
 
-    /// For a real apiserver's answer, which has to be a 200.
+    /// Returns the body of a GET without checking its bytes, for use with a real apiserver. The status has to be 200.
     pub async fn read(&self, target: &str) -> Vec<u8> {
         let (mut body, mut bytes) = (self.call(Method::GET, target, Encoding::Json).await, Vec::new());
         while let Some(data) = next_data(&mut body).await {
@@ -125,7 +126,7 @@ impl Node {
         bytes
     }
 
-    /// Its first event is the one at version `first`.
+    /// Opens a watch whose first event has the resource version `first`.
     pub async fn watch(&self, encoding: Encoding, first: u64, period: u64) -> Subscription {
         let (version, phase) = (first - 1, first % period);
         let target = format!(
@@ -169,7 +170,7 @@ impl Node {
 }
 
 impl Subscription {
-    /// It has to be the very next one.
+    /// Reads one event, and panics unless it is exactly the next one in the sequence.
     pub async fn event(&mut self) {
         let version = next_version(self.version, self.period, self.phase);
         while self.unread.is_empty() {
@@ -194,7 +195,7 @@ async fn next_data(body: &mut RecvStream) -> Option<Bytes> {
     Some(data)
 }
 
-/// Returns their length in all.
+/// Reads a body that repeats `OBJECT`, checks every byte, and returns the total length.
 async fn read_objects(mut body: RecvStream) -> usize {
     let mut length = 0;
     while let Some(data) = next_data(&mut body).await {

@@ -1,7 +1,7 @@
-//! What the stand-in sends. Both ends can work it out, so that every byte can be checked.
+//! The objects and events that the stand-in sends. Both ends can compute them, so every byte can be checked.
 //!
-//! A version is a time in milliseconds. A watch has an event at every version that fits its period and its
-//! phase, so any stand-in can resume it, and its client can tell a gap or a repeat.
+//! A resource version is a time in milliseconds. A watch has an event at every version that fits its period
+//! and its phase, so any stand-in can resume it, and its client can detect a missing or repeated event.
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -17,7 +17,7 @@ pub enum Encoding {
     Protobuf,
 }
 
-/// Every version has ten digits, so that all events have one length.
+/// Starting here gives every version ten digits, so that all events have the same length.
 const FIRST_VERSION: u64 = 1_000_000_000;
 static EPOCH: LazyLock<Instant> = LazyLock::new(|| Instant::now() - Duration::from_secs(1));
 
@@ -33,7 +33,7 @@ pub fn next_version(after: u64, period: u64, phase: u64) -> u64 {
     after + period - (after + period - phase) % period
 }
 
-/// As dense in short strings, braces and escapes as a real one.
+/// A JSON object that has as many short strings, braces and escapes for its size as a real one.
 pub static OBJECT: LazyLock<Bytes> = LazyLock::new(|| {
     let fields =
         |prefix: &str| (0..14).map(|n| format!(r#""f:{prefix}-{n}":{{}}"#)).collect::<Vec<_>>().join(",");
@@ -59,7 +59,7 @@ pub static OBJECT: LazyLock<Bytes> = LazyLock::new(|| {
     format!("{text}{}\"}}}}", "x".repeat(OBJECT_SIZE - text.len() - 3)).into()
 });
 
-/// A list is this again and again.
+/// The body of a list consists of repetitions of this block.
 pub static LIST_BLOCK: LazyLock<Bytes> = LazyLock::new(|| OBJECT.repeat(128).into());
 
 impl Encoding {

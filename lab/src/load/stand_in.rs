@@ -21,7 +21,7 @@ use crate::pki::{Credential, Pki};
 use crate::sandbox::Port;
 use crate::sim::{Readiness, acceptor, answer_the_gateway};
 
-/// Dropping it closes every connection without a word, as SIGKILL would.
+/// A running stand-in apiserver. Dropping it closes every connection abruptly, as SIGKILL would.
 pub struct StandIn {
     port: Port,
     state: Arc<State>,
@@ -36,9 +36,9 @@ struct State {
 }
 
 impl StandIn {
-    /// It runs on the current runtime. A watch takes `watch_start` to begin.
+    /// Starts a stand-in on the current runtime. Each watch takes `watch_start` to begin.
     pub fn start(pki: &Pki, watch_start: Duration) -> Self {
-        // Behind a TCP balancer it sees the clients' own certificates.
+        // The client CA is trusted too, because behind a TCP balancer the stand-in sees the clients' own certificates.
         let trusted =
             Credential { chain: [&pki.ca.chain[..], &pki.front_proxy_ca.chain].concat(), ..pki.ca.clone() };
         let acceptor = acceptor(&Credential::load(&pki.dir, "apiserver"), &trusted);
@@ -58,7 +58,7 @@ impl StandIn {
         self.port.address()
     }
 
-    /// The most watches that were starting at one time, since this was last asked.
+    /// Returns the peak number of watches that were starting at the same time, since the last call.
     pub fn take_most_starting(&self) -> usize {
         self.state.most_starting.swap(0, Relaxed)
     }
@@ -106,7 +106,7 @@ async fn answer(
     let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or("");
     // A node names itself in its user agent, which a proxy does not touch.
     let node = header("user-agent").rsplit(' ').next()?;
-    // Envoy gives the whole subject.
+    // Envoy forwards the whole subject, not only the common name.
     let user = header("x-remote-user").trim_start_matches("CN=").split(',').next()?;
     let is_vouched_for =
         user.strip_prefix("system:node:") == Some(node) && header("x-remote-group") == "system:nodes";

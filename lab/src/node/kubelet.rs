@@ -16,12 +16,13 @@ use super::spdy::{self, Stream};
 use crate::sandbox::{self, Sandbox};
 use crate::sim::{self, Answer, Seen};
 
-/// Attach runs `cat`, every forwarded port echoes, and the log follows the sandbox's `app.log`.
+/// Answers a request to the kubelet. Attach runs `cat`, every forwarded port echoes, and the container's log
+/// follows the sandbox's `app.log`.
 pub fn answer(mut seen: Seen, sandbox: &Arc<Sandbox>) -> Answer {
     let mut answer = match (seen.path().split('/').nth(1).unwrap(), seen.header("upgrade")) {
         _ if !seen.certified => sim::text(401, "only the apiserver may call"),
         ("containerLogs", _) => follow_log(sandbox.clone()),
-        // An apiserver turns only the newest WebSocket protocol into SPDY.
+        // An apiserver translates only the newest WebSocket protocol into SPDY, so this older one arrives as it is.
         ("exec", Some("websocket")) if seen.header("sec-websocket-protocol") == Some("v4.channel.k8s.io") => {
             exec_over_websocket(seen, sandbox)
         }
@@ -33,7 +34,7 @@ pub fn answer(mut seen: Seen, sandbox: &Arc<Sandbox>) -> Answer {
             let (forwards, sandbox) = (endpoint == "portForward", sandbox.clone());
             let upgrade = seen.head.extensions.remove::<OnUpgrade>().unwrap();
             let protocol = if forwards { "portforward.k8s.io" } else { "v4.channel.k8s.io" };
-            // Go does not split a line at commas, so this is found only if each offer has its own.
+            // Go does not split a header at commas, so each offered protocol has to arrive on its own header line.
             assert!(
                 seen.head.headers.get_all("x-stream-protocol-version").iter().any(|offer| offer == protocol)
             );
@@ -65,7 +66,7 @@ fn command(seen: &Seen, sandbox: &Sandbox) -> Command {
     command
 }
 
-/// For a command with no input and a short output.
+/// Serves an exec over WebSocket. It supports only commands that have no input and a short output.
 fn exec_over_websocket(mut seen: Seen, sandbox: &Sandbox) -> Answer {
     let key = format!("{}258EAFA5-E914-47DA-95CA-C5AB0DC85B11", seen.header("sec-websocket-key").unwrap());
     let accept = BASE64_STANDARD.encode(digest::digest(&digest::SHA1_FOR_LEGACY_USE_ONLY, key.as_bytes()));
@@ -109,7 +110,7 @@ fn follow_log(sandbox: Arc<Sandbox>) -> Answer {
     answer
 }
 
-/// Each forwarded connection is an error stream and then a data stream.
+/// Echoes the data of each forwarded connection. The client opens an error stream and then a data stream for each.
 async fn echo_ports(mut streams: UnboundedReceiver<Stream>) -> Option<()> {
     loop {
         let (errors, data) = (streams.recv().await?, streams.recv().await?);
@@ -145,7 +146,7 @@ async fn run(seen: &Seen, sandbox: &Sandbox, mut streams: UnboundedReceiver<Stre
         }
     };
     errors.clone().fill_from(status.to_string().as_bytes()).await;
-    // The client closes when it has read everything. Closing first could reset what it has not.
+    // The client closes when it has read everything. Closing first could reset the connection and lose unread data.
     tokio::time::timeout(std::time::Duration::from_secs(30), streams.recv()).await.ok();
     errors.close_connection().await;
     Some(())

@@ -1,7 +1,7 @@
-//! What stands behind an apiserver: a kubelet, a pod and an aggregated server, all stand-ins on loopback.
+//! Stand-ins, on loopback, for the servers that an apiserver proxies to: a kubelet, a pod and an aggregated server.
 //!
-//! An apiserver refuses to proxy to a loopback address. So these have addresses that are reserved for
-//! documentation, and the apiserver is given an egress proxy that takes every address for loopback.
+//! An apiserver refuses to proxy to a loopback address. So the stand-ins advertise addresses that are reserved for
+//! documentation, and the apiserver is given an egress proxy that connects to loopback whatever the address.
 
 mod kubelet;
 mod spdy;
@@ -16,7 +16,7 @@ use crate::control_plane::ControlPlane;
 use crate::pki::{Credential, Template};
 use crate::sim::{self, Answer, Seen, Sim};
 
-/// The pod, with the one container `app`. Its exec runs the command on this host, in the sandbox.
+/// The path of the pod, whose only container is `app`. An exec in it runs the command on this host, in the sandbox.
 pub const POD: &str = "/api/v1/namespaces/default/pods/app";
 /// An aggregated group version with one resource, `things`.
 pub const AGGREGATED: &str = "/apis/aggregated.example/v1";
@@ -24,13 +24,13 @@ const ADDRESS: &str = "192.0.2.10";
 
 pub struct Node {
     _kubelet: Sim,
-    /// The pod and the aggregated server. It answers with a description of the request.
+    /// The server that acts as both the pod and the aggregated server. It answers with a description of the request.
     pub mirror: Sim,
     _egress: JoinSet<()>,
 }
 
 impl Node {
-    /// Starts the control plane's apiservers too.
+    /// Starts the stand-ins, and the control plane's apiservers too.
     pub async fn start(plane: &mut ControlPlane) -> Self {
         let socket = plane.sandbox.path("egress.sock");
         let connection = json!({"proxyProtocol": "HTTPConnect", "transport": {"uds": {"udsName": socket}}});
@@ -64,7 +64,7 @@ impl Node {
         Self { _kubelet: kubelet, mirror, _egress: egress }
     }
 
-    /// The proxy paths to the mirror: through the pod, and through its Service.
+    /// Returns the two proxy paths that lead to `mirror`: one through the pod, and one through its Service.
     pub fn proxy_paths(&self) -> [String; 2] {
         ["pods", "services"].map(|kind| {
             format!("/api/v1/namespaces/default/{kind}/https:app:{}/proxy", self.mirror.address().port())
@@ -120,7 +120,8 @@ async fn register(plane: &ControlPlane, kubelet_port: u16, port: u16) {
     }
 }
 
-/// `?code=` chooses the status. The answer has none of an apiserver's marks.
+/// Answers with a description of the request, and with the status in `?code=`. The response has neither the
+/// `Audit-Id` nor the Priority and Fairness header of an apiserver.
 fn describe(seen: &Seen) -> Answer {
     let mut answer = match seen.path() {
         AGGREGATED => {
@@ -137,7 +138,7 @@ fn describe(seen: &Seen) -> Answer {
             let line = |(name, value): (&http::HeaderName, &http::HeaderValue)| {
                 format!("{name}: {}", String::from_utf8_lossy(value.as_bytes()))
             };
-            // The gateway's address is added to this one, as it is to the audit log.
+            // X-Forwarded-For is left out, because the gateway's address is added to it, as it is to the audit log.
             let mut headers: Vec<_> =
                 seen.head.headers.iter().filter(|(name, _)| *name != "x-forwarded-for").map(line).collect();
             headers.sort();

@@ -1,4 +1,4 @@
-//! The least of SPDY/3.1 that a kubelet needs. An apiserver speaks it to a kubelet whichever protocol
+//! The small part of SPDY/3.1 that a kubelet needs. An apiserver speaks SPDY to a kubelet whichever protocol
 //! the client chose.
 //!
 //! Stream headers are never decompressed: client-go opens its streams in a fixed order.
@@ -24,7 +24,7 @@ pub struct Outgoing {
     writer: Writer,
 }
 
-/// Gives each stream that the peer opens, until the connection ends.
+/// Returns a channel that yields each stream that the peer opens, until the connection ends.
 pub fn accept(connection: Upgraded) -> mpsc::UnboundedReceiver<Stream> {
     let (reader, writer) = tokio::io::split(TokioIo::new(connection));
     let (streams, accepted) = mpsc::unbounded_channel();
@@ -44,7 +44,7 @@ async fn read_frames(
         reader.read_exact(&mut payload).await.ok()?;
         match first {
             SYN_STREAM => {
-                // An empty list of headers, in a stored deflate block, and a flush.
+                // These bytes are an empty list of headers in a stored deflate block, followed by a flush.
                 let headers =
                     [std::mem::take(&mut zlib_header), &[0, 4, 0, !4, !0, 0, 0, 0, 0], &[0, 0, 0, !0, !0]]
                         .concat();
@@ -69,7 +69,7 @@ async fn read_frames(
 }
 
 impl Stream {
-    /// Until the peer closes its side.
+    /// Copies the stream's data to `to` until the peer closes its side.
     pub async fn pour_into(mut self, mut to: impl AsyncWrite + Unpin) {
         while let Some(data) = self.incoming.recv().await {
             let _ = to.write_all(&data).await;

@@ -1,4 +1,4 @@
-//! Enough DER to write a certificate. rcgen writes only well-mannered ones.
+//! Just enough DER to write a certificate. rcgen cannot write the unusual and invalid ones that the tests need.
 
 use time::OffsetDateTime;
 

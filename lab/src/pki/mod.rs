@@ -1,4 +1,4 @@
-//! Certificates for tests, the odd and the broken among them.
+//! Makes certificates for tests, including unusual and invalid ones.
 
 mod der;
 mod template;
@@ -20,7 +20,7 @@ pub struct Credential {
     pub key: Arc<KeyPair>,
 }
 
-/// A folder in kubeadm's layout.
+/// A folder of keys and certificates in kubeadm's layout.
 #[derive(Clone)]
 pub struct Pki {
     pub dir: PathBuf,
@@ -29,7 +29,7 @@ pub struct Pki {
 }
 
 impl Pki {
-    /// For simulated apiservers, where kubeadm may not be at hand.
+    /// Generates the keys without kubeadm, which may not be installed when the apiservers are simulated.
     pub fn generate(dir: PathBuf) -> Self {
         std::fs::create_dir_all(&dir).unwrap();
         let [ca, front_proxy_ca] =
@@ -49,7 +49,7 @@ impl Pki {
         }
     }
 
-    /// The same keys in another folder, where a test can change them without the apiservers noticing.
+    /// Copies the keys to another folder, where a test can change them without affecting the apiservers.
     pub fn copy_to(&self, dir: PathBuf) -> Self {
         std::fs::create_dir_all(&dir).unwrap();
         for file in
@@ -80,7 +80,7 @@ impl Credential {
         Self { chain, key: Arc::new(key) }
     }
 
-    /// Each file is replaced by a rename.
+    /// Writes `STEM.crt` and `STEM.key`. Each file is replaced atomically, by a rename.
     pub fn save(&self, dir: &Path, stem: &str) {
         replace(&dir.join(format!("{stem}.crt")), &self.chain_pem());
         replace(&dir.join(format!("{stem}.key")), &self.key.serialize_pem());
@@ -90,7 +90,7 @@ impl Credential {
         self.chain.iter().map(|der| pem("CERTIFICATE", der)).collect()
     }
 
-    /// The chain comes with it, unless this is a root.
+    /// Issues a certificate. The result includes this issuer's chain, unless the issuer is a root.
     pub fn issue(&self, template: &Template) -> Credential {
         let (_, own) = x509_parser::parse_x509_certificate(&self.chain[0]).unwrap();
         let mut issued = template.sign(Some((own.subject().as_raw(), &self.key)));
@@ -98,7 +98,8 @@ impl Credential {
         issued
     }
 
-    /// It does not check that the key fits, so that a test can present one that does not.
+    /// Returns a rustls resolver. It does not check that the key matches the certificate, so that a test can
+    /// present a mismatched pair.
     pub fn resolver(&self) -> Arc<SingleCertAndKey> {
         let key = PrivateKeyDer::try_from(self.key.serialize_der()).unwrap();
         let key = rustls::crypto::aws_lc_rs::sign::any_supported_type(&key).unwrap();
@@ -115,7 +116,7 @@ pub fn pem(label: &str, der: &[u8]) -> String {
     format!("-----BEGIN {label}-----\n{}\n-----END {label}-----\n", lines.join("\n"))
 }
 
-/// Writes beside `path`, then renames.
+/// Replaces a file atomically, by writing a new one beside `path` and renaming it.
 pub fn replace(path: &Path, contents: &str) {
     let fresh = path.with_extension("fresh");
     std::fs::write(&fresh, contents).unwrap();

@@ -1,4 +1,4 @@
-//! What a certificate is to say.
+//! Describes the contents of a certificate, and encodes and signs it.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -14,17 +14,17 @@ pub struct Template {
     /// Each inner list is one RDN.
     pub subject: Vec<Vec<Attribute>>,
     pub key: KeyKind,
-    /// X.509 v1, which has no extensions at all.
+    /// Whether the certificate is X.509 v1, which has no extensions at all.
     pub v1: bool,
     pub is_ca: bool,
     pub path_length: Option<u8>,
     pub usage: Usage,
-    /// DNS names and IP addresses.
+    /// The subject alternative names, which are DNS names and IP addresses.
     pub names: Vec<String>,
     pub unknown_critical_extension: bool,
-    /// Each is marked as critical.
+    /// The certificate policy extensions. Each is marked as critical.
     pub policy_extensions: Vec<PolicyExtension>,
-    /// Seconds from now.
+    /// The validity period, in seconds from now.
     pub valid: std::ops::Range<i64>,
 }
 
@@ -35,7 +35,8 @@ pub enum Attribute {
     Uid(String),
 }
 
-/// A policy is a number, and 0 is the "any" policy. The other numbers count certificates.
+/// A certificate policy extension. A `u32` identifies a policy, and 0 is anyPolicy. A `u8` is the number of
+/// certificates after which a constraint applies.
 #[derive(Clone, Debug)]
 pub enum PolicyExtension {
     Policies(Vec<u32>),
@@ -101,7 +102,7 @@ impl Template {
         self.sign(None)
     }
 
-    /// `issuer` is a name in DER, and its key.
+    /// Signs the certificate. `issuer` is the issuer's name in DER and its key, or `None` to self-sign.
     pub(super) fn sign(&self, issuer: Option<(&[u8], &KeyPair)>) -> Credential {
         let (key, subject) = (self.key.generate(), self.subject_der());
         let (issuer, signer) = issuer.unwrap_or((&subject, &key));
@@ -170,7 +171,7 @@ impl Template {
             let (arc, value) = policy.encode();
             extension(&[2, 5, 29, arc], true, value)
         }));
-        // From the arc that is set aside for examples.
+        // The OID arc 2.999 is reserved for examples.
         extensions
             .extend(self.unknown_critical_extension.then(|| extension(&[2, 999, 1], true, tagged(5, &[]))));
         extensions
@@ -178,7 +179,7 @@ impl Template {
 }
 
 impl PolicyExtension {
-    /// The last arc of the extension's identifier, and its value.
+    /// Returns the last arc of the extension's OID, and the extension's value.
     fn encode(&self) -> (u32, Vec<u8>) {
         let id =
             |policy: &u32| if *policy == 0 { oid(&[2, 5, 29, 32, 0]) } else { oid(&[2, 999, 2, *policy]) };
@@ -211,7 +212,7 @@ impl KeyKind {
     }
 }
 
-/// CAs here have P-256 or RSA keys.
+/// Returns the signature algorithm identifier for `signer`. The lab's CAs have only P-256 or RSA keys.
 fn algorithm(signer: &KeyPair) -> Vec<u8> {
     if signer.is_compatible(&rcgen::PKCS_ECDSA_P256_SHA256) {
         return sequence(&[oid(&[1, 2, 840, 10045, 4, 3, 2])]);

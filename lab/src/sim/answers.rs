@@ -1,4 +1,4 @@
-//! Answers for a script to give.
+//! Builds the responses that a simulated apiserver's script returns.
 
 use bytes::Bytes;
 use http::Response;
@@ -15,7 +15,7 @@ pub struct Feed(mpsc::Sender<std::io::Result<Frame<Bytes>>>);
 
 const FLOW_SCHEMA: &str = "x-kubernetes-pf-flowschema-uid";
 
-/// As from a handler, which runs after Priority and Fairness has marked the response.
+/// Builds a response as an apiserver's handler would send it, with the header that Priority and Fairness has added.
 pub fn text(code: u16, body: impl Into<Bytes>) -> Answer {
     let body = Full::new(body.into()).map_err(|never| match never {}).boxed_unsync();
     Response::builder().status(code).header(FLOW_SCHEMA, "sim").header("audit-id", "sim").body(body).unwrap()
@@ -31,13 +31,13 @@ pub fn status(code: u16, message: &str) -> Value {
     serde_json::json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "message": message, "code": code})
 }
 
-/// A watch cache's answer to a version below its floor.
+/// Builds the 410 event that a watch cache sends for a version older than `floor`, where its history begins.
 pub fn expired(floor: u64) -> Answer {
     let status = status(410, &format!("too old resource version: 1 ({floor})"));
     json(200, &serde_json::json!({"type": "ERROR", "object": status}))
 }
 
-/// As from a filter that comes before Priority and Fairness.
+/// Makes `answer` look as if it came from a filter that runs before Priority and Fairness.
 pub fn early(mut answer: Answer) -> Answer {
     answer.headers_mut().remove(FLOW_SCHEMA);
     answer
@@ -53,7 +53,7 @@ pub fn feed(content_type: &str) -> (Answer, Feed) {
 }
 
 impl Feed {
-    /// Sends one frame. False once the reader has gone.
+    /// Sends one frame. Returns false if the reader has gone.
     pub async fn send(&self, bytes: impl Into<Bytes>) -> bool {
         self.0.send(Ok(Frame::data(bytes.into()))).await.is_ok()
     }

@@ -1,4 +1,4 @@
-//! Simulated apiservers over one store.
+//! Several simulated apiservers that share one store.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -33,12 +33,12 @@ impl SimCluster {
         self.servers.iter().map(Sim::address).collect()
     }
 
-    /// One client of each server.
+    /// Returns a client for each server, which connects straight to it.
     pub fn direct(&self) -> Vec<Client> {
         self.addresses().into_iter().map(|address| Dial::to(address, &self.pki).client()).collect()
     }
 
-    /// Starts a server that was killed. It knows no history from before now.
+    /// Restarts a server that was killed. Its watch history begins at the store's current version.
     pub fn revive(&mut self, index: usize) {
         self.floors[index].store(self.store.version(), SeqCst);
         self.servers[index].listen();

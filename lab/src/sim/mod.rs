@@ -1,6 +1,7 @@
-//! A simulated apiserver, for faults and loads that a real one cannot give.
+//! A simulated apiserver, for faults and loads that a real one cannot produce.
 //!
-//! It answers the gateway's health checks by itself, and leaves all other calls to a script.
+//! It answers the gateway's health checks by itself, and passes all other requests to a script, which is a
+//! closure that the test supplies.
 
 mod answers;
 mod cluster;
@@ -42,7 +43,7 @@ pub struct Sim {
 pub struct Seen {
     pub head: request::Parts,
     pub body: Bytes,
-    /// Whether its connection carries a client certificate.
+    /// Whether the request's connection has a client certificate.
     pub certified: bool,
     pub connection: Connection,
 }
@@ -51,11 +52,11 @@ pub struct Seen {
 #[derive(Clone, Default)]
 pub struct Connection(Arc<(Notify, Notify)>);
 
-/// What `/readyz` does.
+/// The answer that `/readyz` gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Readiness {
     Ready,
-    /// Fails the named check.
+    /// The named check fails.
     Failing(&'static str),
 }
 
@@ -71,7 +72,7 @@ struct State {
 }
 
 impl Sim {
-    /// It listens at once.
+    /// Creates a server that listens at once.
     pub fn start<F>(pki: &Pki, script: impl Fn(Seen) -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Answer> + Send + 'static,
@@ -81,7 +82,7 @@ impl Sim {
         sim
     }
 
-    /// A heavy load is better run without the log.
+    /// Creates a server that does not listen yet. Under a heavy load, turn the request log off with `keeps_log`.
     pub fn stopped<F>(pki: &Pki, keeps_log: bool, script: impl Fn(Seen) -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Answer> + Send + 'static,
@@ -121,7 +122,8 @@ impl Sim {
         self.state.readiness.send_replace(readiness);
     }
 
-    /// How many requests that the script got begin with `prefix`, such as `POST /api`.
+    /// Returns how many of the script's requests have a method and target that begin with `prefix`, such as
+    /// `POST /api`.
     pub fn count(&self, prefix: &str) -> usize {
         self.state.log.lock().unwrap().iter().filter(|line| line.starts_with(prefix)).count()
     }
@@ -140,7 +142,7 @@ impl Seen {
         self.head.headers.get(name).map(|value| value.to_str().unwrap())
     }
 
-    /// Not decoded.
+    /// Returns the value of a query parameter, without percent-decoding it.
     pub fn query(&self, key: &str) -> Option<&str> {
         self.head.uri.query()?.split('&').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='))
     }
@@ -153,7 +155,7 @@ impl PartialEq for Connection {
 }
 
 impl Connection {
-    /// Closes it without a word.
+    /// Closes the connection abruptly, without a GOAWAY.
     pub fn kill(&self) {
         self.0.0.notify_one();
     }
@@ -228,7 +230,7 @@ async fn answer(
     Ok(answer_the_gateway(&seen.head, *state.readiness.borrow()))
 }
 
-/// The answer to one of the gateway's own calls.
+/// Answers a request that the gateway makes on its own behalf, such as a health check.
 pub fn answer_the_gateway(head: &request::Parts, readiness: Readiness) -> Answer {
     let user = head.headers.get("x-remote-user").map(|user| user.to_str().unwrap());
     match (head.uri.path().rsplit('/').next().unwrap(), readiness) {

@@ -10,17 +10,17 @@ use tokio::sync::watch;
 use super::Seen;
 use super::answers::{Answer, Feed, feed, json, status};
 
-/// What etcd is to real apiservers. Clones share it.
+/// The storage behind simulated apiservers, in place of etcd. Clones share it.
 #[derive(Clone, Default)]
 pub struct Store(Arc<watch::Sender<Vec<(String, Value)>>>);
 
 impl Store {
-    /// The object at index `i` has version `i + 2`.
+    /// Returns the current resource version. The object at index `i` has version `i + 2`.
     pub fn version(&self) -> u64 {
         self.0.borrow().len() as u64 + 1
     }
 
-    /// `floor` is the store's version when this server started.
+    /// Answers a request. `floor` is the version that the store had when this server started.
     pub fn answer(&self, seen: &Seen, floor: u64) -> Answer {
         let path = seen.path();
         if seen.head.method == "POST" {

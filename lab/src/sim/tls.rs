@@ -8,7 +8,7 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::pki::{Credential, provider};
 
-/// A client need not have a certificate, but one that it has must come from `client_ca`.
+/// Builds a TLS acceptor. A client certificate is optional, but one that is presented must come from `client_ca`.
 pub fn acceptor(serving: &Credential, client_ca: &Credential) -> TlsAcceptor {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(client_ca.chain.clone());

@@ -1,4 +1,4 @@
-//! The table. A new case is one row.
+//! The table of requests that are compared. A new case is one more row.
 
 use lab::client::Client;
 use lab::node::{AGGREGATED, Node, POD};
@@ -37,7 +37,7 @@ pub async fn all(admin: &Client, node: &Node) -> Vec<Case> {
     });
 
     vec![
-        // Every verb and patch type.
+        // These rows cover every verb and patch type.
         post(MAPS, 201, &named("SIDE")),
         post(MAPS, 409, &named("SIDE")),
         post(MAPS, 422, &named("Not A Name")),
@@ -57,7 +57,7 @@ pub async fn all(admin: &Client, node: &Node) -> Vec<Case> {
         call("DELETE", own, 200).body("application/json", r#"{"propagationPolicy":"Background"}"#),
         call("DELETE", own, 404),
         call("DELETE", &format!("{MAPS}?labelSelector=none"), 200),
-        // Lists, watches and encodings.
+        // These rows cover lists, watches and encodings.
         get(&format!("{FIXED}?limit=2"), 200),
         get(&format!("{FIXED}?limit=2&continue={next}"), 200),
         get(&format!("{FIXED}?continue=nonsense"), 400),
@@ -70,7 +70,7 @@ pub async fn all(admin: &Client, node: &Node) -> Vec<Case> {
         call("PUT", &format!("{small}?dryRun=All"), 200).body(PROTOBUF, as_protobuf),
         get("/api/v1/namespaces/fixed/secrets?watch=1&timeoutSeconds=1", 200),
         get("/api/v1/namespaces/fixed/secrets?watch=1&sendInitialEvents=true", 422),
-        // Discovery and OpenAPI.
+        // These rows cover discovery and OpenAPI.
         get("/version", 200),
         get("/api", 200),
         get("/api/v1", 200),
@@ -82,10 +82,10 @@ pub async fn all(admin: &Client, node: &Node) -> Vec<Case> {
         get("/openapi/v3/apis/batch/v1", 304).with("if-none-match", "*"),
         get("/openapi/v2", 200).with("accept", "application/com.github.proto-openapi.spec.v2@v1.0+protobuf"),
         get("/readyz?verbose", 200),
-        // Warnings, one from admission and several from validation.
+        // These rows cause warnings: one from admission, and several from validation.
         post("/api/v1/namespaces/fixed/podtemplates?dryRun=All", 201, &workload),
         post(&format!("{MAPS}?dryRun=All"), 201, &json!({"metadata": {"name": "SIDE"}, "one": 1, "two": 2})),
-        // What stands behind the apiserver.
+        // These rows reach the servers that the apiserver proxies to.
         get(AGGREGATED, 200),
         get(&format!("{AGGREGATED}/things/a?x=%2f"), 200).with("x-custom", "1").with("x-custom", "2"),
         post(&format!("{AGGREGATED}/things?code=404"), 404, &named("SIDE")),
@@ -97,7 +97,7 @@ pub async fn all(admin: &Client, node: &Node) -> Vec<Case> {
         call("PUT", &format!("{pod}/upload"), 200).body("application/octet-stream", vec![7; 5_000_000]),
         get(&format!("{POD}/log?container=none"), 400),
         call("POST", &format!("{POD}/exec?command=true&stdout=true&container=none"), 400),
-        // Odd targets.
+        // These rows have unusual request targets.
         get("/api/v1/namespaces%2Ffixed/secrets/small", 200),
         get("/api/v1/namespaces/fixed//secrets", 404),
         get("//api/v1/namespaces/fixed/secrets", 404),
@@ -108,14 +108,14 @@ pub async fn all(admin: &Client, node: &Node) -> Vec<Case> {
         get("/version?", 200),
         get("/debug/pprof", 302),
         get("/apis/none.example/v1/things", 404),
-        // Sizes.
+        // These rows have large headers, targets and bodies.
         get("/api", 401).with("authorization", &format!("Bearer {}", "t".repeat(64_000))),
         groups.with("impersonate-user", "many"),
         get(&format!("/version?a={}", "q".repeat(60_000)), 200),
         post(&format!("{MAPS}?dryRun=All"), 201, &sized(1_000_000)),
         post(MAPS, 422, &sized(1_200_000)),
         post(MAPS, 413, &sized(4_000_000)),
-        // Callers.
+        // These rows change the caller's identity.
         post(REVIEWS, 201, &rig::review()).with("impersonate-user", "é, è").with("impersonate-uid", "7"),
         get("/api", 403).with("authorization", ""),
     ]

@@ -1,5 +1,5 @@
-//! Each case goes to a real apiserver twice, direct and through the gateway. Status, headers, body and
-//! audit entry have to be the same, but for the differences in `docs/differences.md`.
+//! Sends each case to a real apiserver twice, directly and through the gateway. The status, headers, body and
+//! audit entry have to be the same, except for the differences that `docs/differences.md` lists.
 
 mod cases;
 
@@ -10,15 +10,16 @@ use serde_json::{Value, json};
 
 use crate::rig::before;
 
-/// `SIDE` in a target or a body stands for a word that differs between the runs, so that each can make
-/// an object of its own.
+/// One request to compare. `SIDE` in its target or body is replaced by a word that differs between the direct
+/// run and the gateway run, so that each run can create its own object.
 #[derive(Clone)]
 pub struct Case {
     method: &'static str,
     target: String,
     headers: Vec<(&'static str, String)>,
     body: Option<(&'static str, Vec<u8>)>,
-    /// What 1.34 answers direct. It keeps a row from passing because both sides fail alike.
+    /// The status that a 1.34 apiserver returns directly. Checking it keeps a case from passing because both
+    /// runs fail in the same way.
     status: u16,
 }
 
@@ -26,7 +27,7 @@ pub struct Case {
 enum Way {
     Http2,
     Http1,
-    /// With `Connection: Upgrade`, to a path that does not take it up.
+    /// The request has `Connection: Upgrade`, but its path does not accept an upgrade.
     Upgrade,
 }
 
@@ -119,16 +120,16 @@ impl Case {
 }
 
 fn observe(reply: &Reply, side: &str) -> Value {
-    // These describe one connection or one moment.
+    // These headers depend on the connection or on the time, so they are not compared.
     const OWN: [&str; 4] = ["date", "connection", "transfer-encoding", "content-length"];
     let headers = reply.headers.iter().filter(|(name, _)| !OWN.contains(&name.as_str()));
     let mut headers: Vec<_> =
         headers.map(|(name, value)| (name.as_str(), String::from_utf8_lossy(value.as_bytes()))).collect();
-    // The order of lines matters only within a name.
+    // The order of header lines matters only among lines with the same name.
     headers.sort_by_key(|(name, _)| *name);
     let mut bytes = reply.body.to_vec();
     if reply.header("content-type") == Some("application/cbor") {
-        // Its keys come in another order each time.
+        // The keys of a CBOR body come in a different order each time, so the bytes are sorted.
         bytes.sort_unstable();
     }
     let values: Result<Vec<Value>, _> =
@@ -137,7 +138,7 @@ fn observe(reply: &Reply, side: &str) -> Value {
     tidy(json!({"status": reply.status, "headers": headers, "body": body}), side)
 }
 
-/// Blanks what differs between any two calls.
+/// Removes the parts that differ between any two calls.
 fn tidy(value: Value, side: &str) -> Value {
     const FLEETING: [&str; 9] = [
         "resourceVersion",
@@ -161,14 +162,14 @@ fn tidy(value: Value, side: &str) -> Value {
                 .into_iter()
                 .filter(|(key, _)| lasts(key))
                 .map(|(key, value)| (key, tidy(value, side)));
-            // Annotations that were all about latency may as well not have been there.
+            // Annotations that held only latencies are now empty, and count as absent.
             Value::Object(kept.filter(|(key, value)| key != "annotations" || *value != json!({})).collect())
         }
         other => other,
     }
 }
 
-/// The first place where two values part.
+/// Describes the first difference between the two values.
 fn difference(direct: &Value, through: &Value, path: &str) -> Option<String> {
     let inner = match (direct, through) {
         _ if direct == through => return None,
@@ -190,7 +191,7 @@ fn difference(direct: &Value, through: &Value, path: &str) -> Option<String> {
     })
 }
 
-/// A library would refuse or escape these, so they are written by hand.
+/// An HTTP library would refuse or escape some of these characters, so the requests are written as raw bytes.
 #[tokio::test]
 async fn every_printable_character_reaches_the_apiserver_as_it_was_sent_or_is_listed_as_a_difference() {
     let plane = ControlPlane::start_with(1, &[]).await;

@@ -28,8 +28,8 @@ macro_rules! incidents {
     };
 }
 
-// A row has the steps that come before the clients' work, the steps that are taken during it, and the work
-// that the apiservers can still do.
+// Each row has three lists: the steps that are taken before the clients start, the steps that are taken while
+// they work, and the kinds of work that the apiservers can still do.
 incidents! {
     every_apiserver_answers_late: [], [DelayAll(3)], [CachedRead, Write, Event];
     every_apiserver_answers_late_and_the_gateway_restarts: [DelayAll(3), RestartGateway], [], [CachedRead, Write];
@@ -77,7 +77,7 @@ async fn compare(name: &str, before: &[Step], during: &[Step], work: &[Work]) {
     // The gateway has to serve everything, so HAProxy cannot do better. HAProxy shows that the row can be served.
     assert!(gateway.failures.is_empty(), "evenkeel: {gateway}\nHAProxy: {haproxy}\n{:#?}", gateway.failures);
     assert!(haproxy.served > 0);
-    // A gateway that has just restarted is unready until its first probes are in, and never after that.
+    // A gateway that has just restarted is unready until its first probes have finished, and never after that.
     readiness.dedup();
     let has_restarted = before.iter().any(|step| matches!(step, RestartGateway));
     assert!(readiness == [true] || (has_restarted && readiness == [false, true]), "/readyz: {readiness:?}");
@@ -86,5 +86,6 @@ async fn compare(name: &str, before: &[Step], during: &[Step], work: &[Work]) {
     }
 }
 
-/// Many clients share a connection that HAProxy would give to one, so its loss has to be found this soon.
+/// The longest that a client may wait when a backend connection is dropped. Many of the gateway's clients share that
+/// connection, whereas behind HAProxy only one would use it, so the gateway has to detect the loss quickly.
 const MAX_SILENCE: Duration = Duration::from_secs(5);

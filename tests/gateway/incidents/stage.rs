@@ -1,4 +1,4 @@
-//! Two real apiservers behind both the gateway and HAProxy, and the things that can be done to them.
+//! Runs two real apiservers behind both the gateway and HAProxy, and injects faults into them.
 
 use std::time::Duration;
 
@@ -15,42 +15,42 @@ use tokio::time::sleep;
 
 use crate::rig::{BINARY, CONFIG_MAPS, service_account_token};
 
-/// Numbers are seconds.
+/// One step of an incident. The numbers are seconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
     Wait(u64),
     RestartGateway,
-    /// All that the apiservers send arrives this much later.
+    /// Everything that the apiservers send arrives this much later.
     DelayAll(u64),
     PauseAll(u64),
     PauseOne(u64),
-    /// 100 clients list and watch 2,000 objects at once, past both fronts.
+    /// 100 clients list and watch 2,000 objects at once, bypassing both proxies.
     Herd,
-    /// It returns when `/readyz` fails on every apiserver.
+    /// The KMS plugin hangs. The step ends when `/readyz` fails on every apiserver.
     StopKms,
     FreezeEtcd,
-    /// Events have an etcd of their own, so `/readyz` waits for two.
+    /// Events are stored in a second etcd, and both freeze, so `/readyz` waits for both.
     FreezeBothEtcds,
     /// Requests that wait for etcd fill the priority level of ordinary users.
     TakeAllSeats,
     /// Clients whose token the gateway has not seen yet send it many requests that wait for etcd.
     HangNewTokens,
     Webhook(WebhookFault),
-    /// An administrator deletes it through the gateway, near the end of the clients' work.
+    /// An administrator deletes the webhook through the gateway, near the end of the clients' work.
     RemoveWebhook,
-    /// Each front's busiest connection to the first apiserver passes no more packets.
+    /// Each proxy's busiest connection to the first apiserver stops passing packets.
     DropConnection,
 }
 
 pub struct Stage {
     pub gateway: Gateway,
     haproxy: HaProxy,
-    /// For the gateway and for HAProxy, the link to each apiserver.
+    /// The relays to each apiserver: first the gateway's, then HAProxy's.
     links: [Vec<Relay>; 2],
     etcd_links: [Relay; 2],
     kms: KmsPlugin,
     webhook: Option<Webhook>,
-    /// It is a service account's, which may read.
+    /// The token of a service account that may read.
     token: String,
     load: JoinSet<()>,
     pub plane: ControlPlane,
@@ -59,7 +59,7 @@ pub struct Stage {
 const HERD: &str = "/api/v1/namespaces/kube-public/configmaps";
 
 impl Stage {
-    /// `steps` are all that will be taken. Some need the apiservers to be started in a certain way.
+    /// Starts everything. `steps` lists all the steps that will be taken, because some need extra apiserver flags.
     pub async fn set(steps: &[Step]) -> Self {
         let mut plane = ControlPlane::prepare(2, &[]).await;
         let (etcd_links, kms) =
@@ -88,14 +88,15 @@ impl Stage {
         // With one worker, all clients share the same few connections.
         let launch =
             Launch::new(BINARY, &plane.sandbox, &plane.pki, &addresses(&links[0])).args(&["--workers", "1"]);
-        // An apiserver caches the failure of a KMS check that HAProxy cuts short, and would answer the gateway at once.
+        // If HAProxy's timeout cuts a KMS check short, the apiserver caches that failure and answers the
+        // gateway's probe at once. A longer timeout prevents this.
         let setting = if steps.contains(&Step::StopKms) { "timeout check 10s" } else { "" };
         let haproxy = HaProxy::start_with(&plane.sandbox, &plane.pki, &addresses(&links[1]), setting).await;
         let gateway = launch.start().await;
         Self { gateway, haproxy, links, etcd_links, kms, webhook: None, token, load: JoinSet::new(), plane }
     }
 
-    /// An administrator's way to the gateway, and to HAProxy.
+    /// Returns an administrator's connection settings for the gateway and for HAProxy.
     pub fn fronts(&self) -> [Dial; 2] {
         let admin = self.gateway.admin_dial();
         [admin.clone(), Dial { address: self.haproxy.address(), ..admin }]
@@ -130,7 +131,7 @@ impl Stage {
             }
             Step::StopKms => {
                 self.kms.stop();
-                // An apiserver keeps a good result for 20 s, and asks the plugin again after that.
+                // An apiserver caches a successful KMS check for 20 s, and only then asks the plugin again.
                 for client in servers.iter().map(Apiserver::client) {
                     lab::until("/readyz fails", async || client.get("/readyz").await.status == 500).await;
                 }

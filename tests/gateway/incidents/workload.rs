@@ -1,4 +1,4 @@
-//! The clients of one front, and what they got.
+//! Runs the clients of one proxy, and records their results.
 
 use std::fmt;
 use std::time::Duration;
@@ -16,14 +16,14 @@ pub enum Work {
     /// A read with `resourceVersion=0`, which needs no etcd.
     CachedRead,
     Write,
-    /// A change that is made direct, and has to reach an open watch.
+    /// A change that is written straight to an apiserver, and has to reach an open watch.
     Event,
 }
 
-/// Half of its clients have a certificate, and half a token. Each has a connection of its own.
+/// The clients of one proxy. Half have a certificate and half a token, and each has a connection of its own.
 pub struct Workload {
     clients: Vec<Client>,
-    /// The name of the ConfigMap that they read and write.
+    /// The name of the ConfigMap that the clients read and write.
     name: String,
 }
 
@@ -96,7 +96,7 @@ impl Workload {
         }
     }
 
-    /// For each client, the outcome of each round's event.
+    /// Returns the outcome of each round's event, for each client.
     async fn events(&self, direct: &Client, start: Instant) -> Vec<Vec<Outcome>> {
         let (name, version) = (format!("{}-watched", self.name), direct.version_of(CONFIG_MAPS).await);
         let target =
@@ -160,7 +160,7 @@ impl fmt::Display for Tally {
 const CLIENTS: usize = 6;
 const ROUNDS: u32 = 20;
 const ROUND: Duration = Duration::from_millis(500);
-/// How long the clients work before the steps that are taken during their work.
+/// How long the clients work undisturbed before the first step of the incident that is taken while they work.
 pub const CALM: Duration = Duration::from_millis(1250);
-/// client-go finds a dead connection by itself after 30 s at the soonest, so this is less.
+/// The time limit for one piece of work. It is below the 30 s that client-go needs to find a dead connection by itself.
 const DEADLINE: Duration = Duration::from_secs(28);

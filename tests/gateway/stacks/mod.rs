@@ -1,4 +1,4 @@
-//! HTTP clients other than Go's, which must work as well as they do on a direct connection.
+//! Tests HTTP clients other than Go's, which must work as well as they do on a direct connection.
 
 use std::net::SocketAddr;
 
@@ -39,7 +39,7 @@ async fn by_default_the_jdks_client_gets_no_goaway_and_kubectl_does() {
 async fn by_default_a_go_client_is_still_sent_away_by_chance() {
     let rig = Scripted::numbered(1);
     let gateway = rig.gateway().await;
-    // The lab's client has Go's settings. Each round has one chance in e of drawing nothing.
+    // The lab's client has Go's HTTP/2 settings. A round of 1,000 requests gets no GOAWAY with probability 1/e.
     let client = gateway.client();
     lab::until("it has reconnected", async || {
         futures_util::future::join_all((0..1000).map(|_| client.get("/api"))).await;
@@ -86,7 +86,7 @@ async fn the_gateways_own_refusal_of_an_upload_comes_apart_from_its_reset() {
         rig.launch().config("rules: [{name: none, match: {verbs: [create]}, deny: true}]").start().await;
     let mut frames = Frames::connect(&gateway.admin_dial()).await;
     frames.send(&[Frame::request(1, "POST", CONFIG_MAPS, &[], false)]).await;
-    // The answer to a ping follows all that the gateway sent together with the response.
+    // The answer to a ping arrives after everything that the gateway sent together with the response.
     let mut kinds = Vec::new();
     while kinds.last() != Some(&Frame::RESET) {
         let frame = frames.next().await.unwrap();
