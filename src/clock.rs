@@ -1,4 +1,4 @@
-//! Wall-clock time, and a timeout that a stall of this process does not use up.
+//! Wall-clock time, and a timeout that does not expire just because this process has stalled.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -10,12 +10,12 @@ pub fn unix_now() -> UnixSeconds {
 }
 
 pub fn date(time: UnixSeconds) -> impl std::fmt::Display {
-    // The formatter takes no year beyond 9999, and neither does a certificate.
+    // The formatter cannot handle a year after 9999, and no certificate can contain one.
     humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(time.clamp(0, 253_402_300_799) as u64))
 }
 
-/// A timeout that counts only time in which this thread ran, so that a stall of the gateway's own is
-/// not held against a backend.
+/// Runs `work`, and returns `None` if it takes longer than `limit`. The limit is counted in short sleeps, so a stall of
+/// the gateway itself uses up only one of them and is not blamed on a backend.
 pub async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
     const STEPS: u32 = 25;
     let max_wait = async {

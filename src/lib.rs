@@ -1,9 +1,9 @@
 //! evenkeel is an HTTP/2-aware gateway that stands in front of a cluster's kube-apiservers.
 //!
-//! This library exists for the `evenkeel` binary, its tests and its benchmarks. It is not a public API,
-//! and any release may change it. `docs/architecture.md` is the map.
+//! This library exists for the `evenkeel` binary, its tests and its benchmarks. It is not a public API, and any release
+//! may change it. Start with `docs/architecture.md` for an overview.
 
-// A panic would end a request, or a connection that many clients share, on someone's bad input.
+// A panic on one client's bad input would end its request, or even a connection that many clients share.
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
 mod admin;
@@ -33,5 +33,5 @@ mod tls;
 mod upstream;
 mod watch;
 
-/// On the gateway's own calls.
+/// The `User-Agent` of the requests that the gateway makes for itself.
 const USER_AGENT: &str = concat!("evenkeel/", env!("CARGO_PKG_VERSION"));

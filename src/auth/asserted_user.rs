@@ -1,8 +1,8 @@
-//! Asks a backend whom it takes the gateway for.
+//! Asks a backend which user it authenticates the gateway's requests as.
 //!
-//! The answer must not depend on admission, on etcd or on a free seat in Priority and Fairness, or a fault in
-//! one of those would lock every user with a certificate out. No single call is free of all three and of the
-//! authorizer too, so there are several, and the first that names a user decides.
+//! The answer must not depend on admission, on etcd or on a free seat in Priority and Fairness. Otherwise a fault in
+//! one of those would lock out every user with a certificate. No single call is independent of all three and of the
+//! authorizer too, so the gateway tries several calls. The first response that names a user decides.
 
 use std::time::Duration;
 
@@ -17,19 +17,22 @@ use super::user::User;
 use crate::kube::review;
 use crate::kube::status::Status;
 
-/// A call whose answer names the caller.
+/// A call whose response contains the name of the authenticated user.
 #[derive(Clone, Copy, Debug)]
 enum Question {
-    /// A 403 names the user, and a read skips admission. It needs a seat.
+    /// A read that the gateway's user is not allowed to make. The 403 names the user, and a read skips admission. It
+    /// does need a seat in Priority and Fairness.
     ForbiddenRead,
-    /// Impersonation is refused before Priority and Fairness. It comes second because intrusion detection
-    /// takes note of it.
+    /// An impersonation that is not allowed. The apiserver refuses it before Priority and Fairness. It is only the
+    /// second choice, because intrusion detection systems flag it.
     ForbiddenImpersonation,
-    /// It is asked in `system:masters`, which no authorizer can hold up. It is a create, so webhooks see it.
+    /// A SelfSubjectReview, sent as a member of `system:masters` so that no authorizer can delay it. It is a create, so
+    /// admission webhooks see it.
     Review,
 }
 
-/// Succeeds if the backend takes the gateway for the user that it asserts, and gives the connection that showed it.
+/// Succeeds if the backend authenticates the gateway as the user named in the identity headers. Returns the connection
+/// on which it did so.
 pub async fn confirm<C: ProbeConnection>(
     identity_headers: &IdentityHeaders,
     connect: impl AsyncFn() -> Result<C, CheckError>,
@@ -40,7 +43,7 @@ pub async fn confirm<C: ProbeConnection>(
             if matches!(question, Question::Review) { User::gateway_as_admin() } else { User::gateway() };
         let request = identity_headers.assert(&user, request).into_request();
         let (connection, response) = connect().await?.ask(request, body).await?;
-        judge(&response)?;
+        check_user(&response)?;
         Ok(connection)
     };
     let mut unasked =
@@ -74,7 +77,7 @@ impl Question {
     }
 }
 
-fn judge(answer: &Response<Bytes>) -> Result<(), CheckError> {
+fn check_user(answer: &Response<Bytes>) -> Result<(), CheckError> {
     let user = match answer.status() {
         StatusCode::UNAUTHORIZED => return Err(CheckError::Rejected(REJECTED.into())),
         StatusCode::FORBIDDEN => {
@@ -90,7 +93,7 @@ fn judge(answer: &Response<Bytes>) -> Result<(), CheckError> {
              --requestheader-username-headers"
         ))),
         None => Err(CheckError::Inconclusive(format!(
-            "it does not say whom it takes the gateway for: its last answer had status {}",
+            "it does not report which user it sees the gateway as; its last response had status {}",
             answer.status().as_u16()
         ))),
     }
@@ -99,7 +102,7 @@ fn judge(answer: &Response<Bytes>) -> Result<(), CheckError> {
 const REJECTED: &str = "it rejects the front-proxy certificate; check its expiry, that it comes from the \
     apiserver's --requestheader-client-ca-file, and the apiserver's --requestheader-allowed-names and \
     -username-headers";
-/// A question that has no answer by then stays open, and the next one is asked as well.
+/// If a call has no response after this long, it keeps running and the next call is sent in parallel.
 const HEDGE_DELAY: Duration = Duration::from_secs(1);
 
 #[cfg(test)]
@@ -125,7 +128,8 @@ mod tests {
             (429, "Too many requests".into(), "inconclusive"),
             (500, String::new(), "inconclusive"),
         ] {
-            let found = match judge(&Response::builder().status(code).body(body.clone().into()).unwrap()) {
+            let response = Response::builder().status(code).body(body.clone().into()).unwrap();
+            let found = match check_user(&response) {
                 Ok(()) => "accepted",
                 Err(CheckError::Rejected(_)) => "rejected",
                 Err(_) => "inconclusive",

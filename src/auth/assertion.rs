@@ -8,27 +8,27 @@ use super::usual_headers::is_usual;
 use crate::config;
 use crate::kube::version::Release;
 
-/// How one backend is told who is calling, and what else it would believe.
+/// The headers that tell one backend who is calling, and the list of all the identity headers that it trusts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct IdentityHeaders {
     user: HeaderName,
     group: HeaderName,
-    /// These two are left out for releases that would not report them on a direct call.
+    /// This header and `credential_id` are `None` for releases that would not report them on a direct connection.
     uid: Option<HeaderName>,
     credential_id: Option<HeaderName>,
     strip: StripList,
 }
 
-/// A request that names a verified user and nobody else. A connection that carries the front-proxy
-/// certificate takes nothing but this.
+/// A request whose identity headers name a verified user and nobody else. A client's request must have this type to be
+/// sent on a connection that carries the front-proxy certificate.
 #[derive(Debug)]
 pub struct AssertedRequest {
     request: Request<()>,
     withheld: Option<Box<Withheld>>,
 }
 
-/// A client's unusual headers. An apiserver might take one for part of an identity, so they stay out of the
-/// request until a probe has shown that it does not.
+/// The client's headers that `is_usual` does not list. An apiserver might treat one as an identity header, so they stay
+/// out of the request until a header probe has shown that it does not.
 #[derive(Debug)]
 struct Withheld {
     headers: http::HeaderMap,
@@ -55,12 +55,14 @@ impl IdentityHeaders {
         &self.strip
     }
 
-    /// Hop-by-hop headers must be gone by now, or `Connection` could name what is added here.
+    /// Replaces the request's identity headers with those of `user`. The caller must have removed the hop-by-hop
+    /// headers already, or `Connection` could name a header that is added here.
     pub fn assert(&self, user: &User, mut request: Request<()>) -> AssertedRequest {
         let headers = request.headers_mut();
         self.strip.apply(headers);
         let withheld = headers.keys().any(|name| !is_usual(name)).then(|| self.withhold_unusual(headers));
-        // A certificate beats a token, and must still do so if the backend rejects the gateway's.
+        // A certificate takes precedence over a token. The token is removed so that this still holds if the backend
+        // rejects the gateway's certificate.
         headers.remove(header::AUTHORIZATION);
         headers.insert(&self.user, user.name.clone());
         for group in &user.groups {
@@ -85,7 +87,7 @@ impl IdentityHeaders {
 }
 
 impl AssertedRequest {
-    /// The request without the headers that were withheld.
+    /// Returns the request without the headers that were withheld.
     pub fn into_request(self) -> Request<()> {
         self.request
     }
@@ -102,8 +104,8 @@ impl AssertedRequest {
         self.withheld.iter().flat_map(|withheld| withheld.headers.keys())
     }
 
-    /// Makes `probe` a call of the gateway's own user that tries withheld headers with values of the gateway's
-    /// choice. `None` if nothing was withheld.
+    /// Turns `probe` into a request from the gateway's own user that carries `markers`: the withheld header names, with
+    /// values that the gateway has chosen. Returns `None` if nothing was withheld.
     pub fn header_probe(
         &self,
         mut probe: Request<()>,

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::token::TokenHash;
 use super::user::User;
 
-/// Who is behind one request.
+/// The sender of one request.
 #[derive(Clone, Debug)]
 pub enum Caller {
     /// The gateway verified a certificate, and vouches for its holder.
@@ -16,7 +16,8 @@ pub enum Caller {
 }
 
 impl Caller {
-    /// For the access log. Only the apiserver knows whose a token is.
+    /// Returns the caller's name for the access log. A token gets a placeholder, because only the apiserver knows which
+    /// user it belongs to.
     pub fn describe(&self) -> std::borrow::Cow<'_, str> {
         match self {
             Self::Certificate(user) => user.name(),

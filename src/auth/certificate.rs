@@ -1,4 +1,4 @@
-//! The certificate on one client connection, and what it is worth at this moment.
+//! The certificate of one client connection, and the cached result of verifying it.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -10,8 +10,8 @@ use super::rejection::Rejection;
 use super::user::User;
 use crate::clock::UnixSeconds;
 
-/// The apiserver verifies the chain on every request. Here the verdict is kept for as long as neither
-/// the clock nor a new CA bundle can change it.
+/// A client's certificate chain. The apiserver verifies the chain on every request. The gateway instead caches the
+/// result until the passing of time or a new CA bundle could change it.
 #[derive(Debug)]
 pub struct ClientCertificate {
     chain: Box<[CertificateDer<'static>]>,
@@ -48,7 +48,8 @@ impl ClientCertificate {
         user
     }
 
-    /// After `user` has given one, this is when the first certificate of the chain expires.
+    /// Returns when the first certificate of the chain expires. The value is meaningful only after `user` has
+    /// succeeded.
     pub fn valid_until(&self) -> UnixSeconds {
         self.verification.as_ref().map_or(0, |verification| verification.holds_until)
     }

@@ -1,7 +1,8 @@
-//! Certificate policies (RFC 5280, 6.1), as Go applies them from 1.24 when no policy is asked for.
+//! Checks certificate policies (RFC 5280, 6.1) as Go 1.24 and later do when the verifier requests no particular policy.
 //!
-//! They reject a path in only two cases: a CA requires an explicit policy and none holds from top to bottom, or
-//! a CA maps the "any" policy. So the RFC's tree is kept only as the set of policies that it expects next.
+//! Policies invalidate a path in only two cases: a CA requires an explicit policy and none is valid along the whole
+//! path, or a CA maps the "any" policy. So this code does not build the RFC's policy tree. It keeps only the set of
+//! policies that the tree expects in the next certificate.
 
 use std::collections::HashSet;
 
@@ -9,7 +10,8 @@ use x509_parser::certificate::X509Certificate;
 use x509_parser::der_parser::asn1_rs::{Oid, oid};
 use x509_parser::extensions::{ParsedExtension, PolicyMapping};
 
-/// What one certificate says about policies. Each number counts certificates below it.
+/// The policy extensions of one certificate. Each number says how many certificates may follow this one, towards the
+/// leaf, before the constraint applies.
 #[derive(Default)]
 struct Statement<'a> {
     policies: HashSet<Oid<'a>>,
@@ -19,10 +21,11 @@ struct Statement<'a> {
     inhibit_any: Option<u32>,
 }
 
-/// `path` has the leaf first and the root last. The root's own policies do not count.
+/// Returns whether the policies allow `path`, which has the leaf first and the root last. The root's own policies are
+/// ignored.
 pub fn permit(path: &[&X509Certificate<'_>]) -> bool {
     let [mut until_explicit, mut until_no_mapping, mut until_no_any] = [u32::MAX; 3];
-    // It is `None` below a certificate that has no policies.
+    // This becomes `None` once a certificate on the path has no policies.
     let mut expected = Some(HashSet::from([ANY_POLICY]));
     for (height, certificate) in path.iter().enumerate().rev().skip(1) {
         let (statement, is_leaf) = (Statement::of(certificate), height == 0);
@@ -97,7 +100,7 @@ impl<'a> Statement<'a> {
         ends.any(|policy| *policy == ANY_POLICY)
     }
 
-    /// A policy that is mapped goes on under its new name, or ends here if mapping is not allowed.
+    /// Replaces each mapped policy with the policy that it maps to, or just removes it if mapping is not allowed.
     fn apply_mappings(&self, valid: &mut HashSet<Oid<'a>>, is_allowed: bool) {
         let applies = |map: &&PolicyMapping<'_>| {
             valid.contains(&map.issuer_domain_policy) || valid.contains(&ANY_POLICY)

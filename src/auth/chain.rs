@@ -1,9 +1,9 @@
-//! Decides whether Go would accept a certificate chain: an apiserver its client's, or a client its apiserver's.
+//! Decides whether Go would accept a certificate chain, either a client's chain at an apiserver or an apiserver's chain
+//! at a client.
 //!
-//! webpki builds the path wherever it can. Go differs from it in both directions: it also checks the
-//! root and policies, and it allows X.509 v1, a CA certificate as the leaf, the "any" extended key usage and
-//! critical policy extensions. So every path must also pass Go's rules, and those four kinds get a path
-//! builder of their own.
+//! webpki builds the path wherever it can, but Go is both stricter and more lenient. Go also checks the root and the
+//! certificate policies, so every path must pass Go's rules too. Go allows X.509 v1, a CA certificate as the leaf, the
+//! "any" extended key usage and critical policy extensions, so such chains use a fallback path builder.
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -46,7 +46,7 @@ pub enum ChainError {
     Malformed,
 }
 
-/// What a chain is verified for, and when.
+/// The purpose for which a chain is verified, and the time at which it must be valid.
 #[derive(Clone, Copy)]
 struct VerifyContext {
     role: Role,
@@ -70,7 +70,7 @@ impl Authorities {
         self.anchors.iter().map(|anchor| DistinguishedName::in_sequence(&anchor.subject)).collect()
     }
 
-    /// `chain` is what the client presented, leaf first.
+    /// Verifies the chain that a client has presented, leaf first.
     pub fn verify<'a>(
         &self,
         chain: &'a [CertificateDer<'a>],
@@ -83,7 +83,7 @@ impl Authorities {
         Ok(VerifiedChain { leaf, der, not_after })
     }
 
-    /// It does not check the server's name.
+    /// Verifies a server's chain. The caller must check the server's name.
     pub fn verify_server(
         &self,
         leaf: &CertificateDer<'_>,
@@ -94,7 +94,8 @@ impl Authorities {
             .map(drop)
     }
 
-    /// Returns when the path expires. A leaf that is in the bundle, byte for byte, is a path by itself.
+    /// Finds a valid path to a root, and returns its expiry time. A leaf that is itself in the bundle, byte for byte,
+    /// is a complete path.
     fn find_path(
         &self,
         der: &CertificateDer<'_>,
@@ -111,7 +112,7 @@ impl Authorities {
             .unwrap_or_else(|| self.without_webpki(leaf, intermediates, context))
     }
 
-    /// `None` if webpki objects to something that Go allows.
+    /// Builds the path with webpki. Returns `None` if webpki rejects something that Go allows.
     fn with_webpki(
         &self,
         der: &CertificateDer<'_>,
@@ -119,8 +120,8 @@ impl Authorities {
         intermediates: &[CertificateDer<'_>],
         context: VerifyContext,
     ) -> Option<Result<UnixSeconds, ChainError>> {
-        let verdict = Cell::new(None);
-        let by_gos_rules = |path: &webpki::VerifiedPath<'_>| {
+        let result = Cell::new(None);
+        let check_go_rules = |path: &webpki::VerifiedPath<'_>| {
             let root = self.anchors.iter().position(|anchor| std::ptr::eq(anchor, path.anchor()));
             let root = self.certificates[root.ok_or(webpki::Error::UnknownIssuer)?].clone();
             let issuers: Vec<_> =
@@ -129,7 +130,7 @@ impl Authorities {
             let checked = issuers.and_then(|issuers| {
                 check_path(&[leaf].into_iter().chain(&issuers).collect::<Vec<_>>(), context)
             });
-            verdict.set(Some(checked));
+            result.set(Some(checked));
             checked.map(drop).map_err(|_| webpki::Error::UnknownIssuer)
         };
         let outcome = webpki::EndEntityCert::try_from(der).and_then(|end_entity| {
@@ -146,13 +147,13 @@ impl Authorities {
                 time,
                 usage,
                 None,
-                Some(&by_gos_rules),
+                Some(&check_go_rules),
             );
             verified.map(drop)
         });
         use webpki::Error::*;
         match outcome {
-            Ok(()) => Some(verdict.get().unwrap_or(Err(ChainError::Untrusted))),
+            Ok(()) => Some(result.get().unwrap_or(Err(ChainError::Untrusted))),
             Err(
                 UnsupportedCertVersion
                 | UnsupportedCriticalExtension
@@ -161,11 +162,11 @@ impl Authorities {
             ) => None,
             Err(CertExpired { .. }) => Some(Err(ChainError::Expired)),
             Err(CertNotValidYet { .. }) => Some(Err(ChainError::NotYetValid)),
-            Err(_) => Some(Err(verdict.get().and_then(Result::err).unwrap_or(ChainError::Untrusted))),
+            Err(_) => Some(Err(result.get().and_then(Result::err).unwrap_or(ChainError::Untrusted))),
         }
     }
 
-    /// Works down from the roots, so that no signature is ever checked with a stranger's key.
+    /// Builds the path downwards from the roots, so that no signature is ever checked with an untrusted key.
     fn without_webpki(
         &self,
         leaf: &X509Certificate<'_>,
@@ -176,7 +177,7 @@ impl Authorities {
         let presented: Vec<_> = intermediates.iter().filter_map(|der| parse(der).ok()).collect();
         let mut unplaced: Vec<_> = presented.iter().collect();
         let mut paths: Vec<Vec<_>> = roots.iter().map(|root| vec![root]).collect();
-        let mut verdict = Err(ChainError::Untrusted);
+        let mut result = Err(ChainError::Untrusted);
         while let Some(path) = paths.pop() {
             let issuer = path[0];
             // Only webpki can apply name constraints.
@@ -184,12 +185,12 @@ impl Authorities {
                 continue;
             }
             if is_signed_by(leaf, issuer) {
-                verdict = verdict.or(check_path(&[&[leaf], &path[..]].concat(), context));
+                result = result.or(check_path(&[&[leaf], &path[..]].concat(), context));
             }
             let children = unplaced.extract_if(.., |child| is_signed_by(child, issuer));
             paths.extend(children.map(|child| [&[child], &path[..]].concat()));
         }
-        verdict
+        result
     }
 }
 
@@ -202,13 +203,13 @@ impl VerifiedChain<'_> {
         self.der
     }
 
-    /// When the first certificate on the path expires.
+    /// Returns the earliest expiry time of the certificates on the path.
     pub fn not_after(&self) -> UnixSeconds {
         self.not_after
     }
 }
 
-/// Go's rules for a path whose signatures hold, leaf first. Returns when the path expires.
+/// Applies Go's rules to a path, leaf first, whose signatures have been verified. Returns the path's expiry time.
 fn check_path(
     path: &[&X509Certificate<'_>],
     VerifyContext { role, now }: VerifyContext,
@@ -234,11 +235,11 @@ fn check_path(
             return Err(ChainError::WrongUsage);
         }
         let constraints = certificate.basic_constraints().map_err(|_| ChainError::Malformed)?;
-        let most_below = constraints.and_then(|constraints| constraints.value.path_len_constraint);
-        // A v1 certificate says nothing about being a CA, so only a root can be one.
+        let max_path_len = constraints.and_then(|constraints| constraints.value.path_len_constraint);
+        // A v1 certificate cannot state that it is a CA, so it may be an issuer only if it is the root.
         let is_root = height == path.len() - 1;
-        let issues_rightly = may_issue(certificate) && (is_root || certificate.version() == X509Version::V3);
-        if height > 0 && (!issues_rightly || most_below.is_some_and(|max| height - 1 > max as usize)) {
+        let is_valid_issuer = may_issue(certificate) && (is_root || certificate.version() == X509Version::V3);
+        if height > 0 && (!is_valid_issuer || max_path_len.is_some_and(|max| height - 1 > max as usize)) {
             return Err(ChainError::Untrusted);
         }
     }

@@ -1,7 +1,7 @@
-//! Checks that a backend takes the gateway's word for who is calling, before any client depends on it.
+//! Checks that a backend trusts the gateway's identity headers, before any client's request depends on that.
 //!
-//! Unchecked, a certificate from the wrong CA would run every request as the gateway itself, and an expired
-//! one would give everyone 401 while `/readyz` stays 200.
+//! Without this check, a front-proxy certificate from the wrong CA would make every request run as the gateway itself.
+//! An expired one would give every user a 401 while `/readyz` still returned 200.
 
 use std::time::Duration;
 
@@ -17,16 +17,17 @@ use crate::config::Identity;
 use crate::kube::objects::ConfigMap;
 use crate::kube::version::Release;
 
-/// What a check has learned about a backend that believes the gateway's identity headers.
+/// The result of a successful front-proxy check.
 pub struct PassedCheck {
     pub identity_headers: IdentityHeaders,
     pub release: Option<Release>,
-    /// Whether the backend has also told its release and the headers that it trusts. A new cluster has not
-    /// published those yet.
+    /// Whether the check has also learned the backend's release and the header names that it trusts. A new cluster has
+    /// not published those names yet.
     pub is_complete: bool,
 }
 
-/// `earlier` is the last passed check of the same process. What it learned is kept unless the backend says otherwise.
+/// Runs the front-proxy check. `earlier` is the last successful check of the same apiserver process. The release and
+/// header names learned then are kept, and updated with what the backend reports now.
 pub async fn check_front_proxy<C: ProbeConnection>(
     connect: impl AsyncFn() -> Result<C, CheckError>,
     identity: &Identity,
@@ -48,7 +49,8 @@ pub async fn check_front_proxy<C: ProbeConnection>(
         let (_, names) = connection.ask(read(AUTHENTICATION_CONFIG_MAP), "").await?;
         learn_names(names.status(), names.body(), &mut strip)
     };
-    // Nobody's safety depends on the details, so they get little time while clients wait for the first check.
+    // Security does not depend on the release or the published header names. Clients are waiting during the first
+    // check, so these two reads then get a short timeout.
     let limit = if earlier.is_some() { CHECK_TIMEOUT } else { FIRST_DETAILS_TIMEOUT };
     let is_complete = match within(limit, details).await {
         Some(Err(rejected @ CheckError::Rejected(_))) => return Err(rejected),
@@ -58,10 +60,14 @@ pub async fn check_front_proxy<C: ProbeConnection>(
     Ok(PassedCheck { identity_headers: IdentityHeaders::new(identity, release, strip), release, is_complete })
 }
 
-/// Adds every header that the backend's `--requestheader-*` flags trust. False if none are published.
+/// Adds to `strip` every header that the backend's `--requestheader-*` flags trust. Returns false if the cluster has
+/// published none.
 fn learn_names(status: StatusCode, body: &[u8], strip: &mut StripList) -> Result<bool, CheckError> {
     let unreadable = || {
-        CheckError::Inconclusive(format!("reading the names that it trusts gave status {}", status.as_u16()))
+        CheckError::Inconclusive(format!(
+            "its list of trusted identity headers cannot be read (status {})",
+            status.as_u16()
+        ))
     };
     match status {
         StatusCode::OK => {}

@@ -1,4 +1,4 @@
-//! Finds out whether the apiserver at the end of one connection takes a header for part of an identity.
+//! Finds out whether the apiserver at the other end of one connection treats a header as an identity header.
 //!
 //! An apiserver trusts whichever headers its `--requestheader-*` flags name, and the list that it publishes can
 //! be late, stale or missing. So a header that clients do not usually send is first tried on the gateway's own
@@ -18,11 +18,11 @@ use super::user::User;
 use crate::kube::review;
 use crate::limits::TokenBucket;
 
-/// What the probes on one connection have shown.
+/// The results of the header probes on one connection.
 #[derive(Debug, Default)]
 pub struct ProbedHeaders {
     effects: RefCell<Effects>,
-    /// It is held during a probe, so that a burst of requests with the same header shares one.
+    /// This lock is held during a probe, so that a burst of requests with the same header needs only one probe.
     probing: tokio::sync::Mutex<()>,
 }
 
@@ -34,14 +34,15 @@ enum Effect {
     ChangesIdentity,
 }
 
-/// Makes the probes of one worker to one backend, and bounds them.
+/// Sends one worker's header probes to one backend, and limits their rate.
 pub struct HeaderProber {
     budget: RefCell<TokenBucket>,
-    /// After a failure, requests go on without their unusual headers until then, and do not each wait.
+    /// The end of the pause that follows a failed probe. Until then, requests are sent without their unprobed headers,
+    /// so that they do not each wait for another probe to fail.
     paused_until: Cell<Option<Instant>>,
 }
 
-/// A request that may now be sent on `connection`, or on any other if that is `None`.
+/// A request that is ready to be sent. It must use `connection`, or may use any connection if that is `None`.
 pub struct Released<C> {
     pub connection: Option<C>,
     pub request: Request<()>,
@@ -53,8 +54,9 @@ impl HeaderProber {
         Self { budget: RefCell::new(TokenBucket::new(BURST, PER_SECOND, now)), paused_until: Cell::new(None) }
     }
 
-    /// Gives `request` those of its withheld headers that are harmless on `connection`, whose earlier results are
-    /// in `probed`. If a probe fails, the connection is lost, and the request goes on without any of them.
+    /// Restores those withheld headers of `request` that are harmless on `connection`, and probes them first if
+    /// necessary. `probed` holds the connection's earlier results. If a probe fails, `connection` is not returned, and
+    /// none of the withheld headers is restored.
     pub async fn release<C: ProbeConnection>(
         &self,
         connection: C,
@@ -116,7 +118,8 @@ impl ProbedHeaders {
         (known, unknown)
     }
 
-    /// A full table starts afresh, so names that a client has made up cannot keep the others out for good.
+    /// Caches a probe's results. A full cache is cleared, so names that a client has made up cannot keep other names
+    /// out permanently.
     fn remember(&self, found: &Effects) {
         let mut effects = self.effects.borrow_mut();
         if found.len() > MAX_REMEMBERED / 4 {
@@ -130,7 +133,9 @@ impl ProbedHeaders {
     }
 }
 
-/// The first user header hides the others, so only a review that shows no marker proves its headers harmless.
+/// Sends SelfSubjectReviews with a distinct marker value in each header, and looks for the markers in the response. The
+/// apiserver uses only the first username header that it finds, which can hide others. So the review is repeated
+/// without the trusted headers, and only a response with no marker proves the remaining ones harmless.
 async fn probe<C: ProbeConnection>(
     mut connection: C,
     request: &AssertedRequest,
@@ -152,7 +157,7 @@ async fn probe<C: ProbeConnection>(
             names.into_iter().enumerate().partition(|(index, _)| answer.contains(&marker(*index)));
         names = rest.into_iter().map(|(_, name)| name).collect();
         if trusted.is_empty() && !is_the_gateway {
-            // The backend has ignored all identity headers this time, which shows nothing about these.
+            // The backend has ignored all identity headers this time, so the response proves nothing about these ones.
             return None;
         } else if trusted.is_empty() {
             effects.extend(names.drain(..).map(|name| (name, Effect::None)));
@@ -164,10 +169,11 @@ async fn probe<C: ProbeConnection>(
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
-/// Every new connection, and so every exec, needs a probe of its own if it carries an unusual header.
+/// The burst size of the probe rate limit. Every new connection, and so every exec, needs its own probe if its request
+/// has an unusual header.
 const BURST: u32 = 200;
 const PER_SECOND: u32 = 50;
-/// A request's unusual headers beyond this many are dropped, and so are those with longer names.
+/// A request's unusual headers beyond this number are dropped, and so are those with names over `MAX_NAME_LENGTH`.
 const MAX_NAMES: usize = 1024;
 const MAX_NAME_LENGTH: usize = 128;
 const MAX_REMEMBERED: usize = 128;

@@ -16,9 +16,9 @@ pub trait ProbeConnection: Sized {
 pub enum CheckError {
     /// The backend has rejected the gateway.
     Rejected(String),
-    /// The backend's answers show neither trust nor rejection. An earlier success stands.
+    /// The backend's responses show neither trust nor rejection. An earlier success remains valid.
     Inconclusive(String),
-    /// The backend has given no answer. An earlier result of any kind stands.
+    /// The backend has not responded. The earlier result remains valid, whether it was a success or a failure.
     Unanswered(String),
 }
 
@@ -39,7 +39,7 @@ pub(super) fn probe_request(method: Method, path: &'static str) -> Request<()> {
     request
 }
 
-/// Where apiservers publish the CAs and the headers that they trust. Version 0 is read from the watch cache,
-/// and needs no etcd.
+/// The ConfigMap in which apiservers publish the CAs and the headers that they trust. With `resourceVersion=0` it is
+/// served from the watch cache, so the read does not need etcd.
 pub const AUTHENTICATION_CONFIG_MAP: &str =
     "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication?resourceVersion=0";

@@ -1,8 +1,8 @@
-//! Asks clients for a certificate without insisting on a good one, as the apiserver does: a client
-//! whose certificate is bad may still have a good token.
+//! Asks clients for a certificate but does not require a valid one. The apiserver does the same, because a client with
+//! a bad certificate may still have a good token.
 //!
-//! The handshake proves only that the client holds the certificate's key. Whether the certificate
-//! means anything is decided afterwards, by `Authorities::verify`, also for resumed sessions.
+//! The handshake proves only that the client holds the certificate's key. `Authorities::verify` decides afterwards
+//! whether the certificate is trusted, and does so for resumed sessions too.
 
 use rustls::client::danger::HandshakeSignatureValid;
 use rustls::pki_types::{CertificateDer, SubjectPublicKeyInfoDer, UnixTime};
@@ -69,7 +69,7 @@ impl ClientCertVerifier for ProofOfKey {
     }
 }
 
-/// rustls would take the key out with webpki, which refuses X.509 v1 certificates.
+/// Extracts the public key with x509-parser. rustls would use webpki, which refuses X.509 v1 certificates.
 fn public_key<'a>(leaf: &'a CertificateDer<'_>) -> Result<SubjectPublicKeyInfoDer<'a>, Error> {
     let (_, certificate) =
         x509_parser::parse_x509_certificate(leaf).map_err(|_| CertificateError::BadEncoding)?;

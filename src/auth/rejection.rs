@@ -1,4 +1,4 @@
-//! Why a client's certificate names no user.
+//! The reasons why a client's certificate does not authenticate a user.
 
 use super::chain::ChainError;
 
@@ -8,12 +8,12 @@ pub enum Rejection {
     Chain(#[from] ChainError),
     #[error("it has no common name")]
     NoName,
-    #[error("its subject has blanks at an end, a control character or a bad UID")]
+    #[error("its subject has a leading or trailing space, a control character or an invalid UID")]
     UnsafeSubject,
 }
 
 impl Rejection {
-    /// The metric label.
+    /// Returns the value of the metric label.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Chain(ChainError::Expired) => "expired",

@@ -1,4 +1,4 @@
-//! The headers that an apiserver would take for an identity, and that no client may send.
+//! The headers that an apiserver would treat as identity headers. They are removed from every client's request.
 
 use http::{HeaderMap, HeaderName};
 
@@ -39,7 +39,8 @@ impl StripList {
         }
     }
 
-    /// Underscores count as dashes, because some servers behind an apiserver read them so.
+    /// Returns whether `name` is listed. Underscores count as dashes, because some servers behind an apiserver treat
+    /// them as the same.
     fn covers(&self, name: &str) -> bool {
         let starts_with = |listed: &str| {
             name.len() >= listed.len()

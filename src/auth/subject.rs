@@ -6,7 +6,7 @@ use x509_parser::x509::X509Name;
 
 use super::rejection::Rejection;
 
-/// What a subject claims. It is nobody's identity until its certificate has been verified.
+/// The identity that a subject claims. It must not be trusted until the certificate has been verified.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Subject {
     pub name: HeaderValue,
@@ -35,8 +35,8 @@ impl Subject {
     }
 }
 
-/// Refuses text that a header would not carry unchanged: HTTP/1.1 would turn `system:masters ` into
-/// `system:masters`.
+/// Converts an attribute to a header value, and refuses text that a header would not carry unchanged. For example,
+/// HTTP/1.1 would turn `system:masters ` into `system:masters`.
 fn header_value(attribute: &Any<'_>) -> Result<HeaderValue, Rejection> {
     let text = match attribute.tag() {
         Tag::Utf8String | Tag::PrintableString | Tag::Ia5String | Tag::NumericString => {

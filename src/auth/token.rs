@@ -8,18 +8,19 @@ use http::{HeaderMap, header};
 
 use crate::kube::request_info::asks_to_upgrade;
 
-/// Stands for a token without holding it. It only ever chooses a lane or a backend, so a collision
-/// cannot change who the caller is.
+/// A hash that identifies a token without storing it. It is a key for the gateway's caches and is never used to
+/// authenticate, so a collision cannot change who the apiserver thinks the caller is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TokenHash(u64);
 
 static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
 impl TokenHash {
-    /// `None` where the apiserver would see no token, as in `Basic ...` or two blanks after `Bearer`.
+    /// Returns `None` where the apiserver would see no token, as with `Basic ...` or two spaces after `Bearer`.
     pub fn find(headers: &HeaderMap) -> Option<Self> {
         match (bearer(headers, Self::of), subprotocol(headers)) {
-            // An answer does not say which of two tokens was accepted, so it must prove neither by itself.
+            // A response does not say which of two tokens was accepted. The pair gets its own hash, so that neither
+            // token is recorded as accepted by itself.
             (Some(first), Some(second)) => Some(Self(KEY.hash_one((first, second)))),
             (first, second) => first.or(second),
         }
@@ -30,8 +31,8 @@ impl TokenHash {
     }
 }
 
-/// The service account that a bearer token says it is for. Nothing here verifies that, so it is only for
-/// display, and only once an apiserver has accepted the token.
+/// Returns the service account that a bearer token claims to belong to. The claim is not verified here, so use it only
+/// for display, and only after an apiserver has accepted the token.
 pub fn claimed_service_account(headers: &HeaderMap) -> Option<String> {
     let claims = bearer(headers, |token| BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok())??;
     let claims: serde_json::Value = serde_json::from_slice(&claims).ok()?;
@@ -55,7 +56,7 @@ fn subprotocol(headers: &HeaderMap) -> Option<TokenHash> {
     let mut protocols = lines.flat_map(|line| line.split(',')).map(str::trim);
     let token =
         protocols.find_map(|protocol| protocol.strip_prefix("base64url.bearer.authorization.k8s.io."))?;
-    // It is still in base64, and must not prove the bearer token that has the same letters.
+    // This token is still base64-encoded, so it must not get the same hash as a bearer token with the same text.
     (!token.is_empty()).then(|| TokenHash(KEY.hash_one(("subprotocol", token))))
 }
 

@@ -1,5 +1,5 @@
-//! Remembers how each backend has lately answered each token. This chooses lanes and backends, and
-//! never says who a caller is.
+//! Remembers whether each backend has recently accepted or rejected each token. The cache is used to choose lanes and
+//! backends, never to identify a caller.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -13,9 +13,9 @@ use crate::limits::{RecentMap, TokenBucket};
 pub struct TokenCache {
     seen: RecentMap<(TokenHash, BackendId), (TokenStatus, Instant), MAX_ENTRIES>,
     aged: Instant,
-    /// When each backend was last reported for rejecting a token that another accepted.
+    /// The time at which each backend was last reported for rejecting a token that another backend accepted.
     outliers: HashMap<BackendId, Instant>,
-    /// For second opinions that only confirm a rejection.
+    /// Limits wasted second opinions: retries of a rejected token that the other backends reject too.
     second_opinions: TokenBucket,
 }
 
@@ -38,21 +38,22 @@ impl TokenCache {
 
     pub fn status(&self, token: TokenHash, backend: BackendId, now: Instant) -> TokenStatus {
         let entry = self.seen.get(&(token, backend));
-        entry.filter(|(_, seen)| now - *seen < MEMORY).map_or(TokenStatus::Unknown, |(status, _)| *status)
+        entry.filter(|(_, seen)| now - *seen < TTL).map_or(TokenStatus::Unknown, |(status, _)| *status)
     }
 
     pub fn note(&mut self, token: TokenHash, backend: BackendId, status: TokenStatus, now: Instant) {
-        if self.seen.is_full() || now - self.aged >= MEMORY {
+        if self.seen.is_full() || now - self.aged >= TTL {
             self.seen.age();
             self.aged = now;
         }
         self.seen.insert((token, backend), (status, now));
     }
 
-    /// Whether to ask another backend about a token that this one has rejected. A flood of bad tokens
-    /// uses the budget up, and then only a backend that has disagreed before is doubted.
+    /// Returns whether a token that `backend` has rejected should be tried on another backend. A flood of bad tokens
+    /// uses up the budget for this. After that, a rejection is retried only if `backend` has disagreed with the others
+    /// before.
     pub fn deserves_second_opinion(&mut self, backend: BackendId, now: Instant) -> bool {
-        self.outliers.get(&backend).is_some_and(|seen| now - *seen < OUTLIER_MEMORY)
+        self.outliers.get(&backend).is_some_and(|seen| now - *seen < OUTLIER_TTL)
             || self.second_opinions.has_token(now)
     }
 
@@ -62,7 +63,7 @@ impl TokenCache {
 
     /// Records that `backend` has rejected a token that another accepted. Returns whether that is worth a warning.
     pub fn disagreed(&mut self, backend: BackendId, now: Instant) -> bool {
-        self.outliers.retain(|_, seen| now - *seen < OUTLIER_MEMORY);
+        self.outliers.retain(|_, seen| now - *seen < OUTLIER_TTL);
         let is_due = self.outliers.get(&backend).is_none_or(|reported| now - *reported >= WARNING_INTERVAL);
         if is_due {
             self.outliers.insert(backend, now);
@@ -72,9 +73,9 @@ impl TokenCache {
 }
 
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
-/// Each answer renews it, so a token in steady use stays proven.
-const MEMORY: Duration = Duration::from_secs(60);
-const OUTLIER_MEMORY: Duration = Duration::from_secs(3600);
+/// How long a token's status is remembered. Each response renews it, so a token in steady use stays accepted.
+const TTL: Duration = Duration::from_secs(60);
+const OUTLIER_TTL: Duration = Duration::from_secs(3600);
 const MAX_ENTRIES: usize = 32_768;
 
 #[cfg(test)]
@@ -86,9 +87,9 @@ mod tests {
         let (now, token) = (Instant::now(), TokenHash::of("a"));
         let mut tokens = TokenCache::new(now);
         tokens.note(token, BackendId(1), TokenStatus::Accepted, now);
-        assert_eq!(tokens.status(token, BackendId(1), now + MEMORY / 2), TokenStatus::Accepted);
+        assert_eq!(tokens.status(token, BackendId(1), now + TTL / 2), TokenStatus::Accepted);
         assert_eq!(tokens.status(token, BackendId(2), now), TokenStatus::Unknown);
-        assert_eq!(tokens.status(token, BackendId(1), now + MEMORY), TokenStatus::Unknown);
+        assert_eq!(tokens.status(token, BackendId(1), now + TTL), TokenStatus::Unknown);
     }
 
     #[test]
@@ -103,7 +104,8 @@ mod tests {
         assert!(tokens.deserves_second_opinion(BackendId(2), now));
     }
 
-    /// How many tokens are still known after so many are noted at once, and then one more a second later.
+    /// Records `count` tokens at once in a cache of the given `age`, and one more a second later. Returns how many
+    /// tokens the cache then knows.
     fn known_after_a_flood(count: usize, age: Duration) -> usize {
         let start = Instant::now();
         let (mut tokens, later) = (TokenCache::new(start), start + age + Duration::from_secs(1));
@@ -121,6 +123,6 @@ mod tests {
 
     #[test]
     fn a_generation_that_has_just_filled_up_is_not_dropped_for_its_age() {
-        assert_eq!(known_after_a_flood(MAX_ENTRIES + 1, MEMORY - Duration::from_secs(1)), MAX_ENTRIES + 2);
+        assert_eq!(known_after_a_flood(MAX_ENTRIES + 1, TTL - Duration::from_secs(1)), MAX_ENTRIES + 2);
     }
 }

@@ -40,7 +40,8 @@ impl User {
         }
     }
 
-    /// For the gateway's checks that must not wait for a seat or an authorizer. `docs/security.md` lists them.
+    /// The gateway's identity as a member of `system:masters`, for checks that must not wait for an authorizer or for a
+    /// seat in Priority and Fairness. `docs/security.md` lists those checks.
     pub fn gateway_as_admin() -> Self {
         Self { groups: vec![HeaderValue::from_static("system:masters")], ..Self::gateway() }
     }

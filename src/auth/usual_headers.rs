@@ -1,10 +1,10 @@
-//! The request headers that travel with the front-proxy certificate without being probed first.
+//! The request headers that may be sent on a front-proxy connection without a header probe.
 
 use http::HeaderName;
 
-/// Whether HTTP or Kubernetes gives a header a meaning of its own. Requests need these even when no probe can
-/// be made, and an apiserver that took one for an identity would not work. The names are exact, because a
-/// flag could name any other header that begins alike.
+/// Returns whether HTTP or Kubernetes already defines the header. Requests need these headers even when no probe is
+/// possible, and an apiserver that used one as an identity header would not work. Names are matched exactly, because a
+/// `--requestheader-*` flag could name another header with the same prefix.
 pub fn is_usual(name: &HeaderName) -> bool {
     let is_listed = matches!(
         name.as_str(),

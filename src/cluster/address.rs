@@ -1,4 +1,4 @@
-//! The addresses of a backend that is named by DNS. A resolver that fails or hangs changes nothing.
+//! Caches the addresses of a backend that has a DNS name. They stay in use if the resolver fails or hangs.
 
 use std::io;
 use std::net::SocketAddr;
@@ -6,12 +6,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::config::Endpoint;
 
-/// The resolver's last good answer. The address that took the last connection comes first.
+/// The result of the last successful lookup. The address that accepted the last connection comes first.
 #[derive(Debug, Default)]
 pub struct Addresses(Mutex<Vec<SocketAddr>>);
 
 impl Addresses {
-    /// It waits for the resolver only if that has never answered.
+    /// Returns the cached addresses. It waits for a lookup only if none has succeeded yet.
     pub async fn get(&self, endpoint: &Endpoint) -> io::Result<Vec<SocketAddr>> {
         if self.known().is_empty() {
             self.resolve(endpoint).await?;

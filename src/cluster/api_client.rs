@@ -19,9 +19,9 @@ use crate::kube::status::Status;
 
 pub struct ApiClient {
     snapshot: watch::Receiver<Arc<ClusterSnapshot>>,
-    /// With the pass that it was opened under.
+    /// The open connection, and the `FrontProxyTrust` under which it was opened.
     connection: Option<(ControlConnection, Arc<FrontProxyTrust>)>,
-    /// What has been reported, so that each trouble is reported once.
+    /// The kind of error that was logged last, so that a lasting error is logged only once.
     reported_error: Option<std::mem::Discriminant<ApiError>>,
     unanswered_rounds: u32,
 }
@@ -30,7 +30,7 @@ pub struct ApiClient {
 pub enum ApiError {
     #[error("{0}; run `kubectl apply -f deploy/rbac.yaml`")]
     NotSetUp(String),
-    #[error("another writer came first")]
+    #[error("the object was changed by another writer")]
     Conflict,
     #[error("{0}")]
     Rejected(String),
@@ -78,9 +78,10 @@ impl ApiClient {
         self.call(Method::DELETE, path, options.to_string()).await.map(drop)
     }
 
-    /// Logs a round's outcome if it differs in kind from the last.
+    /// Logs the outcome of a round of API calls, if it is of a different kind than the last one logged.
     pub fn note(&mut self, error: Option<&ApiError>) {
-        // A backend's restart is reported by its probe, and must not bring the other warnings round again.
+        // The first three unanswered rounds are ignored. The probes already report a backend's restart, and it must not
+        // cause an earlier warning to be logged again.
         self.unanswered_rounds =
             if let Some(ApiError::Unanswered(_)) = error { self.unanswered_rounds + 1 } else { 0 };
         if (1..4).contains(&self.unanswered_rounds) {
@@ -91,7 +92,7 @@ impl ApiClient {
             _ if before == self.reported_error => {}
             Some(error) => tracing::warn!(
                 reason = error.to_string().as_str(),
-                "the gateway's own API calls fail; it serves on"
+                "the gateway's own API calls are failing; it continues to serve clients"
             ),
             None => tracing::info!("the gateway's own API calls work now"),
         }
@@ -101,21 +102,21 @@ impl ApiClient {
     async fn call(&mut self, method: Method, target: &str, body: String) -> Result<Option<Bytes>, ApiError> {
         let unanswered = |why: &dyn std::fmt::Display| ApiError::Unanswered(why.to_string());
         let snapshot = self.snapshot.borrow().clone();
-        let able: Vec<_> = snapshot
+        let candidates: Vec<_> = snapshot
             .backends
             .iter()
-            .filter(|m| m.usable)
-            .filter_map(|m| Some((&m.backend, m.trust.as_ref().ok()?)))
+            .filter(|state| state.usable)
+            .filter_map(|state| Some((&state.backend, state.trust.as_ref().ok()?)))
             .collect();
         let open = self.connection.take().and_then(|(connection, trust)| {
-            Some((connection, *able.iter().find(|(_, own)| Arc::ptr_eq(own, &trust))?))
+            Some((connection, *candidates.iter().find(|(_, own)| Arc::ptr_eq(own, &trust))?))
         });
         let exchange = async {
             let (mut connection, (backend, trust)) = match open {
                 Some(open) => open,
                 None => {
                     let (backend, trust) =
-                        *fastrand::choice(&able).ok_or_else(|| unanswered(&"no backend can serve"))?;
+                        *fastrand::choice(&candidates).ok_or_else(|| unanswered(&"no backend can serve"))?;
                     let connection =
                         ControlConnection::open(backend, trust.pki.front_proxy.http1.clone(), TIMEOUT)
                             .await
@@ -135,7 +136,7 @@ impl ApiClient {
             }
             let request = trust.check.identity_headers.assert(&User::gateway(), request).into_request();
             let answer = connection.call(request, body).await.map_err(|error| unanswered(&error))?;
-            // Another backend may do better than one that is overloaded.
+            // The connection to an overloaded or failing backend is dropped, because another backend may do better.
             let is_well =
                 !answer.status().is_server_error() && answer.status() != StatusCode::TOO_MANY_REQUESTS;
             self.connection = is_well.then(|| (connection, trust.clone()));
@@ -157,7 +158,7 @@ impl ApiClient {
     }
 }
 
-/// Short enough that a frozen backend costs a Lease one renewal, not its life.
+/// This is short enough that a frozen backend makes a Lease miss one renewal, but not expire.
 const TIMEOUT: Duration = Duration::from_secs(2);
-/// The field manager of what the gateways write.
+/// The field manager name for the objects that the gateways write.
 pub const MANAGER: &str = "evenkeel";

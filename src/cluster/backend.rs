@@ -1,4 +1,4 @@
-//! One apiserver, for as long as it is configured.
+//! The state of one apiserver that all threads share.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -11,26 +11,27 @@ use crate::balance::{BackendId, pick};
 use crate::config::BackendConfig;
 use crate::telemetry::{BackendMetrics, Metrics};
 
-/// What all threads share about one apiserver for as long as it is configured.
+/// The identity, counters and signals of one apiserver. They last for as long as it is configured.
 #[derive(Debug)]
 pub struct Backend {
     pub id: BackendId,
-    /// `host:port`, as in logs and metrics.
+    /// The backend's `host:port`, as shown in logs and metrics.
     pub name: Box<str>,
     pub name_hash: u64,
     pub config: BackendConfig,
     pub metrics: BackendMetrics,
-    /// In `connection` mode, the load of the clients at home here, in thousandths of a request a second.
+    /// The load of the client connections that are pinned to this backend in `connection` mode, in thousandths of a
+    /// request per second.
     pub pinned_load: AtomicU64,
-    /// The requests other than watches that have been sent here.
+    /// The total number of requests, other than watches, that have been sent to this backend.
     pub requests: AtomicU64,
-    /// The watches that all workers have here.
+    /// The number of watches that are open on this backend, across all workers.
     pub watches: AtomicUsize,
     pub addresses: Addresses,
     pub heartbeat: Heartbeat,
     pub probe_now: Notify,
     pub check_front_proxy_now: Notify,
-    /// Whether the last check of the front-proxy lane left it open.
+    /// Whether the backend had a `FrontProxyTrust` after the last front-proxy check.
     pub front_proxy_checked: watch::Sender<bool>,
 }
 
@@ -59,7 +60,7 @@ impl Backend {
         self.watches.load(Relaxed)
     }
 
-    /// Has the front-proxy lane checked at once. The receiver gets the result.
+    /// Triggers a front-proxy check now. The returned receiver gets the result.
     pub fn recheck_front_proxy(&self) -> watch::Receiver<bool> {
         self.check_front_proxy_now.notify_one();
         self.front_proxy_checked.subscribe()

@@ -1,4 +1,4 @@
-//! One backend in a snapshot.
+//! The state of one backend in a `ClusterSnapshot`.
 
 use std::sync::Arc;
 
@@ -17,27 +17,30 @@ pub struct BackendState {
     pub condition: Condition,
     pub since: Instant,
     pub evidence: Evidence,
-    /// Whether requests go here.
+    /// Whether new requests may be sent to this backend.
     pub usable: bool,
     pub abandon: Abandon,
-    /// When it became usable, unless it has been since the gateway started.
+    /// The time at which the backend became usable, which begins its slow start. It is `None` if the backend has been
+    /// usable since the gateway started.
     pub joined: Option<Instant>,
-    /// When it was taken out of the config. It serves on until another backend can.
+    /// The time at which the backend was removed from the config. It keeps serving until another backend can take over,
+    /// or for `MAX_HANDOVER` at most.
     pub removed: Option<Instant>,
-    /// Whether an operator has taken it out of use.
+    /// Whether an operator has drained the backend.
     pub drained: bool,
-    /// Goes up whenever another process may have taken the backend's place.
+    /// A counter that increases whenever the apiserver process may have been replaced.
     pub restarts: u64,
-    /// Whether its answers show that they passed Priority and Fairness.
+    /// Whether the backend's responses have headers that show that the request passed Priority and Fairness.
     pub marks_flow_control: bool,
-    /// The key to the front-proxy lane, or why that lane is closed.
+    /// The proof that the backend accepts the front-proxy certificate, or the reason why there is none. Requests from
+    /// certificate users need this proof.
     pub trust: Result<Arc<FrontProxyTrust>, NoTrust>,
     pub caches: Arc<WatchCaches>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum NoTrust {
-    /// The check has had no answer yet, and requests wait for it.
+    /// The front-proxy check has no result yet, and requests wait for one.
     #[error("it has yet to show that it accepts the gateway's front-proxy certificate")]
     Pending,
     #[error("{0}")]
@@ -67,7 +70,8 @@ impl BackendState {
         self.usable && self.trust.is_ok()
     }
 
-    /// Whether it is in use for any caller, and not just waited for.
+    /// Whether the backend accepts all callers and is responding. A silent backend can stay usable as a last resort,
+    /// but it is not serving.
     pub fn is_serving(&self) -> bool {
         self.accepts_all_callers() && !self.is_silent()
     }
@@ -76,25 +80,26 @@ impl BackendState {
         self.condition == Condition::Ready && !self.is_silent()
     }
 
-    /// Whether it is in use and its last answer to a probe was good, however late.
+    /// Whether the backend is usable and its last readiness probe succeeded, even if the response was late.
     pub(super) fn passes(&self) -> bool {
         let answered_since = self.evidence.passed_at.is_some_and(|sent| self.since < sent);
         self.usable
             && (self.is_ready() || (self.condition == Condition::Slow && !self.is_silent() && answered_since))
     }
 
-    /// Whether it takes connections, and nothing has come from it for `health.timeout`.
+    /// Whether the backend has sent nothing for `health.timeout`, although it is not known to be down.
     pub fn is_silent(&self) -> bool {
         self.evidence.silent_since.is_some() && !matches!(self.condition, Condition::Down(_))
     }
 
-    /// A backend that is only slow gets no new requests, but moving its watches would add to the load.
+    /// Whether open watches stay on this backend. One that is merely slow gets no new requests but keeps its watches,
+    /// because moving them would add to the load.
     pub fn keeps_its_watches(&self) -> bool {
         let is_only_slow = self.condition == Condition::Slow && self.abandon == Abandon::Nothing;
         self.usable || (is_only_slow && !self.drained && self.removed.is_none())
     }
 
-    /// Its health, as a sentence for an operator.
+    /// Describes the backend's health in a sentence for an operator.
     pub fn describe(&self) -> String {
         if self.is_silent() { "it does not answer".into() } else { self.condition.to_string() }
     }
@@ -105,7 +110,7 @@ impl BackendState {
 
     pub fn enter(&mut self, condition: Condition, now: Instant) {
         if condition.may_hide_a_restart() {
-            // The next process may have other flags, and its caches will hold no history.
+            // A restarted apiserver may have different flags, and its watch caches will hold no history.
             self.restarts += 1;
             self.trust = Err(NoTrust::Pending);
             self.caches = Arc::default();

@@ -1,4 +1,4 @@
-//! What a probe's result says about a backend.
+//! The condition of a backend, as found by its readiness probes.
 
 use std::fmt;
 
@@ -8,20 +8,21 @@ use super::dial::DialError;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Condition {
-    /// Not probed yet.
+    /// The backend has not been probed yet.
     Unknown,
     Ready,
-    /// It listens, but has not finished starting.
+    /// The backend is listening, but has not finished starting.
     Starting,
-    /// It has been told to stop, and serves on for its `--shutdown-delay-duration`.
+    /// The backend is shutting down, and keeps serving for its `--shutdown-delay-duration`.
     Stopping,
-    /// It answers, and these checks fail.
+    /// The backend's `/readyz` fails. The string lists the failing checks, or gives another reason.
     NotReady(String),
-    /// It answers with this status, and names no check.
+    /// The backend's `/readyz` returns this status without naming a failing check.
     UnexpectedStatus(StatusCode),
-    /// Its `/readyz` takes longer than `health.timeout`. It may be busy, frozen, or waiting for a failing check.
+    /// The backend's `/readyz` takes longer than `health.timeout`. The backend may be busy, frozen, or waiting for a
+    /// failing check.
     Slow,
-    /// Sending requests there could make a loop.
+    /// The backend is a gateway, not an apiserver. Sending requests to it could create a loop.
     Gateway,
     /// No new connection can be made. Those that are open may still work.
     Down(DialError),
@@ -48,8 +49,8 @@ impl Condition {
         }
     }
 
-    /// A backend that answers pings while new connections get no answer, as when a firewall's table is full,
-    /// can still serve on the connections that are open.
+    /// Classifies a failed dial. A backend that answers pings while new connections time out is not down, because it
+    /// can still serve on its open connections. This happens when a firewall's connection table is full.
     pub fn from_dial_error(error: DialError, answers_pings: bool) -> Self {
         match error {
             DialError::TimedOut if answers_pings => Self::NotReady("a new connection gets no answer".into()),
@@ -61,14 +62,14 @@ impl Condition {
         matches!(self, Self::Starting | Self::Gateway | Self::Down(_))
     }
 
-    /// The good probes in a row that end this condition. A fresh process is let in at once; one that
-    /// has stumbled has to show that it was not luck.
+    /// Returns how many consecutive successful probes end this condition. A newly started process is admitted at once.
+    /// One that has been failing or slow must pass several, to show that its recovery is stable.
     pub fn passes_needed(&self) -> u32 {
         if matches!(self, Self::NotReady(_) | Self::UnexpectedStatus(_) | Self::Slow) { 3 } else { 1 }
     }
 }
 
-/// The first few in an answer from `/readyz`, which lists each as `[-]name failed: ...`.
+/// Returns the first few failing checks in a `/readyz` response, which lists each as `[-]name failed: ...`.
 pub fn failed_checks(body: &str) -> Vec<&str> {
     body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).take(8).collect()
 }

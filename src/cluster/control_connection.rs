@@ -1,7 +1,7 @@
 //! The connection on which the gateway makes its own calls. No client's bytes ever travel on it.
 //!
-//! It is HTTP/1.1, which the apiserver keeps open after an anonymous call and closes as soon as it is
-//! told to stop.
+//! It uses HTTP/1.1, because the apiserver keeps such a connection open after an anonymous call, and closes it as soon
+//! as it begins to shut down.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,12 +24,12 @@ pub struct ControlConnection {
     sender: SendRequest<Full<Bytes>>,
     driver: JoinSet<()>,
     host: Option<HeaderValue>,
-    /// The backend's own.
+    /// The serving certificate that the backend presented.
     pub certificate: Option<CertificateDer<'static>>,
 }
 
 impl ControlConnection {
-    /// `connect_timeout` is for TCP. The caller bounds the rest.
+    /// `connect_timeout` covers only the TCP connect. The caller must set a deadline for the handshake.
     pub async fn open(
         backend: &Backend,
         tls: Arc<ClientConfig>,
@@ -40,7 +40,7 @@ impl ControlConnection {
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await.map_err(broken)?;
         let (mut driver, counted) = (JoinSet::new(), GaugeGuard::new(&backend.metrics.connections));
         driver.spawn_local(async move {
-            // The caller learns of an error from its own call.
+            // The error can be ignored here, because `call` reports the failure too.
             let _ = connection.await;
             drop(counted);
         });

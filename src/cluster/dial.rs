@@ -30,14 +30,14 @@ pub enum DialError {
     Broken(String),
     #[error("{0}")]
     Tls(String),
-    #[error("too many callers without a proven identity are waiting for it")]
+    #[error("too many anonymous requests, or requests with unverified tokens, are waiting for it")]
     Crowded,
     /// The fault is with this host, and says nothing about the backend.
     #[error("the gateway cannot open a socket: {0}")]
     Local(String),
 }
 
-/// `connect_timeout` is for TCP, and for each address. The caller bounds the handshake.
+/// `connect_timeout` applies to the TCP connect to each address. The caller must set a deadline for the handshake.
 pub async fn open_tls(
     backend: &Backend,
     tls: Arc<ClientConfig>,
@@ -45,7 +45,7 @@ pub async fn open_tls(
 ) -> Result<BackendStream, DialError> {
     let socket = connect(backend, connect_timeout).await?;
     socket.set_nodelay(true)?;
-    // A silent tunnel has no other way to learn that its backend's host is gone.
+    // Without TCP keepalive, an idle tunnel would never learn that its backend's host is gone.
     let keepalive =
         TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10));
     SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
@@ -80,7 +80,7 @@ async fn connect(backend: &Backend, limit: Duration) -> Result<TcpStream, DialEr
 }
 
 impl DialError {
-    /// Whether the backend may be well, so that a request does better to try again than to fail.
+    /// Whether the error is only a delay. The backend may be healthy, so the request should be retried and not fail.
     pub fn is_delay(&self) -> bool {
         matches!(self, Self::HandshakeStalled | Self::Crowded)
     }

@@ -11,14 +11,14 @@ use super::membership::Cluster;
 use crate::config::{BackendConfig, DiscoverySource, Endpoint};
 use crate::kube::objects::{EndpointSlice, List};
 
-/// Ends only when it is dropped.
+/// Keeps the cluster's list of discovered backends up to date. It runs until it is dropped.
 pub async fn keep_discovering(cluster: &Cluster) {
     let (mut snapshot, mut source) = (cluster.snapshot(), None);
     let (mut api, mut found) = (ApiClient::new(snapshot.clone()), BTreeSet::new());
     let mut error = None;
     loop {
         let discovery = snapshot.borrow_and_update().config.discovery.clone();
-        // What one source has said is no answer for another.
+        // When the discovery source changes, the addresses from the old source no longer apply.
         if std::mem::replace(&mut source, discovery.as_ref().map(|discovery| discovery.source.clone()))
             != source
         {
@@ -59,7 +59,8 @@ pub async fn keep_discovering(cluster: &Cluster) {
         };
         let next = Instant::now()
             + if found.is_empty() { discovery.interval.min(FIRST_INTERVAL) } else { discovery.interval };
-        // Whether the static list is needed depends on health, and must not wait for the next look.
+        // Whether the static backends are needed depends on the health of the discovered ones. So the list is set again
+        // after every new snapshot, without waiting for the next lookup.
         loop {
             cluster.set_discovered(found.iter().map(backend).collect());
             if !matches!(timeout_at(next, snapshot.changed()).await, Ok(Ok(())))
@@ -89,7 +90,7 @@ pub fn slices_path(namespace: &str, service: &str) -> String {
     format!("/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices?{selector}")
 }
 
-/// The ready addresses in a list of EndpointSlices.
+/// Returns the ready addresses in a list of EndpointSlices.
 pub fn in_slices(list: &List<EndpointSlice>) -> BTreeSet<SocketAddr> {
     list.items.iter().flat_map(EndpointSlice::ready_addresses).collect()
 }

@@ -1,7 +1,7 @@
 //! Decides which backends are in use. A backend is left out only while a better one exists.
 //!
-//! A fault that all backends share, such as a frozen etcd or an overload, shows on them a moment apart. So a
-//! backend counts as better than another only if it has done well since that other's trouble began.
+//! A fault that all backends share, such as a frozen etcd or an overload, appears on each at a slightly different time.
+//! So a backend counts as better than a failing one only if it has responded well since that failure began.
 
 use std::time::Duration;
 
@@ -10,22 +10,22 @@ use tokio::time::Instant;
 use super::condition::Condition;
 use super::dial::DialError;
 
-/// What the probes and the pings have shown, beside the condition.
+/// The times of a backend's recent probe and ping results, which complement its `Condition`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Evidence {
-    /// When the backend was last heard from, if that is longer ago than `health.timeout`.
+    /// The time at which the backend last sent anything, if that is more than `health.timeout` ago.
     pub silent_since: Option<Instant>,
     /// The backend has answered `CONVINCING_PONGS` pings that were sent at this moment or later.
     pub answering_since: Option<Instant>,
-    /// When the last readiness probe that this process passed was sent, however late the answer came.
+    /// The send time of the last readiness probe that this apiserver process passed, even if the response was late.
     pub passed_at: Option<Instant>,
 }
 
-/// One backend, as far as the decision depends on it.
+/// The facts about one backend that the decision depends on.
 #[derive(Clone, Copy, Debug)]
 pub struct BackendHealth<'a> {
     pub condition: &'a Condition,
-    /// When it entered its condition.
+    /// The time at which the backend entered its condition.
     pub since: Instant,
     pub evidence: Evidence,
     pub drained: bool,
@@ -40,21 +40,22 @@ pub struct Decision {
     pub abandon: Abandon,
 }
 
-/// Which of the requests that are waiting on a backend are given up there.
+/// Selects which in-flight requests on a backend the gateway stops waiting for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Abandon {
     #[default]
     Nothing,
-    /// Those that can be sent to another backend without their clients noticing.
+    /// Abandons the requests that can be retried on another backend without their clients noticing.
     Repeatable,
-    /// Writes and responses that have begun too, whose clients get an error.
+    /// Also abandons writes, and requests whose responses have begun. Their clients get an error.
     Everything,
 }
 
-/// `recovering` says that no backend was ready a moment ago, so those that still fail may be about to pass.
+/// Returns one decision for each backend. `recovering` means that no backend was ready a moment ago, so those that
+/// still fail may be about to pass.
 pub fn decide(backends: &[BackendHealth<'_>], recovering: bool, now: Instant) -> Vec<Decision> {
     let candidates: Vec<_> = backends.iter().filter(|backend| backend.is_candidate(now)).collect();
-    // A backend that cannot take users with certificates replaces none that can.
+    // A backend that cannot serve certificate users never replaces one that can.
     let any_accepts = candidates.iter().any(|backend| backend.accepts_front_proxy && !backend.is_silent());
     let alternatives: Vec<_> = candidates
         .iter()
@@ -71,7 +72,7 @@ pub fn decide(backends: &[BackendHealth<'_>], recovering: bool, now: Instant) ->
             (None, Condition::Ready) => false,
             (None, Condition::Stopping) => passes,
             (None, _) if recovering && backend.was_usable => false,
-            // Slowness takes out a minority at most, or an overload would spread to the rest.
+            // Only a minority of backends may be ejected for slowness. Otherwise an overload would spread to the rest.
             (None, Condition::Slow) if backend.has_passed() => {
                 most_are_ready
                     && *other.condition == Condition::Ready
@@ -91,7 +92,7 @@ pub fn decide(backends: &[BackendHealth<'_>], recovering: bool, now: Instant) ->
 }
 
 impl BackendHealth<'_> {
-    /// Whether it would be used for want of a better one.
+    /// Whether the backend would be used if there were no better one.
     fn is_candidate(&self, now: Instant) -> bool {
         let age = now.saturating_duration_since(self.since);
         match self.condition {
@@ -126,22 +127,27 @@ impl BackendHealth<'_> {
     }
 }
 
-/// A starting apiserver answers 403 to everyone until it has loaded RBAC, and clients do not retry that. One
-/// that takes longer than this is stuck, and an administrator may need it to mend the cause.
+/// A starting backend is not used for this long, because an apiserver returns 403 to everyone until it has loaded RBAC,
+/// and clients do not retry that. One that takes longer is stuck, and an administrator may need it to fix the cause.
 const MAX_START: Duration = Duration::from_secs(60);
-/// In its first moments an apiserver forbids even `/readyz`.
+/// A new backend with an unexpected status is not used for this long, because an apiserver that has just started
+/// returns 403 even for `/readyz`.
 const MAX_EARLY_START: Duration = Duration::from_secs(10);
-/// A write outlasts a pause of this length. It is how long client-go waits for the answer to a ping.
+/// Writes are abandoned only after a backend has been silent for this long. client-go waits equally long for the
+/// response to a ping.
 const MAX_PAUSE: Duration = Duration::from_secs(15);
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// A backend is its condition and then any of these words, in which a number is an age in seconds:
-    /// `since=`, `silent=`, `answering=`, `passed=` (0 unless it is given), `new` (it has never passed), `out`
-    /// (it was not in use), `drained` and `rejects`. In a result, `+` is in use, `-` is out, and `r` and `e`
-    /// are out with repeatable requests, or everything, given up.
+    /// Runs `decide` on a comma-separated list of backends. Each backend is written as its condition, followed by any
+    /// of these words, in which a number is an age in seconds: `since=`, `silent=`, `answering=`, `passed=` (0 by
+    /// default), `new` (it has never passed), `out` (it was not usable), `drained` and `rejects` (it rejects the
+    /// front-proxy certificate).
+    ///
+    /// The result has one character for each backend: `+` is usable, `-` is unusable, `r` is unusable with
+    /// `Abandon::Repeatable`, and `e` is unusable with `Abandon::Everything`.
     fn outcome(backends: &str, recovering: bool) -> String {
         let now = Instant::now() + Duration::from_secs(1000);
         let condition = |backend: &str| match backend.split(' ').next().unwrap() {
@@ -189,7 +195,7 @@ mod tests {
     #[test]
     fn a_backend_is_left_out_only_while_a_better_one_exists() {
         for (backends, expected) in [
-            // One fails, and another has passed since, or has yet to.
+            // One backend fails. Another has passed a probe since then, or has not yet.
             ("ready, failing", "+r"),
             ("slow, failing", "+r"),
             ("ready passed=3, failing", "++"),
@@ -200,7 +206,7 @@ mod tests {
             ("ready rejects, failing rejects", "+r"),
             ("ready passed=3, stopping", "+-"),
             ("failing, stopping", "++"),
-            // One is silent.
+            // One backend is silent.
             ("ready answering=2, ready silent=3", "+r"),
             ("ready answering=2, slow silent=15", "+e"),
             ("failing answering=2, slow silent=3", "+r"),
@@ -208,13 +214,13 @@ mod tests {
             ("ready answering=9, slow silent=4", "++"),
             ("slow silent=60, slow silent=90 out", "++"),
             ("refused, slow silent=60 out", "-+"),
-            // Slowness.
+            // Some backends are slow.
             ("ready, ready, slow", "++-"),
             ("ready, slow, slow", "+++"),
             ("ready, slow", "++"),
             ("ready, slow new out", "+-"),
             ("slow new out, slow new out", "++"),
-            // A backend that accepts no connection, or may be starting, is no last resort.
+            // A backend that accepts no connection, or may be starting, is not used even as a last resort.
             ("refused, unreachable silent=60, unknown", "---"),
             ("ready, refused silent=60, unreachable silent=60", "+-e"),
             ("starting new since=59 out, forbidden new since=9 out", "--"),

@@ -1,4 +1,4 @@
-//! The proof that a backend believes the gateway's identity headers.
+//! The proof that a backend trusts the gateway's identity headers.
 
 use std::sync::Arc;
 
@@ -8,15 +8,15 @@ use crate::auth::{CheckError, PassedCheck, check_front_proxy};
 use crate::config::Config;
 use crate::tls::Pki;
 
-/// The front-proxy lane dials with the keys in here, so a rotated certificate carries no client's request
-/// before it has passed the check too.
+/// A successful front-proxy check, and the keys that it was made with. Front-proxy connections are opened with these
+/// keys, so a rotated certificate carries no client's request until it has passed the check too.
 pub struct FrontProxyTrust {
     pub check: PassedCheck,
     pub pki: Arc<Pki>,
 }
 
 impl FrontProxyTrust {
-    /// `earlier` is the last result for the same process.
+    /// Runs the front-proxy check. `earlier` is the last successful result for the same apiserver process.
     pub async fn establish(
         backend: &Backend,
         config: &Config,

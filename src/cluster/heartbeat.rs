@@ -12,7 +12,7 @@ pub struct Heartbeat {
 }
 
 impl Heartbeat {
-    /// The pings that the backend has answered on the control thread's connection.
+    /// Returns how many pings the backend has answered on the control thread's connection.
     pub fn pongs(&self) -> u64 {
         self.pongs.load(Relaxed)
     }
@@ -28,13 +28,14 @@ impl Heartbeat {
     }
 
     pub fn note_received(&self) {
-        // Workers call this for every read, and a load leaves the cache line shared.
+        // Workers call this for every read. Loading first avoids most stores, which would take the cache line away from
+        // the other cores.
         if !self.received.load(Relaxed) {
             self.received.store(true, Relaxed);
         }
     }
 }
 
-/// A silence is blamed on a backend, or on one connection, only if another has made this many round trips
-/// during it. Fewer could be luck under overload, or the first to wake from a pause that all have shared.
+/// A silent backend or connection is blamed only if another one has answered this many pings during the silence. Fewer
+/// answers could be luck under overload, or could come from the first to recover from a pause that affected all.
 pub const CONVINCING_PONGS: u64 = 4;

@@ -1,4 +1,4 @@
-//! Owns the probes of all backends, and turns what they find into rosters.
+//! Maintains the list of backends, and starts the probe tasks whose results become each `ClusterSnapshot`.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -18,11 +18,12 @@ use crate::policy::Policy;
 use crate::telemetry::Metrics;
 use crate::tls::Pki;
 
-/// It lives on the control thread, so that busy workers cannot delay a probe.
+/// The set of backends and their probes. It lives on the control thread, so that busy workers cannot delay a probe.
 pub struct Cluster {
     publisher: Rc<SnapshotPublisher>,
     discovered: RefCell<Vec<BackendConfig>>,
-    /// By address, so that a backend which leaves the list while it is down comes back drained.
+    /// The drained backends. They are stored by address, so a backend that leaves the list while it is down is still
+    /// drained when it returns.
     drained: RefCell<Vec<Endpoint>>,
 }
 
@@ -66,7 +67,8 @@ impl Cluster {
         self.publisher.published.subscribe()
     }
 
-    /// To be called after every change of health too, even with the same list.
+    /// Sets the discovered backends. Call it after every change of health too, even with the same list, because health
+    /// decides whether the static backends are used.
     pub fn set_discovered(&self, backends: Vec<BackendConfig>) {
         *self.discovered.borrow_mut() = backends;
         let (config, pki) = self.publisher.settings();
@@ -114,13 +116,14 @@ impl Cluster {
         DrainError::Unknown(endpoint.clone(), names.join(", "))
     }
 
-    /// Backends that stay keep their state and their connections.
+    /// Applies a config and a set of keys. Backends that remain in the list keep their state and their connections.
     pub fn reconfigure(&self, config: Arc<Config>, pki: Arc<Pki>) {
         let publisher = &self.publisher;
         let mut draft = publisher.draft.borrow_mut();
-        // The static list is the way to boot, and the way back if all that was discovered has gone.
+        // The static backends are used for bootstrapping, and as a fallback when no discovered backend is healthy.
         let mut backends = self.discovered.borrow().clone();
-        // It may lead to any apiserver, so a drain alone must not bring it back.
+        // A static address may lead to any apiserver, including a drained one, so a drain alone must not trigger the
+        // fallback.
         let is_well = |state: &BackendState| state.is_serving() || (state.drained && state.is_ready());
         if !draft.backends.iter().any(|state| is_well(state) && backends.contains(&state.backend.config)) {
             let unlisted =
@@ -154,14 +157,14 @@ impl Cluster {
         }
         for state in &mut draft.backends {
             state.drained = self.drained.borrow().contains(&state.backend.config.endpoint);
-            // So that it comes back with a slow start.
+            // Setting `joined` gives a drained backend a slow start when it returns.
             state.joined = state.joined.or(state.drained.then_some(now));
         }
-        // Those that are on their way out give way if there are too many.
+        // If there are too many backends, those that are being removed are dropped first.
         draft.backends.sort_by_key(|state| state.removed.is_some());
         draft.backends.truncate(MAX_BACKENDS);
         if pki.expiries.iter().all(|expiry| expiry.role != "sni") {
-            // The only error is that there was no such series.
+            // This fails only if the series does not exist.
             let _ = publisher.metrics.certificate_expiry.remove_label_values(&["sni"]);
         }
         for expiry in &pki.expiries {

@@ -16,13 +16,14 @@ use crate::config::Config;
 use crate::telemetry::Metrics;
 use crate::tls::Pki;
 
-/// Where probes write their findings.
+/// Holds the draft snapshot that the probes update, and the channel on which it is published.
 pub struct SnapshotPublisher {
     pub(super) draft: RefCell<ClusterSnapshot>,
     pub(super) published: watch::Sender<Arc<ClusterSnapshot>>,
     pub(super) probes: RefCell<HashMap<BackendId, JoinSet<()>>>,
     pub(super) metrics: Arc<Metrics>,
-    /// Probes of all backends fall on one grid from here, so that a common fault shows on all at once.
+    /// The origin of the probe schedule. All backends are probed at the same moments, so that a shared fault appears on
+    /// all of them at once.
     pub epoch: Instant,
 }
 
@@ -42,7 +43,7 @@ impl SnapshotPublisher {
         }
     }
 
-    /// Workers see the change after the next `publish`.
+    /// Applies `change` to the backend's state in the draft. Workers see the change after the next `publish`.
     pub fn update_backend<T>(
         &self,
         backend: &Backend,
@@ -51,7 +52,7 @@ impl SnapshotPublisher {
         self.draft.borrow_mut().backends.iter_mut().find(|state| state.backend.id == backend.id).map(change)
     }
 
-    /// Does nothing if nothing has changed, because a new roster wakes every watch.
+    /// Publishes the draft, unless nothing has changed, because a new snapshot can wake every watch.
     pub fn publish(&self) {
         let before = self.published.borrow().clone();
         let mut draft = self.draft.borrow_mut();
@@ -64,7 +65,7 @@ impl SnapshotPublisher {
         {
             tracing::info!(backend = &*gone.name, "backend removed");
             self.probes.borrow_mut().remove(&gone.id);
-            // A backend that only has a new `serverName` keeps its series.
+            // A backend that was replaced only to change its `serverName` keeps its metric series.
             if draft.backends.iter().all(|state| state.backend.name != gone.name) {
                 self.metrics.forget_backend(&gone.name);
             }

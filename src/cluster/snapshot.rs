@@ -1,4 +1,4 @@
-//! The picture of the cluster that the control thread hands to the workers.
+//! The snapshot of the cluster that the control thread publishes to the workers.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,16 +13,17 @@ use crate::config::Config;
 use crate::policy::Policy;
 use crate::tls::Pki;
 
-/// It never changes; a new one replaces it.
+/// The config, the keys and the state of every backend. A published snapshot never changes; a new one replaces it.
 #[derive(Clone)]
 pub struct ClusterSnapshot {
     pub config: Arc<Config>,
     pub pki: Arc<Pki>,
     pub policy: Arc<Policy>,
     pub backends: Vec<BackendState>,
-    /// Goes up whenever a backend becomes able to take watches.
+    /// A counter that increases whenever a backend becomes able to take watches.
     pub joins: u64,
-    /// Goes up whenever the last usable backend goes. etcd may have been restored since.
+    /// A counter that increases whenever the last usable backend is lost. etcd may have been restored from a backup
+    /// during such an outage.
     pub outages: u64,
     /// The last moment at which backends were in use although none passed its probes.
     pub all_failing: Option<Instant>,
@@ -33,18 +34,18 @@ impl ClusterSnapshot {
         self.backends.iter().find(|state| state.backend.id == id)
     }
 
-    /// Whether some backend can take any caller.
+    /// Whether at least one backend can serve every kind of caller.
     pub fn can_serve(&self) -> bool {
         self.backends.iter().any(BackendState::accepts_all_callers)
     }
 
-    /// Whether some backend can take any caller, or is only slow to say so. All gateways see a slow backend
-    /// alike, so that must not make one of them look unfit.
+    /// Like `can_serve`, but also counts a usable backend whose front-proxy check is still pending. A slow backend is
+    /// slow for all gateways, so it must not make one of them look unhealthy.
     pub fn may_serve(&self) -> bool {
         self.backends.iter().any(|state| state.usable && !matches!(state.trust, Err(NoTrust::Refused(_))))
     }
 
-    /// Whether the first probes are in.
+    /// Whether every backend has been probed, and every usable one has passed the front-proxy check.
     pub fn is_settled(&self) -> bool {
         !self.backends.is_empty()
             && self.backends.iter().all(|state| {
@@ -52,7 +53,7 @@ impl ClusterSnapshot {
             })
     }
 
-    /// Why no backend can take a caller, for an operator to read.
+    /// Explains to an operator why no backend can serve a caller.
     pub fn why_unavailable(&self) -> String {
         let reason_of = |state: &BackendState| match &state.trust {
             _ if state.drained => format!("{}: it is drained", state.backend.name),
@@ -67,7 +68,7 @@ impl ClusterSnapshot {
             .join("; ")
     }
 
-    /// Works out which members are usable.
+    /// Decides which backends are usable, drops removed backends that are no longer needed, and updates the counters.
     pub fn settle(&mut self, before: &Self, now: Instant) {
         let is_relieved = self.backends.iter().any(|state| state.removed.is_none() && state.is_serving());
         self.backends.retain(|state| state.removed.is_none_or(|at| !is_relieved && now - at < MAX_HANDOVER));
@@ -76,7 +77,7 @@ impl ClusterSnapshot {
         let decisions = eligibility::decide(&health, recovering, now);
         for (state, decision) in self.backends.iter_mut().zip(decisions) {
             if !decision.usable && state.condition != Condition::Unknown {
-                // It comes back with a slow start.
+                // Setting `joined` gives the backend a slow start when it returns.
                 state.joined = state.joined.or(Some(now));
             } else if decision.usable && !state.usable && state.joined.is_some() {
                 state.joined = Some(now);
@@ -100,6 +101,6 @@ impl ClusterSnapshot {
     }
 }
 
-/// Backends recover from a common fault up to this far apart.
+/// After a shared fault, backends may recover up to this long after one another.
 const RECOVERY: Duration = Duration::from_secs(4);
 const MAX_HANDOVER: Duration = Duration::from_secs(10);

@@ -23,14 +23,14 @@ pub struct Router {
     turn: Cell<u64>,
 }
 
-/// What a choice has to respect beyond the call itself.
+/// Constraints on the choice of a backend, beyond those that follow from the call itself.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PickConstraints<'a> {
     /// Backends that must not be chosen, because they have been tried.
     pub excluded: &'a [BackendId],
     /// The version after which a watch is to start. Backends whose caches reach back to it are preferred.
     pub cursor: Option<ResourceVersion>,
-    /// Whether a watch is moving only to even the load. The backend that its client is pinned to then does not count.
+    /// Whether a watch is moving only to balance the load. If so, the pinning of its client's connection is ignored.
     pub rebalancing: bool,
 }
 
@@ -38,7 +38,7 @@ pub struct PickConstraints<'a> {
 #[derive(Clone, Copy)]
 struct Candidates<'a> {
     view: &'a ClusterView,
-    /// Bit n stands for the view's handle n.
+    /// A bit set in which bit n stands for `view.handles[n]`.
     backends: u64,
 }
 
@@ -47,7 +47,7 @@ impl Router {
         Rc::new(Self { view, tokens, turn: Cell::new(0) })
     }
 
-    /// The call counts against the backend from now, so that calls that arrive together spread out.
+    /// Picks a backend and counts the call against it immediately, so that calls that arrive together are spread out.
     pub fn route(
         &self,
         call: &Call,
@@ -87,7 +87,8 @@ impl Router {
                 call.client.address.ip(),
                 candidates.iter().map(|(i, t)| (i, t.backend.name_hash)),
             )?,
-            // A rule's backends must not attract all the connection's other requests.
+            // A call with a routing rule bypasses pinning. Otherwise the rule's backends would attract all the
+            // connection's other requests.
             Mode::Connection if !constraints.rebalancing && call.routing_rule().is_none() => {
                 self.pinned(call, eligible, candidates, now)?
             }
@@ -96,14 +97,15 @@ impl Router {
         Some(view.handles[index].clone())
     }
 
-    /// The backends that could take this call now.
+    /// Returns the backends that could take this call now.
     pub fn eligible(&self, call: &Call) -> Vec<Rc<BackendHandle>> {
         let view = self.view.get();
         Candidates::eligible(&view, call).iter().map(|(index, _)| view.handles[index].clone()).collect()
     }
 
     fn least_busy(&self, call: &Call, candidates: Candidates<'_>, now: Instant) -> Option<usize> {
-        // Two releases differ in discovery and in fields, and a client should not see them by turns.
+        // Kubernetes releases differ in API discovery and in object fields, so a client should not alternate between
+        // two.
         let pinned = call.client.release.get();
         let candidates = candidates.prefer(|handle| pinned.is_none() || handle.state().release() == pinned);
         let load = |handle: &BackendHandle| match call.info.kind {
@@ -122,7 +124,8 @@ impl Router {
         Some(index)
     }
 
-    /// A connection stays pinned to its backend for as long as that is `eligible`, even if one call has to go elsewhere.
+    /// A connection stays pinned to its backend for as long as that backend is in `eligible`, even if one call has to
+    /// go elsewhere.
     fn pinned(
         &self,
         call: &Call,
@@ -160,7 +163,7 @@ impl Router {
             weight: handle.state().joined.map_or(1.0, |joined| pick::slow_start(now - joined, period)),
         });
         let choice = pick::least_loaded(loads, fastrand::f32())?;
-        // Watches and connections are evened by their counts, and must not disturb the rotation of requests.
+        // Watches and connections are balanced by their counts, and must not disturb the round-robin order of requests.
         for index in choice.passed_over.into_iter().chain([choice.chosen]).filter(|_| takes_turn) {
             self.turn.update(|turn| turn + 1);
             candidates.view.handles[index].last_turn.set(self.turn.get());

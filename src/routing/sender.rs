@@ -30,7 +30,7 @@ impl Sender {
         Rc::new(Self { view, tokens })
     }
 
-    /// `request` is the call's own, or one derived from it.
+    /// Sends `request` with the caller's credentials. It is either the call's own request or one derived from it.
     pub async fn send(
         &self,
         handle: &BackendHandle,
@@ -58,7 +58,8 @@ impl Sender {
         Ok(answer)
     }
 
-    /// A short call on the caller's behalf, whose answer is for the gateway. The caller sets the deadline.
+    /// Makes a short request with the client's credentials, and returns the response for the gateway's own use. The
+    /// code that calls this must set a deadline.
     pub async fn fetch(
         &self,
         handle: &BackendHandle,
@@ -72,9 +73,9 @@ impl Sender {
         Box::pin(fetch).await
     }
 
-    /// Asks the backend whether it knows the call's token, with a call that does nothing else.
+    /// Tests whether the backend accepts the call's token, with a request that has no other effect.
     pub async fn try_token(&self, handle: &BackendHandle, call: &Call, token: TokenHash) -> TokenStatus {
-        // Priority and Fairness never queues this path, and without that check it needs no etcd.
+        // Priority and Fairness never queues `/livez`, and excluding the etcd check makes it independent of etcd.
         let Some(mut request) = call.head.internal_get("/livez?exclude=etcd", "*/*") else {
             return TokenStatus::Unknown;
         };
@@ -106,11 +107,11 @@ impl Sender {
         let token = if let Caller::Token(token) = call.caller { Some(token) } else { None };
         let known =
             || token.map(|token| self.tokens.borrow().status(token, handle.backend.id, Instant::now()));
-        let (mut status, mut turn) = (known(), None);
+        let (mut status, mut permit) = (known(), None);
         if status != Some(TokenStatus::Accepted) {
-            // The wait is for this client's own earlier calls, one of which may prove the token.
+            // This waits for the same client's earlier calls. One of them may show that the backend accepts the token.
             let waited = timeout(SLOW_UPLOAD_TIMEOUT, call.client.unproven_turns.acquire()).await;
-            turn = waited.map_err(|_| DialError::Crowded)?.ok();
+            permit = waited.map_err(|_| DialError::Crowded)?.ok();
             status = known();
         }
         if status != Some(TokenStatus::Accepted) && !upload.is_whole() {
@@ -119,25 +120,27 @@ impl Sender {
                 .unwrap_or(Ok(()))
                 .map_err(|_| Failure::Abandoned)?;
         }
-        // A stream or a slow upload would hold an HTTP/1.1 connection for its whole life.
+        // A stream or a slow upload would occupy an HTTP/1.1 connection until it ends. So its token is tested first,
+        // which lets it use HTTP/2 if the token is accepted.
         let lasts = call.info.kind != RequestKind::Plain || !upload.is_whole();
         if let (Some(token), Some(TokenStatus::Unknown), true) = (token, status, lasts) {
             status = Some(self.try_token(handle, call, token).await);
         }
         let (traffic, abandon_level) = (traffic(call, &request), call.abandon_level());
         let answer = if status == Some(TokenStatus::Accepted) {
-            drop(turn);
+            drop(permit);
             handle.send(Outbound::Proven(request), traffic, upload, abandon_level).await?
         } else if upload.is_whole() {
             let sent = handle.send(Outbound::Unproven(request), traffic, upload, abandon_level);
-            Box::pin(hold_permit_briefly(turn, sent)).await?
+            Box::pin(hold_permit_briefly(permit, sent)).await?
         } else {
             let sent = handle.send(Outbound::UnprovenAndSlow(request), traffic, upload, abandon_level);
             timeout(SLOW_UPLOAD_TIMEOUT, sent).await.map_err(|_| Failure::Abandoned)??
         };
         let seen = match answer.head.status {
             status if shows_authentication(status, &answer.head.headers) => Some(TokenStatus::Accepted),
-            // Whose 401 it is gets decided later. Until then the token stays off shared connections.
+            // The 401 may come from the apiserver or from a server behind it, and that is decided later. Until then the
+            // token is kept off the shared HTTP/2 connections.
             StatusCode::UNAUTHORIZED if status == Some(TokenStatus::Accepted) => Some(TokenStatus::Unknown),
             _ => None,
         };
@@ -151,7 +154,8 @@ impl Sender {
 fn traffic(call: &Call, request: &Request<()>) -> Traffic {
     match call.info.kind {
         RequestKind::Upgrade => Traffic::Upgrade,
-        // Its initial events would hold up the live events of the other watches on the connection.
+        // The initial events of such a watch would delay the live events of the other watches on a streaming
+        // connection.
         RequestKind::Watch
             if WatchRequest::lists_a_collection(request.uri(), &call.info.resource().unwrap_or_default()) =>
         {
@@ -163,9 +167,12 @@ fn traffic(call: &Call, request: &Request<()>) -> Traffic {
     }
 }
 
-/// A body that was sent with its head is here by then.
+/// How long to wait for the rest of a request body. A body that was sent together with its headers arrives within this
+/// time.
 const GATHER_TIMEOUT: Duration = Duration::from_millis(100);
-/// The apiserver's own request timeout, which it does not apply to a request that it is about to reject.
+/// This matches the apiserver's request timeout, which the apiserver does not apply to a request that it is about to
+/// reject.
 const SLOW_UPLOAD_TIMEOUT: Duration = Duration::from_secs(60);
-/// A trial is slow only where authentication is, as with a token webhook, and then the call itself would be too.
+/// The timeout of `try_token`. That request is slow only if authentication is slow, as with a token webhook, and then
+/// the call itself would be slow too.
 const TOKEN_TRIAL_TIMEOUT: Duration = Duration::from_secs(20);

@@ -1,8 +1,8 @@
-//! Puts TLS errors into words. rustls prints many of its own as Rust values.
+//! Turns TLS errors into messages for operators. rustls prints many of its errors in Rust's debug format.
 
 use rustls::{AlertDescription, CertificateError, Error};
 
-/// Why a handshake has failed, as a sentence about the peer.
+/// Explains why a handshake failed, in a sentence whose subject is the peer.
 pub fn explain(error: &Error) -> String {
     match error {
         Error::InvalidCertificate(error) => return explain_certificate(error),
@@ -28,7 +28,7 @@ pub fn explain(error: &Error) -> String {
             return format!("it ends the handshake with TLS alert {}", u8::from(*alert));
         }
         Error::NoCertificatesPresented => "it shows no certificate",
-        _ => "it breaks the rules of TLS",
+        _ => "it violates the TLS protocol",
     }
     .into()
 }
@@ -36,7 +36,7 @@ pub fn explain(error: &Error) -> String {
 fn explain_certificate(error: &CertificateError) -> String {
     match error {
         CertificateError::NotValidForNameContext { expected, presented } => {
-            // Each comes as `DnsName("a")` or `IpAddress(10.0.0.1)`.
+            // rustls formats each name as `DnsName("a")` or `IpAddress(10.0.0.1)`.
             let bare = |name: &'_ String| {
                 name.split_once('(').map_or(&**name, |(_, n)| n.trim_matches(['"', ')'])).to_owned()
             };

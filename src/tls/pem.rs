@@ -1,4 +1,4 @@
-//! Reads certificates and keys from PEM as people save it.
+//! Reads certificates and keys from PEM files, and tolerates the changes that editors and copying often make to them.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use rustls::sign::SigningKey;
 
 use crate::crypto::PROVIDER;
 
-/// What is wrong with a file, and what to do. Neither quotes the file, which may hold a key.
+/// A problem with a file, and its remedy. Neither text quotes the file, because it may contain a key.
 #[derive(Debug)]
 pub struct Unusable {
     pub fault: &'static str,
@@ -24,7 +24,7 @@ impl Unusable {
 const DAMAGED: Unusable =
     Unusable { fault: "has a PEM block that is cut short or damaged", remedy: "copy the file again" };
 
-/// At least one certificate, each of which parses.
+/// Returns the file's certificates. Fails if there are none, or if any of them does not parse.
 pub fn certificates(file: &[u8]) -> Result<Vec<CertificateDer<'static>>, Unusable> {
     let certificates: Vec<_> =
         CertificateDer::pem_slice_iter(&tidy(file)).collect::<Result<_, _>>().map_err(|_| DAMAGED)?;
@@ -40,7 +40,7 @@ pub fn certificates(file: &[u8]) -> Result<Vec<CertificateDer<'static>>, Unusabl
     }
 }
 
-/// The first key, in PKCS#1, SEC1 or PKCS#8.
+/// Returns the file's first private key, which may be in PKCS#1, SEC1 or PKCS#8 format.
 pub fn private_key_der(file: &[u8]) -> Result<PrivateKeyDer<'static>, Unusable> {
     let encrypted = ["BEGIN ENCRYPTED PRIVATE KEY", "Proc-Type: 4,ENCRYPTED"];
     if encrypted.iter().any(|mark| memchr::memmem::find(file, mark.as_bytes()).is_some()) {
@@ -62,8 +62,8 @@ pub fn private_key(file: &[u8]) -> Result<Arc<dyn SigningKey>, Unusable> {
     })
 }
 
-/// Drops byte-order marks and the blanks around lines. Left in, they make a block look like a comment,
-/// and a CA would go missing from its bundle without a word.
+/// Removes byte-order marks and the whitespace around lines. The PEM parser would otherwise take such a block for a
+/// comment, and silently leave a CA out of its bundle.
 fn tidy(file: &[u8]) -> Vec<u8> {
     let text =
         String::from_utf8_lossy(file).replace('\u{feff}', "").replace("----------BEGIN", "-----\n-----BEGIN");

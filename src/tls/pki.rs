@@ -1,4 +1,4 @@
-//! The key files, checked and made into TLS configurations.
+//! Validates the certificate and key files, and builds the TLS configurations from them.
 
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ use crate::crypto::PROVIDER;
 /// The files' contents at one moment.
 pub struct KeyFiles<'a> {
     names: &'a PkiFiles,
-    /// These two are in the order of `PkiFiles::with_named`.
+    /// `files` and `contents` are both in the order of `PkiFiles::with_named`.
     files: Vec<&'a PkiFile>,
     contents: Vec<std::io::Result<Vec<u8>>>,
 }
@@ -27,11 +27,12 @@ pub struct KeyFiles<'a> {
 pub struct Pki {
     pub serving: ServerConfigs,
     pub client_authorities: Arc<Authorities>,
-    /// For connections on which the backend takes the gateway's word for who is calling.
+    /// The configuration for backend connections that present the front-proxy certificate.
     pub front_proxy: BackendTls,
-    /// For connections with no client certificate.
+    /// The configuration for backend connections that present no client certificate.
     pub plain: BackendTls,
-    /// Changes when backend connections have to be replaced.
+    /// A hash of the backend CA and the front-proxy certificate and key. When it changes, backend connections have to
+    /// be replaced.
     pub backend_fingerprint: Fingerprint,
     pub expiries: Vec<Expiry>,
 }
@@ -42,7 +43,7 @@ pub struct BackendTls {
 }
 
 pub struct Expiry {
-    /// The metric label.
+    /// The certificate's role, which is the label of the expiry metric.
     pub role: &'static str,
     pub not_after: UnixSeconds,
     file: PkiFile,
@@ -57,7 +58,7 @@ impl<'a> KeyFiles<'a> {
         Self { names, contents: files.iter().map(|file| std::fs::read(&file.path)).collect(), files }
     }
 
-    /// Changes when any of the files does.
+    /// Returns a hash that changes whenever any of the files does.
     pub fn fingerprint(&self) -> Fingerprint {
         fingerprint(&self.contents)
     }
@@ -86,7 +87,7 @@ impl<'a> KeyFiles<'a> {
         expiries.extend(
             named_expiries.map(|(files, pair)| expiry("sni", &files.cert, last_expiry(&pair.cert[..1]))),
         );
-        // Of several certificates with one role, the metric shows the last in this list.
+        // If several certificates have the same role, the metric shows the last in this list, which expires first.
         expiries.sort_by_key(|expiry| std::cmp::Reverse(expiry.not_after));
         let verifier = Arc::new(BackendVerifier(Arc::new(backends.0)));
         let build = || {
@@ -110,7 +111,7 @@ impl<'a> KeyFiles<'a> {
         })
     }
 
-    /// The certificate at `index` with the key after it.
+    /// Loads the certificate chain in file `index` and its key in file `index + 1`.
     fn pair(&self, index: usize, problems: &mut Problems) -> Option<CertifiedKey> {
         let chain = self.parse(index, pem::certificates, problems);
         let key = self.parse(index + 1, pem::private_key, problems);
@@ -165,7 +166,8 @@ impl<'a> KeyFiles<'a> {
 }
 
 impl Pki {
-    /// The certificates that have run out. The gateway still starts with them, and serves whom it can.
+    /// Reports the certificates that have expired. The gateway still starts with them, and serves the clients that it
+    /// can.
     pub fn expired(&self, now: UnixSeconds) -> Problems {
         let mut problems = Problems::default();
         for Expiry { not_after, file, .. } in self.expiries.iter().filter(|expiry| expiry.not_after < now) {
@@ -186,7 +188,7 @@ impl BackendTls {
             Some(identity) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity))),
             None => builder.with_no_client_auth(),
         };
-        // Sessions are stored by server name, which all backends share.
+        // Resumption is off because rustls stores sessions by server name, and all backends share one name.
         config.resumption = rustls::client::Resumption::disabled();
         let speaking = |protocols: &[&[u8]]| {
             let mut config = config.clone();
@@ -197,7 +199,7 @@ impl BackendTls {
     }
 }
 
-/// A bundle is of use until its last certificate expires.
+/// Returns the latest expiry time, because a bundle is usable until its last certificate expires.
 fn last_expiry(certificates: &[CertificateDer<'_>]) -> UnixSeconds {
     let parsed = certificates.iter().filter_map(|der| x509_parser::parse_x509_certificate(der).ok());
     parsed.map(|(_, certificate)| certificate.validity().not_after.timestamp()).max().unwrap_or(0)

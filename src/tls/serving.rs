@@ -1,4 +1,4 @@
-//! The gateway's side of a client's handshake: versions, cipher suites, and which certificate is shown.
+//! The server side of a client's TLS handshake: versions, cipher suites, and the choice of serving certificate.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -17,7 +17,7 @@ use crate::crypto::PROVIDER;
 
 pub struct ServerConfigs {
     usual: Arc<ServerConfig>,
-    /// A client that dials an address sends no name, and gets the certificate that is named for that address.
+    /// A client that connects to an IP address sends no SNI name. It gets the certificate configured for that address.
     by_address: HashMap<IpAddr, Arc<ServerConfig>>,
 }
 
@@ -25,17 +25,17 @@ pub struct ServerConfigs {
 #[derive(Clone, Debug)]
 struct Certificates {
     default: Arc<CertifiedKey>,
-    /// For a client that sends no name.
+    /// The certificate for a client that sends no SNI name.
     unnamed: Arc<CertifiedKey>,
     by_name: Arc<ByName>,
-    /// Every name that a certificate carries, for a client whose name is not in `by_name`.
+    /// The certificates by every name that they contain. This is the fallback for a name that is not in `by_name`.
     by_content: Arc<ByName>,
 }
 
 type ByName = HashMap<String, Arc<CertifiedKey>>;
 
 impl ServerConfigs {
-    /// `named` has a pair for each of `settings.sni`.
+    /// `named` holds one certificate and key for each entry of `settings.sni`, in the same order.
     pub(super) fn new(
         settings: &ServingTls,
         default: CertifiedKey,
@@ -77,7 +77,7 @@ impl ServerConfigs {
 }
 
 impl Certificates {
-    /// Names that the operator has given beat those in certificates, and among equals the earlier one wins.
+    /// Names from the config take precedence over names found in certificates. Otherwise the earlier entry wins.
     fn new(settings: &ServingTls, default: CertifiedKey, named: Vec<CertifiedKey>) -> Self {
         let (default, named): (_, Vec<_>) = (Arc::new(default), named.into_iter().map(Arc::new).collect());
         let add = |map: &mut ByName, names: &[String], pair: &Arc<CertifiedKey>| {
@@ -103,7 +103,7 @@ impl Certificates {
         }
     }
 
-    /// rustls gives the name in lower case.
+    /// `name` is the client's SNI name, which rustls has already converted to lower case.
     fn choose(&self, name: Option<&str>) -> &Arc<CertifiedKey> {
         let Some(name) = name else { return &self.unnamed };
         if self.by_name.is_empty() {
@@ -123,7 +123,8 @@ impl ResolvesServerCert for Certificates {
     }
 }
 
-/// The names for which an apiserver shows a chain: its leaf's DNS names, and a common name that is no address.
+/// Returns the names for which an apiserver would serve this chain: the leaf's DNS names, and its common name unless
+/// that is an IP address.
 pub fn host_names(chain: &[CertificateDer<'_>]) -> Vec<String> {
     let Some(Ok((_, leaf))) = chain.first().map(|der| x509_parser::parse_x509_certificate(der)) else {
         return Vec::new();

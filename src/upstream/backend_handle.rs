@@ -40,7 +40,7 @@ impl BackendHandle {
         })
     }
 
-    /// A backend that the roster lacks has been removed, and finishes what it has.
+    /// Applies a new snapshot. A backend that is missing from it has been removed, and may finish its open requests.
     pub fn update(&self, snapshot: &ClusterSnapshot) {
         let state = snapshot.state_of(self.backend.id);
         match state {
@@ -65,7 +65,8 @@ impl BackendHandle {
         self.in_flight.get()
     }
 
-    /// Waits as long as the backend takes, unless the backend's requests are abandoned up to `abandon_level`.
+    /// Sends a request and waits for the response head, with no deadline. It gives up only if the backend's `Abandon`
+    /// level reaches `abandon_level`.
     pub async fn send(
         &self,
         outbound: Outbound,
@@ -83,7 +84,8 @@ impl BackendHandle {
             .ok_or(Failure::Lost)?
     }
 
-    /// `work` comes pinned, or the task would hold room for it twice.
+    /// Runs `work`, or returns `None` once the backend's `Abandon` level reaches `abandon_level`. The caller pins
+    /// `work`, because passing it by value would store it twice in the task's future.
     pub async fn unless_abandoned<T>(
         &self,
         abandon_level: Abandon,

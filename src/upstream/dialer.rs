@@ -1,4 +1,4 @@
-//! Dials for the pools of one backend, with the keys that are current.
+//! Opens connections for the pools of one backend, using the current keys.
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use crate::tls::{BackendTls, Pki};
 pub struct Dialer {
     pub backend: Arc<Backend>,
     plain: RefCell<Arc<Pki>>,
-    /// The keys that the backend has accepted, if any.
+    /// The keys that have passed this backend's front-proxy check, if any.
     front_proxy: RefCell<Option<Arc<Pki>>>,
     timeout: Cell<Duration>,
     ping_timeout: Cell<Duration>,
@@ -51,10 +51,10 @@ impl Dialer {
         self.timeout.set(snapshot.config.timeouts.dial);
         self.ping_timeout.set(snapshot.config.health.timeout);
         let front_proxy_checked = trust.map(|trust| trust.pki.clone());
-        let (old_plain, old_vetted) =
+        let (old_plain, old_checked) =
             (self.plain.replace(snapshot.pki.clone()), self.front_proxy.replace(front_proxy_checked.clone()));
         ChangedKeys {
-            front_proxy: old_vetted.as_ref().map(|pki| &pki.backend_fingerprint)
+            front_proxy: old_checked.as_ref().map(|pki| &pki.backend_fingerprint)
                 != front_proxy_checked.as_ref().map(|pki| &pki.backend_fingerprint),
             plain: old_plain.backend_fingerprint != snapshot.pki.backend_fingerprint,
         }
@@ -81,13 +81,14 @@ impl Dialer {
         connected.inspect_err(|error| self.report(error))
     }
 
-    /// How long a connection may leave a ping unanswered while the backend answers on another.
+    /// Returns how long a connection may leave a ping unanswered while the backend answers on another connection.
     pub fn ping_timeout(&self) -> Duration {
         self.ping_timeout.get()
     }
 
-    /// A handshake is given up after the dial timeout only if the backend has answered well on another
-    /// connection meanwhile. If the backend itself is slow, a new attempt would only start the wait again.
+    /// Returns when a handshake should be given up. The dial timeout applies only if the backend has answered pings on
+    /// another connection in the meantime. If the backend itself is slow, a new attempt would only restart the wait, so
+    /// the limit is then `MAX_HANDSHAKE`.
     async fn until_stalled(&self) {
         let (heartbeat, started) = (&self.backend.heartbeat, Instant::now());
         let pongs_before = heartbeat.pongs();
@@ -99,7 +100,7 @@ impl Dialer {
 
     fn report(&self, error: &DialError) {
         self.backend.probe_now.notify_one();
-        // The probe reports a refusal, which is the usual sign of a restart.
+        // A refused connection is the usual sign of a restart, and the readiness probe already logs it.
         if *error != DialError::Refused && self.warnings.borrow_mut().take(Instant::now()) {
             tracing::warn!(
                 backend = &*self.backend.name,
@@ -110,5 +111,5 @@ impl Dialer {
     }
 }
 
-/// The apiserver's own request timeout.
+/// This matches the apiserver's own request timeout.
 const MAX_HANDSHAKE: Duration = Duration::from_secs(60);

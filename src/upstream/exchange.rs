@@ -1,4 +1,4 @@
-//! One request and its answer on one link, and what a failure says about sending it again.
+//! Sends one request on an HTTP/2 stream or an HTTP/1.1 connection, and reads its response.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -13,7 +13,7 @@ use super::{http1, http2};
 use crate::auth::ProbedHeaders;
 use crate::io::{Broken, Chunk, Sink, Source, Upload};
 
-/// Room for one request. It stays taken until both bodies are done.
+/// A stream or a connection that is reserved for one request, until both the request and response bodies are done.
 #[derive(Debug)]
 pub enum RequestSlot {
     Http2(http2::StreamSlot),
@@ -29,17 +29,17 @@ pub struct BackendResponse {
 #[derive(Debug)]
 pub struct ResponseBody {
     source: Source,
-    /// The request's body, if the answer began before it was all sent.
+    /// The sink for the request body, if the response began before the whole body was sent.
     unfinished: Option<Box<Sink>>,
     request_slot: RequestSlot,
 }
 
 impl RequestSlot {
-    /// What is known of the headers that the process at the other end trusts.
+    /// Returns the results of the header probes on this slot's connection.
     pub fn probed_headers(&self) -> Rc<ProbedHeaders> {
         match self {
             Self::Http2(slot) => slot.probed_headers(),
-            // A connection with the front-proxy certificate takes one client's request and no other.
+            // An HTTP/1.1 front-proxy connection carries only one client request, so it has no earlier results.
             Self::Http1(_) => Rc::default(),
         }
     }
@@ -70,7 +70,8 @@ impl RequestSlot {
     }
 }
 
-/// A backend may answer before it has read the request, as it does with a 413.
+/// Sends the request body while waiting for the response. A backend may respond before it has read the whole body, as
+/// it does with a 413.
 async fn while_uploading(
     response: impl Future<Output = ResponseResult>,
     mut sink: Option<Sink>,
@@ -93,7 +94,8 @@ impl ResponseBody {
         self.source.is_finished()
     }
 
-    /// Whether a piece may have arrived, and be waiting behind other streams' on its connection.
+    /// Whether a chunk of this body may have arrived, but still be queued behind other streams' frames on the
+    /// connection.
     pub fn may_be_queued(&self) -> bool {
         matches!(&self.request_slot, RequestSlot::Http2(slot) if slot.is_behind())
     }
@@ -102,7 +104,8 @@ impl ResponseBody {
         self.source.poll_chunk(cx)
     }
 
-    /// Reads as much of the body as the gateway's own calls ever need. `None` if it breaks off.
+    /// Reads the body until it ends or exceeds `MAX_READ`, which is enough for the gateway's own calls. Returns `None`
+    /// if the stream fails.
     pub async fn read_start(&mut self) -> Option<Bytes> {
         let mut bytes = Vec::new();
         loop {
@@ -114,7 +117,7 @@ impl ResponseBody {
         }
     }
 
-    /// Gives the link back for a second exchange. `None` if its connection cannot take one.
+    /// Returns the slot for a second request, or `None` if its connection cannot take one.
     pub async fn into_slot(self) -> Option<RequestSlot> {
         let Self { source, unfinished, request_slot } = self;
         drop((source, unfinished));
@@ -124,7 +127,7 @@ impl ResponseBody {
         }
     }
 
-    /// Sends whatever the client has added to its request since the answer began.
+    /// Continues to send the request body after the response has begun.
     pub fn keep_uploading(&mut self, cx: &mut Context<'_>, upload: &mut Upload) {
         self.unfinished.take_if(|sink| upload.poll_send(cx, sink).is_ready());
     }

@@ -1,4 +1,4 @@
-//! Why a request got no response, which decides whether it may be sent again.
+//! The reasons why a request can get no response. The reason decides whether the request may be retried.
 
 use http::Response;
 
@@ -7,15 +7,15 @@ use crate::io::Source;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Failure {
-    /// It never reached the backend.
+    /// The request never reached the backend.
     Unreachable(Box<DialError>),
-    /// It never ran: the backend refused the stream, or its GOAWAY came first.
+    /// The request never ran, because the backend refused the stream or had already sent a GOAWAY.
     Refused,
-    /// It may have run.
+    /// The request was sent and may have run.
     Lost,
-    /// The backend does not take it for a request at all, and no other would.
+    /// The backend rejected the request as malformed, and any other backend would too.
     Malformed,
-    /// The client broke off its own request.
+    /// The client aborted its own request.
     Abandoned,
 }
 

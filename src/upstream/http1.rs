@@ -1,5 +1,5 @@
-//! HTTP/1.1 connections: a small keep-alive pool for callers who may be rejected, and one connection
-//! for each upgrade.
+//! HTTP/1.1 connections to a backend: a small keep-alive pool for callers that may fail authentication, and a dedicated
+//! connection for each upgrade.
 
 use std::cell::{Cell, RefCell};
 use std::pin::pin;
@@ -19,17 +19,17 @@ use crate::cluster::DialError;
 use crate::io::{PipeBody, Sink, Source};
 use crate::telemetry::GaugeGuard;
 
-/// Its connections never carry the front-proxy certificate.
+/// The keep-alive pool. Its connections never carry the front-proxy certificate.
 pub struct Http1Pool {
     dialer: Rc<Dialer>,
-    /// The most recently used is last.
+    /// The idle connections, with the most recently used one last.
     idle: RefCell<Vec<Rc<Connection>>>,
     returned: Notify,
-    /// Bounds the requests that await an answer, first come first served.
-    turns: Arc<Semaphore>,
-    /// The same for requests whose clients are still sending. Go reads a body before it rejects its
-    /// request, so such a client decides how long its turn lasts.
-    slow_turns: Arc<Semaphore>,
+    /// Limits the number of requests that are waiting for a response. Permits are granted in order of arrival.
+    permits: Arc<Semaphore>,
+    /// A separate limit for requests whose clients are still sending the body. Go reads a body before it rejects the
+    /// request, so such a client controls how long its permit is held.
+    slow_permits: Arc<Semaphore>,
     last_dial: Cell<Option<Instant>>,
 }
 
@@ -45,56 +45,58 @@ struct Connection {
 pub struct PooledConnection {
     connection: Rc<Connection>,
     pool: Weak<Http1Pool>,
-    turn: Option<PoolPermit>,
+    permit: Option<PoolPermit>,
 }
 
-/// A place among the requests that await an answer.
+/// A permit for one request to wait for a response.
 #[derive(Debug)]
 struct PoolPermit {
     permit: OwnedSemaphorePermit,
-    /// Whether the client is still sending, and so decides how long the wait lasts.
+    /// Whether the client is still sending the body, and so controls how long the wait lasts.
     slow: bool,
 }
 
-/// Runs `request`, and lets `turn` go when that ends or after a second. The turns bound a flood of requests that
-/// an apiserver rejects at once. A request that waits longer, as for etcd, must not keep other callers out.
-pub async fn hold_permit_briefly<T>(turn: impl Sized, request: impl Future<Output = T>) -> T {
+/// Runs `request`, and releases `permit` when the request ends or after a second, whichever comes first. The permits
+/// limit a flood of requests that an apiserver rejects immediately. A request that waits longer, for example on etcd,
+/// must not block other callers.
+pub async fn hold_permit_briefly<T>(permit: impl Sized, request: impl Future<Output = T>) -> T {
     let mut request = pin!(request);
-    let finished = timeout(MAX_TURN, &mut request).await;
-    drop(turn);
+    let finished = timeout(MAX_PERMIT_HOLD, &mut request).await;
+    drop(permit);
     match finished {
         Ok(outcome) => outcome,
         Err(_) => request.await,
     }
 }
 
-/// A connection that takes one request and no second, whatever the answer: bytes that a client sends
-/// after a refused upgrade must never reach a backend as a request.
+/// Opens a connection that is never reused, whatever the response. Bytes that a client sends after a refused upgrade
+/// must never reach a backend as a request.
 pub async fn single_use(dialer: &Dialer, credential: Credential) -> Result<Box<PooledConnection>, DialError> {
     Ok(Box::new(PooledConnection {
         connection: connect(dialer, credential).await?,
         pool: Weak::new(),
-        turn: None,
+        permit: None,
     }))
 }
 
 impl Http1Pool {
     pub fn new(dialer: Rc<Dialer>) -> Rc<Self> {
-        let [turns, slow_turns] =
+        let [permits, slow_permits] =
             [MAX_AWAITING, MAX_AWAITING / 4].map(|count| Arc::new(Semaphore::new(count)));
         Rc::new(Self {
             dialer,
             idle: RefCell::default(),
             returned: Notify::new(),
-            turns,
-            slow_turns,
+            permits,
+            slow_permits,
             last_dial: Cell::default(),
         })
     }
 
-    /// A burst shares the connections that there are: these calls are short, and a handshake is not.
+    /// Takes an idle connection or opens a new one. A burst of requests mostly waits for the existing connections,
+    /// because these requests are quicker than a handshake.
     pub async fn checkout(self: &Rc<Self>, slow: bool) -> Result<Box<PooledConnection>, DialError> {
-        let turn = self.turn(slow).await?;
+        let permit = self.acquire(slow).await?;
         let since = Instant::now();
         let connection = loop {
             let idle = self.idle.borrow_mut().pop();
@@ -109,20 +111,21 @@ impl Http1Pool {
             }
         };
         connection.uses.update(|uses| uses + 1);
-        Ok(Box::new(PooledConnection { connection, pool: Rc::downgrade(self), turn }))
+        Ok(Box::new(PooledConnection { connection, pool: Rc::downgrade(self), permit }))
     }
 
-    /// An upgrade waits its turn like any other request, or asking for one would be a way round the queue.
+    /// Opens a connection for an upgrade. It needs a permit like any other request, or a client could bypass the queue
+    /// by asking for an upgrade.
     pub async fn single_use(&self, slow: bool) -> Result<Box<PooledConnection>, DialError> {
-        let turn = self.turn(slow).await?;
+        let permit = self.acquire(slow).await?;
         let mut pooled = single_use(&self.dialer, Credential::None).await?;
-        pooled.turn = turn;
+        pooled.permit = permit;
         Ok(pooled)
     }
 
-    async fn turn(&self, slow: bool) -> Result<Option<PoolPermit>, DialError> {
-        let turns = if slow { &self.slow_turns } else { &self.turns };
-        timeout(MAX_QUEUE, turns.clone().acquire_owned())
+    async fn acquire(&self, slow: bool) -> Result<Option<PoolPermit>, DialError> {
+        let permits = if slow { &self.slow_permits } else { &self.permits };
+        timeout(QUEUE_TIMEOUT, permits.clone().acquire_owned())
             .await
             .map(|permit| permit.ok().map(|permit| PoolPermit { permit, slow }))
             .map_err(|_| DialError::Crowded)
@@ -133,7 +136,7 @@ impl Http1Pool {
     }
 
     fn should_dial(&self, waiting_since: Instant) -> bool {
-        let is_alone = self.turns.available_permits() >= MAX_AWAITING - 1;
+        let is_alone = self.permits.available_permits() >= MAX_AWAITING - 1;
         let is_due = self.last_dial.get().is_none_or(|at| at.elapsed() >= DIAL_GAP);
         is_alone || (is_due && waiting_since.elapsed() >= DIAL_GAP)
     }
@@ -147,14 +150,14 @@ async fn connect(dialer: &Dialer, credential: Credential) -> Result<Rc<Connectio
         handshake.await.map_err(|error| DialError::Broken(error.to_string()))
     };
     let (sender, driver) = dialer.connect(credential, |tls| &tls.http1, handshake).await?;
-    // It ends when the sender and the last body are dropped, or at an upgrade.
+    // This task ends when the sender and the last body are dropped, or when the connection is upgraded.
     tokio::task::spawn_local(driver.with_upgrades());
     let _counted = GaugeGuard::new(&dialer.backend.metrics.connections);
     Ok(Rc::new(Connection { sender: RefCell::new(sender), uses: Cell::new(0), _counted }))
 }
 
 impl PooledConnection {
-    /// Waits until the connection has finished its exchange. False if it has closed.
+    /// Waits until the connection has finished its exchange. Returns false if it has closed.
     pub async fn until_reusable(&self) -> bool {
         std::future::poll_fn(|cx| self.connection.sender.borrow_mut().poll_ready(cx)).await.is_ok()
     }
@@ -170,10 +173,10 @@ impl PooledConnection {
             .sender
             .borrow_mut()
             .try_send_request(origin_form(request, body.unwrap_or_default()));
-        // A long answer does not keep the next caller waiting.
-        let turn = self.turn.take();
+        // The permit is released by the time the response head arrives, so a long body does not block the next caller.
+        let permit = self.permit.take();
         let response = async move {
-            let answer = match turn {
+            let answer = match permit {
                 Some(PoolPermit { permit, slow: false }) => hold_permit_briefly(permit, response).await,
                 _held_until_the_answer => response.await,
             };
@@ -191,13 +194,13 @@ impl PooledConnection {
 impl Drop for PooledConnection {
     fn drop(&mut self) {
         if self.pool.strong_count() > 0 {
-            tokio::task::spawn_local(rest(self.connection.clone(), self.pool.clone()));
+            tokio::task::spawn_local(return_to_pool(self.connection.clone(), self.pool.clone()));
         }
     }
 }
 
-/// Puts a connection back once it has finished its exchange, and closes it if nobody takes it.
-async fn rest(connection: Rc<Connection>, pool: Weak<Http1Pool>) {
+/// Returns a connection to the pool once it has finished its exchange, and closes it if it then stays idle.
+async fn return_to_pool(connection: Rc<Connection>, pool: Weak<Http1Pool>) {
     let finished = std::future::poll_fn(|cx| connection.sender.borrow_mut().poll_ready(cx));
     let (Ok(Ok(())), Some(owner)) = (timeout(Duration::from_secs(1), finished).await, pool.upgrade()) else {
         return;
@@ -207,7 +210,7 @@ async fn rest(connection: Rc<Connection>, pool: Weak<Http1Pool>) {
     let (uses, resting) = (connection.uses.get(), Rc::downgrade(&connection));
     drop((owner, connection));
 
-    for (pause, spare_the_last) in [(SPARE_IDLE, true), (LAST_IDLE, false)] {
+    for (pause, keep_last) in [(SPARE_IDLE_TIMEOUT, true), (LAST_IDLE_TIMEOUT, false)] {
         sleep(pause).await;
         let (Some(connection), Some(pool)) =
             (resting.upgrade().filter(|c| c.uses.get() == uses), pool.upgrade())
@@ -215,7 +218,7 @@ async fn rest(connection: Rc<Connection>, pool: Weak<Http1Pool>) {
             return;
         };
         let mut idle = pool.idle.borrow_mut();
-        if idle.len() > 1 || !spare_the_last {
+        if idle.len() > 1 || !keep_last {
             idle.retain(|other| !Rc::ptr_eq(other, &connection));
         }
     }
@@ -232,11 +235,13 @@ fn origin_form(request: Request<()>, body: PipeBody) -> Request<PipeBody> {
 }
 
 const MAX_AWAITING: usize = 32;
-const MAX_TURN: Duration = Duration::from_secs(1);
-const MAX_QUEUE: Duration = Duration::from_secs(10);
+const MAX_PERMIT_HOLD: Duration = Duration::from_secs(1);
+const QUEUE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEADERS: usize = 1000;
-/// A caller waits this long for a busy connection, and the pool grows by one in this time at most.
+/// A caller waits this long for a busy connection before it dials. The pool grows by at most one connection in this
+/// time.
 const DIAL_GAP: Duration = Duration::from_millis(100);
-const SPARE_IDLE: Duration = Duration::from_millis(500);
-/// Well short of the apiserver's 90 s, so that a request never races its close.
-const LAST_IDLE: Duration = Duration::from_secs(20);
+const SPARE_IDLE_TIMEOUT: Duration = Duration::from_millis(500);
+/// The idle timeout of the pool's last connection. It is well below the apiserver's 90 s, so that a request never races
+/// with the apiserver closing the connection.
+const LAST_IDLE_TIMEOUT: Duration = Duration::from_secs(20);

@@ -1,4 +1,4 @@
-//! Counts requests and watches against their backends, for the balancing.
+//! Counts each backend's open requests and watches, for load balancing.
 
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -30,7 +30,7 @@ impl InFlightGuard {
         Self::new(handle, Weight::Watch)
     }
 
-    /// For a call of the gateway's own, which must not sway the balancing.
+    /// Creates a guard for one of the gateway's own calls, which must not affect load balancing.
     pub fn uncounted(handle: Rc<BackendHandle>) -> Self {
         Self::new(handle, Weight::Nothing)
     }
@@ -40,7 +40,8 @@ impl InFlightGuard {
         Self { handle, weight }
     }
 
-    /// Stops weighing on the balancing. A followed log says nothing about how busy its backend is.
+    /// Stops counting the request for load balancing. A followed log, for example, says nothing about how busy its
+    /// backend is.
     pub fn stop_counting(&mut self) {
         match std::mem::replace(&mut self.weight, Weight::Nothing) {
             Weight::Request => self.handle.in_flight.update(|count| count - 1),

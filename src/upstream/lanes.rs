@@ -1,4 +1,5 @@
-//! One worker's connections to one backend, kept apart so that one kind of traffic cannot hurt another.
+//! One worker's connections to one backend. They are divided into separate pools, called lanes, so that one kind of
+//! traffic cannot hurt another.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -19,29 +20,30 @@ use crate::cluster::{Backend, BackendState, ClusterSnapshot, DialError};
 /// A request, and the only kind of connection that it may travel on.
 pub enum Outbound {
     FrontProxy(AssertedRequest),
-    /// It carries a token that this backend has accepted lately.
+    /// The request has a token that this backend has accepted recently.
     Proven(Request<()>),
-    /// It is anonymous, or its token may be bad. The apiserver retires an HTTP/2 connection after either.
+    /// The request is anonymous, or its token may be invalid. The apiserver retires an HTTP/2 connection after either
+    /// kind, so these requests use HTTP/1.1.
     Unproven(Request<()>),
-    /// The same, from a client that has yet to send all of the body.
+    /// Like `Unproven`, but the client has not sent the whole body yet.
     UnprovenAndSlow(Request<()>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Traffic {
-    /// Small and urgent, such as a Lease renewal.
+    /// Small, urgent requests, such as Lease renewals.
     Short,
     /// Lists and other large answers.
     Bulk,
     /// Watches and logs, which stay open and are mostly silent.
     Streaming,
-    /// It may take over its connection.
+    /// Upgrade requests, which may take over their connection.
     Upgrade,
 }
 
 pub struct Lanes {
     dialer: Rc<Dialer>,
-    /// Each is prompt, bulk and lasting.
+    /// This array and `proven` each hold the pools for `Short`, `Bulk` and `Streaming` traffic, in that order.
     front_proxy: [Rc<Http2Pool>; 3],
     proven: [Rc<Http2Pool>; 3],
     unproven: Rc<Http1Pool>,
@@ -64,8 +66,9 @@ impl Lanes {
         }
     }
 
-    /// Retires connections whose keys are out of date, and all of a backend that is not usable: its
-    /// process waits for them before it exits. Their open streams go on.
+    /// Retires the connections whose keys are out of date. If the backend is out of use and does not keep its watches,
+    /// all its connections are retired, because an apiserver waits for them to close before it exits. Open streams
+    /// continue.
     pub fn update(&self, snapshot: &ClusterSnapshot, state: Option<&BackendState>) {
         let changed = self.dialer.update(snapshot, state.and_then(|state| state.trust.as_deref().ok()));
         let unusable = !state.is_some_and(BackendState::keeps_its_watches);
@@ -78,7 +81,7 @@ impl Lanes {
         }
     }
 
-    /// Finds room for a request. None of it has been sent when this returns, or if it is cancelled.
+    /// Reserves a slot for a request. No part of the request has been sent when this returns or is cancelled.
     pub async fn request_slot(
         &self,
         outbound: Outbound,

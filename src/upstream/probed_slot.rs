@@ -1,4 +1,4 @@
-//! Lets a header probe use the very connection that the client's request will travel on.
+//! Lets a header probe use the same connection that the client's request will be sent on.
 use bytes::Bytes;
 use http::{Request, Response};
 

@@ -1,4 +1,4 @@
-//! How the connections of each HTTP/2 lane are tuned to its traffic.
+//! The settings that tune each HTTP/2 lane's connections to its traffic.
 
 use std::time::Duration;
 
@@ -7,10 +7,11 @@ use crate::io::{Buffer, FrameLimit, ReadLimit};
 #[derive(Clone, Copy, Debug)]
 pub struct Tuning {
     pub largest_frame: u32,
-    /// HPACK's, for the answers.
+    /// The size of the HPACK table for response headers.
     pub header_table: u32,
     pub read_limit: ReadLimit,
-    /// Further requests of a burst let the connection's task send these first.
+    /// The number of streams that a burst opens at once. Further requests yield, so that the connection's task can send
+    /// these first.
     pub opened_at_once: usize,
     /// A connection with open streams is pinged when it has received nothing for this long.
     pub ping_after: Duration,
@@ -18,7 +19,8 @@ pub struct Tuning {
 
 impl Tuning {
     pub const SHORT: Self = Self {
-        // HTTP/2's default. h2's read buffer grows to the largest frame, and any slice keeps all of it alive.
+        // This is HTTP/2's default. h2's read buffer grows to the largest frame, and any slice of the buffer keeps all
+        // of it alive.
         largest_frame: 16 * 1024,
         header_table: 4096,
         read_limit: ReadLimit { bytes: Buffer::SIZE, frame_limit: FrameLimit::Unlimited },
@@ -26,18 +28,21 @@ impl Tuning {
         ping_after: Duration::from_millis(250),
     };
 
-    /// A backend interleaves its lists frame by frame. These give each client enough at a time to fill a write.
+    /// A backend interleaves list responses frame by frame. Large frames and reads give each client enough data at a
+    /// time to fill a write.
     pub const BULK: Self = Self {
-        // With the headers of frames and records, it still fits one buffer and one segment of TCP's offload.
+        // With the HTTP/2 frame header and the TLS record headers added, a frame still fits into one buffer and one TCP
+        // offload segment.
         largest_frame: Buffer::SIZE as u32 - 1024,
         read_limit: ReadLimit { bytes: 4 * Buffer::SIZE, frame_limit: FrameLimit::Unlimited },
         ..Self::SHORT
     };
 
-    /// There is a connection for every hundred watches. A burst over them would lengthen its queues in h2
-    /// for good, and those of the clients' connections, which start with room for four frames.
+    /// This lane has one connection for every hundred watches, so its reads and bursts are kept small. A large burst
+    /// would permanently grow h2's queues on these connections, and on the clients' connections, whose queues start
+    /// with room for four frames.
     pub const STREAMING: Self = Self {
-        // It holds the headers that answers share. More would only fill up with audit ids.
+        // This is enough for the headers that responses share. A larger table would only fill up with audit IDs.
         header_table: 1024,
         read_limit: ReadLimit { bytes: Buffer::SIZE, frame_limit: FrameLimit::Runs(4) },
         opened_at_once: 4,
@@ -46,8 +51,8 @@ impl Tuning {
         ..Self::SHORT
     };
 
-    /// At least 1 MiB. h2 divides this by the largest frame to find how many frames of headers to allow, and
-    /// Go puts only 16 KiB in each.
+    /// Returns the limit on response headers, which is at least 1 MiB. It grows with the frame size, because h2 divides
+    /// it by the largest frame to get the number of header frames to allow, and Go puts only 16 KiB in each.
     pub fn max_header_bytes(&self) -> u32 {
         64 * self.largest_frame
     }

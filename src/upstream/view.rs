@@ -14,7 +14,7 @@ use crate::cluster::ClusterSnapshot;
 pub struct ClusterView {
     pub snapshot: Arc<ClusterSnapshot>,
     pub handles: Vec<Rc<BackendHandle>>,
-    /// The identity headers that are removed from requests for which the gateway does not vouch.
+    /// The identity headers that are removed from token and anonymous requests.
     pub strip: StripList,
 }
 
@@ -43,7 +43,7 @@ impl CurrentView {
         self.view.borrow().snapshot.clone()
     }
 
-    /// Takes up a new snapshot, if there is one, and returns the one that it replaces.
+    /// Switches to the new snapshot, if there is one, and returns the previous snapshot.
     pub fn update(&self) -> Option<Arc<ClusterSnapshot>> {
         if !self.snapshots.borrow().has_changed().unwrap_or(false) {
             return None;

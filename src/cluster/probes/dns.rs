@@ -8,7 +8,8 @@ use std::time::Duration;
 use crate::cluster::backend::Backend;
 use crate::cluster::publisher::SnapshotPublisher;
 
-/// It makes one lookup at a time and sets no deadline, because a lookup holds a thread until it ends.
+/// Refreshes the backend's addresses. It runs one lookup at a time and sets no deadline, because a lookup occupies a
+/// thread until it ends.
 pub async fn keep_resolving(publisher: Rc<SnapshotPublisher>, backend: Arc<Backend>) {
     let endpoint = &backend.config.endpoint;
     if endpoint.host.parse::<IpAddr>().is_ok() {
@@ -17,7 +18,7 @@ pub async fn keep_resolving(publisher: Rc<SnapshotPublisher>, backend: Arc<Backe
     let mut has_warned = false;
     loop {
         let is_ready = publisher.update_backend(&backend, |state| state.is_ready()) == Some(true);
-        tokio::time::sleep(if is_ready { INTERVAL } else { INTERVAL_WHILE_OUT }).await;
+        tokio::time::sleep(if is_ready { INTERVAL } else { NOT_READY_INTERVAL }).await;
         match backend.addresses.resolve(endpoint).await {
             Ok(()) => has_warned = false,
             // With no address at all, the readiness probe reports the failure.
@@ -36,5 +37,5 @@ pub async fn keep_resolving(publisher: Rc<SnapshotPublisher>, backend: Arc<Backe
 
 const INTERVAL: Duration = Duration::from_secs(5);
 
-/// The backend may have come back at another address.
-const INTERVAL_WHILE_OUT: Duration = Duration::from_secs(1);
+/// Lookups are more frequent while a backend is not ready, because it may have come back at another address.
+const NOT_READY_INTERVAL: Duration = Duration::from_secs(1);

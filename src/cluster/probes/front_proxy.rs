@@ -17,13 +17,13 @@ pub async fn keep_checking_front_proxy(publisher: Rc<SnapshotPublisher>, backend
     let mut error = None;
     while let Some(state) = publisher.state_of(&backend) {
         if state.condition.may_hide_a_restart() && !state.usable {
-            // A change of condition rings this.
+            // The readiness probe sends this notification when the condition changes.
             let _ =
                 tokio::time::timeout(Duration::from_secs(1), backend.check_front_proxy_now.notified()).await;
             continue;
         }
         let settled = renew(&publisher, &state, &mut error).await;
-        let is_new = state.condition == Condition::Unknown || state.since.elapsed() < YOUNG;
+        let is_new = state.condition == Condition::Unknown || state.since.elapsed() < FAST_RETRY_PERIOD;
         let pause = match (settled, is_new) {
             (true, _) => Duration::from_secs(10),
             (false, true) => Duration::from_millis(250),
@@ -37,7 +37,8 @@ pub async fn keep_checking_front_proxy(publisher: Rc<SnapshotPublisher>, backend
     }
 }
 
-/// Returns whether there is nothing left to wait for.
+/// Runs one check and records its result. Returns true if the check passed and is complete, so that it need not be
+/// repeated soon.
 async fn renew(publisher: &SnapshotPublisher, state: &BackendState, last_error: &mut Option<String>) -> bool {
     let (backend, (config, pki)) = (&state.backend, publisher.settings());
     let mut outcome = FrontProxyTrust::establish(backend, &config, &pki, state.trust.as_deref().ok()).await;
@@ -45,7 +46,7 @@ async fn renew(publisher: &SnapshotPublisher, state: &BackendState, last_error: 
     if let (Err(CheckError::Rejected(_)), Ok(earlier)) = (&outcome, &state.trust)
         && earlier.pki.backend_fingerprint != pki.backend_fingerprint
     {
-        // A bad rotation need not be an outage while the certificate before it still works.
+        // The backend rejects the new certificate. That need not cause an outage while the previous one still works.
         outcome = FrontProxyTrust::establish(backend, &config, &earlier.pki, Some(earlier)).await;
     }
     let settled = outcome.as_ref().is_ok_and(|trust| trust.check.is_complete);
@@ -59,7 +60,7 @@ async fn renew(publisher: &SnapshotPublisher, state: &BackendState, last_error: 
     publisher.publish();
     backend.front_proxy_checked.send_replace(open == Some(true));
 
-    // A backend that has gone out in the meantime has been reported already.
+    // If the backend has become unusable in the meantime, that has been logged already.
     if error != *last_error && publisher.state_of(backend).is_some_and(|state| state.usable) {
         let backend = &*backend.name;
         match (error.as_deref(), open) {
@@ -91,7 +92,7 @@ fn record(trust: &mut Result<Arc<FrontProxyTrust>, NoTrust>, outcome: Result<Fro
     };
 }
 
-/// For this long after a change of condition, a check that is not settled is repeated sooner.
-const YOUNG: Duration = Duration::from_secs(10);
-/// Bounds the checks that a stream of 401s from a pod can cause.
+/// For this long after a change of condition, a failed or incomplete check is repeated sooner.
+const FAST_RETRY_PERIOD: Duration = Duration::from_secs(10);
+/// The minimum time between checks. It limits the checks that a stream of 401s from a pod can trigger.
 const MIN_GAP: Duration = Duration::from_millis(100);

@@ -1,4 +1,4 @@
-//! Whether a backend is alive, which is a different question from whether it is ready.
+//! Checks whether a backend is alive, which is a different question from whether it is ready.
 //!
 //! Go answers an HTTP/2 PING before any handler, so no readiness check, priority level or etcd can delay it.
 
@@ -23,7 +23,8 @@ pub async fn keep_checking_liveness(publisher: Rc<SnapshotPublisher>, backend: A
     tokio::join!(keep_pinging(&publisher, &backend), keep_listening(&publisher, &backend));
 }
 
-/// It counts steps and not time, so that a stall of the gateway's own is not held against the backend.
+/// Marks the backend as silent when no connection has received anything from it for `health.timeout`. It counts sleeps
+/// instead of elapsed time, so that a stall of the gateway itself is not blamed on the backend.
 async fn keep_listening(publisher: &SnapshotPublisher, backend: &Backend) {
     let (mut last_heard, mut quiet_steps) = (Instant::now(), 0u32);
     loop {
@@ -34,7 +35,7 @@ async fn keep_listening(publisher: &SnapshotPublisher, backend: &Backend) {
             quiet_steps = quiet_steps.saturating_add(1);
         }
         let config = publisher.settings().0;
-        // The first quiet step only shows that a ping is on its way.
+        // The first quiet step does not count, because a ping may still be in flight.
         let is_silent = ping_interval(&config) * quiet_steps.saturating_sub(1) >= config.health.timeout;
         publisher
             .update_backend(backend, |state| state.evidence.silent_since = is_silent.then_some(last_heard));
@@ -43,10 +44,10 @@ async fn keep_listening(publisher: &SnapshotPublisher, backend: &Backend) {
 }
 
 async fn keep_pinging(publisher: &SnapshotPublisher, backend: &Backend) {
-    // When each of the last few answered pings was sent, oldest first.
+    // This holds the send times of the last few answered pings, oldest first.
     let mut answered = VecDeque::new();
     loop {
-        // The readiness probe finds out when such a backend is back.
+        // A backend that is down is not pinged. The readiness probe detects when it is back.
         let is_down =
             publisher.update_backend(backend, |state| matches!(state.condition, Condition::Down(_)));
         if is_down == Some(false) {
@@ -68,8 +69,8 @@ async fn ping_until_failure(
     let (_sender, mut connection) = h2::client::handshake(stream).await.ok()?;
     let mut pings = connection.ping_pong()?;
     let ping = async {
-        // A connection that has worked and stops may have been dropped by a firewall, and is soon replaced.
-        // Its successor waits longer, in case the backend is only slow.
+        // If a working connection stops answering, a firewall may have dropped it, so it is replaced after
+        // `health.timeout`. The first ping on a new connection waits longer, in case the backend is only slow.
         let mut limit = MAX_WAIT;
         loop {
             let sent = Instant::now();
@@ -91,7 +92,7 @@ async fn ping_until_failure(
     }
 }
 
-/// It is short enough for `CONVINCING_PONGS` round trips to fit into the timeout.
+/// Returns an interval that is short enough for `CONVINCING_PONGS` round trips to fit into `health.timeout`.
 fn ping_interval(config: &Config) -> Duration {
     (config.health.timeout / 5).min(config.health.interval)
 }

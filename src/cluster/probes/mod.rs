@@ -1,6 +1,8 @@
-//! The tasks that watch over one backend: is it alive, is it ready, and does it believe the gateway?
+//! The tasks that monitor one backend: its liveness, its readiness, its DNS name and its trust in the front-proxy
+//! certificate.
 //!
-//! Only probes, pings and transport errors count. A 5xx may come from a webhook, an aggregated API or a pod.
+//! Only probes, pings and transport errors affect a backend's health. A 5xx response to a client does not, because it
+//! may come from a webhook, an aggregated API or a pod.
 
 mod dns;
 mod front_proxy;

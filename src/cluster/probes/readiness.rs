@@ -1,4 +1,4 @@
-//! Asks a backend's `/readyz`, for as long as the backend is configured.
+//! Polls a backend's `/readyz` for as long as the backend is configured.
 
 use std::pin::pin;
 use std::rc::Rc;
@@ -30,12 +30,12 @@ pub async fn keep_probing(publisher: Rc<SnapshotPublisher>, backend: Arc<Backend
 
         let interval = config.health.interval;
         let interval =
-            if findings.condition == Condition::Ready { interval } else { interval.min(WHILE_OUT) };
+            if findings.condition == Condition::Ready { interval } else { interval.min(NOT_READY_INTERVAL) };
         let into_interval =
             Duration::from_nanos((publisher.epoch.elapsed().as_nanos() % interval.as_nanos()) as u64);
         tokio::select! {
             () = sleep(interval - into_interval) => {}
-            () = async { sleep(MIN_GAP).await; prober.alarm().await } => {}
+            () = async { sleep(MIN_GAP).await; prober.probe_needed().await } => {}
         }
     }
 }
@@ -70,12 +70,12 @@ enum Timing {
     Late,
 }
 
-/// Turns the answers to one backend's probes into its condition on the board.
+/// Turns the results of one backend's probes into its `Condition`, and publishes that.
 struct Findings<'a> {
     publisher: &'a SnapshotPublisher,
     backend: &'a Backend,
     condition: Condition,
-    /// The probes in a row that have passed in time.
+    /// The number of consecutive probes that have passed in time.
     passes: u32,
 }
 
@@ -121,8 +121,8 @@ impl Findings<'_> {
                 && !found.may_hide_a_restart()
                 && found != Condition::Stopping
             {
-                // It is left out only once another backend has passed a later probe. A healthy one does so
-                // within this wait, and the workers then see one change and not two.
+                // This backend is ejected only after another one has passed a later probe. A healthy backend does so
+                // during this sleep, so the workers see one change instead of two.
                 self.publisher.probe_others(self.backend);
                 sleep(3 * MIN_GAP).await;
             }
@@ -136,10 +136,11 @@ impl Findings<'_> {
 
 struct Prober<'a> {
     backend: &'a Backend,
-    /// With the keys that it was opened with.
+    /// The open connection, and the keys that it was opened with.
     connection: Option<(ControlConnection, Arc<Pki>)>,
-    /// A probe names the gateway's user, which works where anonymous calls are off. If the backend
-    /// rejects the front-proxy certificate, token users can still be served, so it tries without.
+    /// Whether probes are sent anonymously. They normally name the gateway's user, which works even if anonymous
+    /// authentication is off. A backend that rejects the front-proxy certificate can still serve token users, so the
+    /// prober then tries without it.
     anonymous: bool,
 }
 
@@ -153,10 +154,11 @@ impl Prober<'_> {
         self.ask_once(config, pki).await
     }
 
-    /// The line is put back only after a whole answer, so a timeout drops it.
+    /// Sends one probe. The connection is stored again only after a complete response, so a timeout closes it.
     async fn ask_once(&mut self, config: &Config, pki: &Arc<Pki>) -> Result<Response<Bytes>, DialError> {
         let request = || {
-            // Without the etcd check, a lost etcd fails `etcd-readiness` in 2 s; with it, in 4.
+            // Excluding the `etcd` check makes the probe detect a lost etcd in 2 s, through `etcd-readiness`. With both
+            // checks it would take 4 s.
             let mut request = ControlConnection::request(
                 self.backend,
                 Method::GET,
@@ -182,13 +184,14 @@ impl Prober<'_> {
             ControlConnection::open(self.backend, tls.http1.clone(), config.timeouts.dial).await?;
         let answer = connection.call(request(), "").await?;
         self.connection = Some((connection, pki.clone()));
-        // Another process may be at the end of a new connection.
+        // A new connection may have reached a different apiserver process.
         self.backend.check_front_proxy_now.notify_one();
         Ok(answer)
     }
 
-    /// With default flags a stopping apiserver never fails a probe: it just closes its connections.
-    async fn alarm(&mut self) {
+    /// Waits until an early probe is needed, because one was requested or the connection has closed. With default
+    /// flags, an apiserver that is shutting down never fails a probe. It just closes its connections.
+    async fn probe_needed(&mut self) {
         let Some((connection, _)) = &mut self.connection else {
             return self.backend.probe_now.notified().await;
         };
@@ -199,12 +202,14 @@ impl Prober<'_> {
     }
 }
 
-/// A gateway has the same certificate as an apiserver, and would pass a probe on. With this it says 508.
+/// Marks a readiness probe. A gateway has the same certificate as an apiserver and would forward the probe, so it could
+/// be mistaken for one. A gateway that sees this header responds with 508 instead.
 pub const PROBE_HEADER: HeaderName = HeaderName::from_static("evenkeel-probe");
 
-/// Probes come faster while a backend is out, so that it is back soon after it is ready.
-const WHILE_OUT: Duration = Duration::from_millis(250);
-/// Bounds the probes that a stream of GOAWAYs or errors can cause.
+/// The probe interval while a backend is not ready. It is short, so that the backend is used again soon after it
+/// recovers.
+const NOT_READY_INTERVAL: Duration = Duration::from_millis(250);
+/// The minimum time between probes. It limits the probes that a stream of GOAWAYs or errors can trigger.
 const MIN_GAP: Duration = Duration::from_millis(50);
-/// A KMS plugin takes 3 s to fail its check, and each etcd 2 s.
+/// How long a late probe is awaited. A KMS plugin takes 3 s to fail its check, and each etcd takes 2 s.
 const MAX_WAIT: Duration = Duration::from_secs(15);

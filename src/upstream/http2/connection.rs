@@ -27,7 +27,7 @@ use crate::upstream::tuning::Tuning;
 pub struct Connection {
     sender: RefCell<SendRequest<Bytes>>,
     streams: Cell<usize>,
-    /// Slots taken since the connection's task last ran.
+    /// The number of slots taken since the connection's task last ran.
     burst: Cell<u8>,
     /// The backend's stream limit, as of the last frame read.
     limit: Cell<usize>,
@@ -35,12 +35,12 @@ pub struct Connection {
     behind: Cell<bool>,
     retired: Cell<bool>,
     used_lately: Cell<bool>,
-    /// Whether bytes have arrived since the last look.
+    /// Whether bytes have arrived since `until_dead` last checked.
     received: Cell<bool>,
     probed_headers: OnceCell<Rc<ProbedHeaders>>,
-    /// Streams given up before their answer, in this `IDLE_PERIOD`.
+    /// The number of streams that were cancelled before their response began, in the current `IDLE_PERIOD`.
     cancelled: Cell<usize>,
-    /// Rung when it is retired and its last stream has ended.
+    /// This is notified when the connection is retired and its last stream has ended.
     done: Notify,
 }
 
@@ -48,7 +48,7 @@ pub struct Connection {
 #[derive(Debug)]
 pub struct StreamSlot {
     connection: Rc<Connection>,
-    /// In the burst that it was taken in.
+    /// The slot's position among those taken since the connection's task last ran.
     pub place: u8,
     /// Whether a request has been sent and its answer has not begun.
     pub awaiting: bool,
@@ -77,8 +77,8 @@ pub async fn handshake(
         .max_frame_size(tuning.largest_frame)
         .header_table_size(tuning.header_table)
         .enable_push(false)
-        // These two guards would close a connection that many clients share over what one of them did:
-        // cancelling many watches, or not reading a log of short lines.
+        // These two h2 protections are off, because they would close a connection that many clients share when one
+        // client cancels many watches, or does not read a log of short lines.
         .max_local_error_reset_streams(None)
         .data_frame_budget(usize::MAX)
         .handshake(stream)
@@ -109,7 +109,7 @@ pub async fn handshake(
     }
 }
 
-/// h2 prints a GOAWAY's data and an error of rustls as Rust values.
+/// Converts the error to readable text. h2 would print a GOAWAY's data, or a rustls error, in Rust's debug format.
 fn broken(error: h2::Error) -> DialError {
     DialError::Broken(match (error.reason(), error.get_io()) {
         (Some(reason), _) => reason.description().into(),
@@ -119,7 +119,7 @@ fn broken(error: h2::Error) -> DialError {
 }
 
 impl Connection {
-    /// Ends with the connection, or once that is retired and has no stream.
+    /// Drives the connection until it closes, is found dead, or is retired and has no streams left.
     pub async fn run(&self, driver: &mut Driver, pings: PingPong, dialer: &Dialer, ping_after: Duration) {
         let backend = &*dialer.backend;
         let _counted = GaugeGuard::new(&backend.metrics.connections);
@@ -167,7 +167,7 @@ impl Connection {
         if !self.retired.get() && !matches!(outcome, Poll::Ready(Err(_))) && self.is_going_away() {
             self.retire();
             backend.metrics.goaways.inc();
-            // It may be stopping, which `/readyz` would never show.
+            // The backend may be shutting down, so it is probed now. `/readyz` alone would never show that.
             backend.probe_now.notify_one();
         }
         if driver.cork.take_received() {
@@ -179,7 +179,7 @@ impl Connection {
         outcome.map(drop)
     }
 
-    /// Ends when this connection has gone silent, which the probes on theirs would not notice.
+    /// Returns when this connection has gone silent. The health probes use their own connections and would not notice.
     async fn until_dead(&self, mut pings: PingPong, dialer: &Dialer, ping_after: Duration) {
         let backend = &*dialer.backend;
         loop {
@@ -189,7 +189,8 @@ impl Connection {
             }
             let mut pong = pin!(pings.ping(Ping::opaque()));
             let (mut silent_for, mut pongs_before) = (Duration::ZERO, backend.heartbeat.pongs());
-            // It counts steps and not time, so that a stall of this worker is not held against the connection.
+            // This counts steps instead of elapsed time, so that a stall of this worker is not blamed on the
+            // connection.
             while timeout(SILENCE_STEP, &mut pong).await.is_err() {
                 silent_for += SILENCE_STEP;
                 if self.received.replace(false) {
@@ -216,7 +217,8 @@ impl Connection {
         }
     }
 
-    /// It never ends: a retired connection closes after its last stream.
+    /// Retires the connection when it is idle. This never returns, because a retired connection closes only after its
+    /// last stream.
     async fn retire_when_idle(&self) {
         loop {
             sleep(IDLE_PERIOD).await;
@@ -249,7 +251,8 @@ impl StreamSlot {
         request: Request<()>,
         without_body: bool,
     ) -> Result<(impl Future<Output = ResponseResult> + use<>, Option<Sink>), Failure> {
-        // A handle that has filled the connection takes no more until it is polled; a clone always does.
+        // An h2 `SendRequest` that has reached the stream limit refuses further requests until it is polled. A fresh
+        // clone always accepts one.
         let mut sender = self.connection.sender.borrow().clone();
         let (mut response, stream) =
             sender.send_request(request, without_body).map_err(|_| Failure::Refused)?;
@@ -260,7 +263,7 @@ impl StreamSlot {
                     (true, true, Some(Reason::NO_ERROR)) | (true, false, Some(Reason::REFUSED_STREAM)) => {
                         Failure::Refused
                     }
-                    // This very request may be what it objects to, so it does not get it again.
+                    // This request may have caused the GOAWAY, so it is not sent to the same backend again.
                     (true, true, _) => broken(error).into(),
                     (true, false, Some(Reason::PROTOCOL_ERROR)) => Failure::Malformed,
                     _ => Failure::Lost,
@@ -276,7 +279,8 @@ impl Drop for StreamSlot {
         let connection = &self.connection;
         connection.streams.update(|streams| streams - 1);
         connection.cancelled.update(|cancelled| cancelled + usize::from(self.awaiting));
-        // Go closes a connection on which four times its stream limit of cancelled handlers have piled up.
+        // Go closes a connection once the cancelled handlers that have piled up on it reach four times its stream
+        // limit. The connection is retired at half of that.
         if connection.retired.get() || connection.cancelled.get() >= 2 * connection.limit.get() {
             connection.retire();
         }
@@ -284,10 +288,10 @@ impl Drop for StreamSlot {
 }
 
 const MAX_STREAMS: u32 = 1000;
-/// What a client that has stopped reading can leave waiting in the gateway, for each stream.
+/// The most data that the gateway buffers for one stream whose client has stopped reading.
 const STREAM_WINDOW: u32 = 256 * 1024;
 /// Every stream can fill its window without starving the others on the connection.
 const CONNECTION_WINDOW: u32 = 2 * MAX_STREAMS * STREAM_WINDOW;
-/// An idle connection is retired within two of these, before the apiserver's 90 s are over.
+/// An idle connection is retired within two of these periods, which is before the apiserver's 90 s idle timeout.
 const IDLE_PERIOD: Duration = Duration::from_secs(30);
 const SILENCE_STEP: Duration = Duration::from_millis(250);

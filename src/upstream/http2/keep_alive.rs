@@ -1,4 +1,4 @@
-//! Decides when a connection that has gone silent is dead, as after a firewall has forgotten it.
+//! Decides when a silent connection is dead, for example because a firewall has dropped its state.
 //!
 //! Many clients share the connection, so it cannot be given the 45 s that client-go gives its own. Silence alone
 //! proves nothing, because the backend may be slow or paused. It counts against the connection only while the
@@ -10,21 +10,22 @@ use crate::cluster::CONVINCING_PONGS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KeepAlive {
-    /// Nothing speaks against the connection yet.
+    /// There is no evidence yet that the connection has failed.
     Excused,
-    /// The connection takes no new streams, which could be lost with it. Those that are open go on.
+    /// The connection gets no new streams, because they could be lost with it. Open streams continue.
     Suspect,
     Dead,
 }
 
-/// `silent_for` counts from the ping, and `other_pongs` are the backend's answers elsewhere in that time.
+/// `silent_for` is measured from this connection's ping. `other_pongs` is the number of pings that the backend has
+/// answered on the control thread's connection in that time.
 pub fn judge(silent_for: Duration, other_pongs: u64, ping_timeout: Duration) -> KeepAlive {
     if silent_for >= MAX_SILENCE.max(ping_timeout)
         || (silent_for >= ping_timeout && other_pongs >= CONVINCING_PONGS)
     {
         KeepAlive::Dead
     } else if other_pongs >= 2 {
-        // The second of those was asked for after this connection's ping, and has overtaken it.
+        // The second of those pings was sent after this connection's ping, but was answered before it.
         KeepAlive::Suspect
     } else {
         KeepAlive::Excused

@@ -1,7 +1,7 @@
 //! A pool of HTTP/2 connections that grows before it is full.
 //!
-//! h2 would queue requests beyond the backend's stream limit without bound, and behind watches that
-//! can take minutes. So the pool counts streams itself.
+//! h2 would queue requests beyond the backend's stream limit without bound, and a request that is queued behind watches
+//! can wait for minutes. So the pool counts streams itself.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -20,12 +20,14 @@ pub struct Http2Pool {
     dialer: Rc<Dialer>,
     credential: Credential,
     tuning: Tuning,
-    /// Streams go to the first with room, so that later ones fall idle and close.
+    /// A new stream uses the first connection that has room, so that later connections become idle and close.
     connections: RefCell<Vec<Rc<Connection>>>,
     dialing: Cell<bool>,
-    /// Served in order, so that a crowd is not woken again and again for each connection.
+    /// The requests that are waiting for a slot. They are served in order, so that each new connection does not wake
+    /// all of them.
     waiting: RefCell<VecDeque<oneshot::Sender<Result<StreamSlot, DialError>>>>,
-    /// Goes up with each `retire_all`, to catch a connection that was being dialled at the time.
+    /// A counter that `retire_all` increments, so that a connection that was being dialled at the time is discarded
+    /// too.
     generation: Cell<u64>,
 }
 
@@ -42,7 +44,8 @@ impl Http2Pool {
         })
     }
 
-    /// Waits only for dials, which are bounded, and for a few of the worker's rounds.
+    /// Reserves a stream. It needs no deadline, because it waits only for dials, which have timeouts, and for a few
+    /// passes of the worker's event loop.
     pub async fn slot(self: &Rc<Self>) -> Result<StreamSlot, DialError> {
         loop {
             let slot = match self.free_slot() {
@@ -78,7 +81,8 @@ impl Http2Pool {
         Some(slot)
     }
 
-    /// The task ends with its connection, and that ends once the pool has let go of it.
+    /// Starts a task that opens and drives a new connection, unless a dial is in progress. The task ends with its
+    /// connection, which closes after the pool has retired it.
     fn grow(self: &Rc<Self>) {
         if !self.dialing.replace(true) {
             let generation = self.generation.get();
