@@ -60,7 +60,7 @@ impl Worker {
         }));
         let view = CurrentView::new(snapshots.subscribe());
         let tokens = Rc::new(RefCell::new(TokenCache::new(Instant::now())));
-        let (handle, address) = (shared.connections.enter(), "192.0.2.1:1".parse().unwrap());
+        let (handle, address) = (shared.connections.register(), "192.0.2.1:1".parse().unwrap());
         Self {
             router: Router::new(view.clone(), tokens.clone()),
             sender: Sender::new(view.clone(), tokens.clone()),

@@ -20,7 +20,7 @@ pub enum Contender {
     Baseline,
 }
 
-pub struct Ring {
+pub struct BenchSetup {
     pub sandbox: Arc<Sandbox>,
     pub pki: Pki,
     pub gateway: PathBuf,
@@ -47,12 +47,12 @@ impl Contender {
     }
 
     /// Returns whether this is a reference proxy. Costs are reported as ratios to the cheapest reference proxy.
-    pub fn is_yardstick(self) -> bool {
+    pub fn is_reference(self) -> bool {
         matches!(self, Self::Haproxy | Self::Envoy | Self::Baseline)
     }
 }
 
-impl Ring {
+impl BenchSetup {
     pub async fn start(&self, contender: Contender, backend: SocketAddr) -> Running {
         let baseline = self.baseline.as_ref().filter(|_| contender == Contender::Baseline);
         let launch = Launch::new(baseline.unwrap_or(&self.gateway), &self.sandbox, &self.pki, &[backend]);

@@ -14,21 +14,21 @@ use futures_util::future::join_all;
 use lab::control_plane::ControlPlane;
 use lab::load::{self, Nodes, StandIn};
 
-use self::contenders::{Contender, Ring};
+use self::contenders::{BenchSetup, Contender};
 use self::report::Row;
-use self::work::{Bout, MAX_CLIENTS, Work};
+use self::work::{MAX_CLIENTS, Work, Workload};
 
-/// For its first ten seconds with a backend, the gateway makes further checks of each request's headers.
+/// A build that `--baseline` names may make further checks of each request's headers for its first ten seconds.
 const SETTLING: Duration = Duration::from_secs(10);
 
 #[derive(Parser)]
 struct Args {
-    /// [default: all, and the figures before a real apiserver]
+    /// [default: all, and the figures in front of a real apiserver]
     work: Vec<Work>,
     /// [default: all]
     #[arg(long, value_delimiter = ',')]
     only: Vec<Contender>,
-    /// Memory hardly varies, and gets three at most
+    /// The number of rounds. Memory hardly varies, so it gets three at most
     #[arg(long, default_value_t = 60)]
     rounds: usize,
     /// How long each round measures each proxy
@@ -37,7 +37,7 @@ struct Args {
     /// Write the plot here
     #[arg(long)]
     plot: Option<PathBuf>,
-    /// Another build of the gateway
+    /// The path of the gateway binary to measure
     #[arg(long)]
     gateway: Option<PathBuf>,
     /// Compare with this build of the gateway, in place of the peers
@@ -63,7 +63,7 @@ async fn main() {
     load::allow_open_files(10_000);
     let (cores, mut plane) = (load::two_cores(), ControlPlane::prepare(1, &["--audit-log-path="]).await);
     load::pin_to(&cores[1..]);
-    let ring = Ring {
+    let ring = BenchSetup {
         sandbox: plane.sandbox.clone(),
         pki: plane.pki.clone(),
         gateway,
@@ -83,7 +83,7 @@ async fn main() {
     for work in works {
         let mut row =
             Row { work: *work, costs: contenders.iter().map(|contender| (*contender, Vec::new())).collect() };
-        let bouts = join_all(proxies.iter().map(|proxy| Bout::new(*work, proxy, &nodes))).await;
+        let bouts = join_all(proxies.iter().map(|proxy| Workload::new(*work, proxy, &nodes))).await;
         let rounds = if work.at_once().is_some() { args.rounds.min(3) } else { args.rounds };
         // A shared machine's speed drifts within seconds, so each proxy's turn is short, and each round
         // begins with a different proxy.

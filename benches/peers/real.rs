@@ -6,7 +6,7 @@ use lab::control_plane::ControlPlane;
 use lab::load::{Node, Nodes, quantile};
 use serde_json::json;
 
-use crate::contenders::{Contender, Ring, Running};
+use crate::contenders::{BenchSetup, Contender, Running};
 
 const READS: usize = 5000;
 const LISTS: usize = 15;
@@ -14,7 +14,7 @@ const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
 
 /// Measures and prints the figures. One client connects directly and one through each proxy, and they take
 /// turns request by request.
-pub async fn report(ring: &Ring, plane: &mut ControlPlane, contenders: &[Contender]) {
+pub async fn report(ring: &BenchSetup, plane: &mut ControlPlane, contenders: &[Contender]) {
     plane.start_servers().await;
     let binding = json!({
         "metadata": {"name": "nodes"},

@@ -14,7 +14,7 @@ pub struct Row {
 impl Row {
     /// Divides each round's cost by the better L7 peer's cost in the same round, and returns the median ratio.
     fn relative(&self, costs: &[f64]) -> Option<f64> {
-        let peers = self.costs.iter().filter(|(contender, _)| contender.is_yardstick());
+        let peers = self.costs.iter().filter(|(contender, _)| contender.is_reference());
         let (_, better) = peers.min_by(|(_, a), (_, b)| quantile(a, 0.5).total_cmp(&quantile(b, 0.5)))?;
         Some(quantile(&costs.iter().zip(better).map(|(cost, peer)| cost / peer).collect::<Vec<_>>(), 0.5))
     }

@@ -82,14 +82,14 @@ impl Work {
 }
 
 /// One proxy's clients for one kind of work.
-pub struct Bout<'a> {
+pub struct Workload<'a> {
     work: Work,
     proxy: &'a Running,
     nodes: &'a Nodes,
     clients: Vec<Node>,
 }
 
-impl<'a> Bout<'a> {
+impl<'a> Workload<'a> {
     pub async fn new(work: Work, proxy: &'a Running, nodes: &'a Nodes) -> Self {
         let mut clients = Vec::new();
         for index in 0..work.shape().0 {

@@ -16,12 +16,12 @@ const RENEWAL_PERIOD: Duration = Duration::from_secs(10);
 
 /// A set of running nodes. Dropping it closes all their connections at once.
 pub struct Cluster {
-    ledger: Arc<Ledger>,
+    ledger: Arc<SharedStats>,
     tasks: JoinSet<()>,
 }
 
 #[derive(Default)]
-struct Ledger {
+struct SharedStats {
     /// The resource version of each watch's last event.
     versions: Vec<AtomicU64>,
     watching: AtomicUsize,
@@ -36,7 +36,7 @@ impl Cluster {
     /// Starts `count` nodes, spread over the time `ramp`. Returns when all their watches are open.
     pub async fn join(nodes: &Nodes, count: usize, address: SocketAddr, ramp: Duration) -> Self {
         let versions = (0..count * WATCHES_EACH).map(|_| AtomicU64::new(0)).collect();
-        let ledger = Arc::new(Ledger { versions, ..Ledger::default() });
+        let ledger = Arc::new(SharedStats { versions, ..SharedStats::default() });
         let tasks = (0..count).map(|index| {
             let (nodes, ledger) = (nodes.clone(), ledger.clone());
             async move {
@@ -79,7 +79,7 @@ impl Cluster {
         Duration::from_millis(self.ledger.longest_handshake.load(Relaxed))
     }
 
-    async fn until(&mut self, what: &str, done: impl Fn(&Ledger) -> bool) {
+    async fn until(&mut self, what: &str, done: impl Fn(&SharedStats) -> bool) {
         lab::until(what, async || {
             assert!(self.tasks.try_join_next().is_none(), "a node has failed");
             done(&self.ledger)
@@ -88,7 +88,7 @@ impl Cluster {
     }
 }
 
-async fn keep_watching(node: &Node, ledger: &Ledger, slot: usize) {
+async fn keep_watching(node: &Node, ledger: &SharedStats, slot: usize) {
     let encoding = if slot.is_multiple_of(4) { Encoding::Json } else { Encoding::Protobuf };
     let mut watch =
         Box::pin(node.watch(encoding, now_version() + fastrand::u64(1..EVENT_PERIOD), EVENT_PERIOD)).await;
@@ -99,7 +99,7 @@ async fn keep_watching(node: &Node, ledger: &Ledger, slot: usize) {
     }
 }
 
-async fn keep_renewing(node: &Node, ledger: &Ledger) {
+async fn keep_renewing(node: &Node, ledger: &SharedStats) {
     let first = tokio::time::Instant::now() + RENEWAL_PERIOD.mul_f64(fastrand::f64());
     let mut ticks = tokio::time::interval_at(first, RENEWAL_PERIOD);
     loop {

@@ -20,13 +20,13 @@ use tokio::time::sleep;
 use self::cluster::{Cluster, EVENT_PERIOD, WATCHES_EACH};
 
 const NODES: usize = 5000;
-const CLIENT_GO_PATIENCE: Duration = Duration::from_secs(10);
+const CLIENT_GO_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The most watches that may be starting on one backend at once. Each of the two workers allows 32.
-const MOST_STARTING: usize = 64;
+const MAX_STARTING: usize = 64;
 /// Only the renewals that are in flight on a backend when it dies may fail. A backend gets this many renewals
 /// in a third of a second.
-const MOST_IN_FLIGHT: usize = 55;
-const MOST_MIB: f64 = 750.0;
+const MAX_IN_FLIGHT: usize = 55;
+const MAX_MIB: f64 = 750.0;
 /// The time that a stand-in takes to start a watch. A real apiserver first authorises the watch and gives it
 /// a Priority and Fairness seat.
 const WATCH_START: Duration = Duration::from_millis(5);
@@ -35,7 +35,7 @@ const WATCH_START: Duration = Duration::from_millis(5);
 struct Args {
     /// [default: all]
     parts: Vec<Part>,
-    /// Another build of the gateway
+    /// The path of the gateway binary to measure
     #[arg(long)]
     gateway: Option<PathBuf>,
     /// `cargo bench` passes this flag to every benchmark
@@ -147,28 +147,28 @@ async fn failures(stage: &Stage) {
         latencies(&cluster)
     );
     assert_eq!((ejections, cluster.failed_renewals()), (0.0, 0));
-    assert!(cluster.longest_handshake() < CLIENT_GO_PATIENCE);
+    assert!(cluster.longest_handshake() < CLIENT_GO_HANDSHAKE_TIMEOUT);
     sleep(Duration::from_secs(10)).await;
 
     let victim = backends.pop().unwrap();
     let stranded = gateway.watches(&[victim.address()]).await[0];
     cluster.take_renewals();
-    backends.iter().for_each(|backend| _ = backend.take_most_starting());
+    backends.iter().for_each(|backend| _ = backend.take_peak_starting());
     drop(victim);
     let start = Instant::now();
     until_moved(&gateway, stranded).await;
-    let most = backends.iter().map(StandIn::take_most_starting).max().unwrap();
+    let most = backends.iter().map(StandIn::take_peak_starting).max().unwrap();
     println!(
         "One backend is killed: {stranded} watches resumed after {:.1?}, at most {most} starting on a backend at once",
         start.elapsed()
     );
     println!("Lease renewals meanwhile: {}; {} failed", latencies(&cluster), cluster.failed_renewals());
-    assert!(cluster.failed_renewals() <= MOST_IN_FLIGHT);
-    assert!(most <= MOST_STARTING && stranded > 0.3 * (NODES * WATCHES_EACH) as f64);
+    assert!(cluster.failed_renewals() <= MAX_IN_FLIGHT);
+    assert!(most <= MAX_STARTING && stranded > 0.3 * (NODES * WATCHES_EACH) as f64);
     cluster.catch_up().await;
     assert_eq!(gateway.metric("backend_ejections_total", &[]).await, 1.0);
     println!("No event was lost or repeated. Peak memory: {:.0} MiB", mib(&gateway, "VmHWM"));
-    assert!(mib(&gateway, "VmHWM") < MOST_MIB);
+    assert!(mib(&gateway, "VmHWM") < MAX_MIB);
 }
 
 /// Simulates the loss of a master that ran an apiserver and another gateway. The apiserver's watches fail
@@ -195,8 +195,8 @@ async fn lost_master(stage: &Stage) {
     tokio::join!(own.catch_up(), others.catch_up());
     println!("No event was lost or repeated. Peak memory: {:.0} MiB", mib(&gateway, "VmHWM"));
     assert_eq!(gateway.metric("backend_ejections_total", &[]).await, 1.0);
-    assert!(own.failed_renewals() + others.failed_renewals() <= MOST_IN_FLIGHT);
-    assert!(others.longest_handshake() < CLIENT_GO_PATIENCE && mib(&gateway, "VmHWM") < MOST_MIB);
+    assert!(own.failed_renewals() + others.failed_renewals() <= MAX_IN_FLIGHT);
+    assert!(others.longest_handshake() < CLIENT_GO_HANDSHAKE_TIMEOUT && mib(&gateway, "VmHWM") < MAX_MIB);
 }
 
 async fn until_moved(gateway: &Gateway, watches: f64) {

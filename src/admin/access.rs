@@ -8,7 +8,7 @@ use ipnet::IpNet;
 
 /// The header that every POST must carry, against cross-site request forgery. An HTML form cannot send it,
 /// and another site's script would first need a CORS preflight, which is refused.
-pub const INTENT_HEADER: HeaderName = HeaderName::from_static("evenkeel-admin");
+pub const CSRF_HEADER: HeaderName = HeaderName::from_static("evenkeel-admin");
 
 /// Checks whether a request may use a private route. The error is the message to send to the client.
 pub fn check<B>(request: &Request<B>, peer: IpAddr, trusted: &[IpNet]) -> Result<(), &'static str> {
@@ -31,7 +31,7 @@ pub fn check<B>(request: &Request<B>, peer: IpAddr, trusted: &[IpNet]) -> Result
     {
         return Err("this route does not answer to other web pages");
     }
-    if request.method() == Method::POST && !headers.contains_key(INTENT_HEADER) {
+    if request.method() == Method::POST && !headers.contains_key(CSRF_HEADER) {
         return Err("a change needs the header Evenkeel-Admin");
     }
     Ok(())

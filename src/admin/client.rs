@@ -11,7 +11,7 @@ use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::net::TcpSocket;
 
-use super::access::INTENT_HEADER;
+use super::access::CSRF_HEADER;
 use super::report::Status;
 use crate::config::Endpoint;
 use crate::text::{clip, printable};
@@ -63,7 +63,7 @@ impl AdminClient {
         // The task ends when the sender is dropped.
         tokio::task::spawn_local(connection);
         let request = Request::builder().method(method).uri(target).header(header::HOST, self.0.to_string());
-        let request = request.header(INTENT_HEADER, 1).body(Empty::<Bytes>::new())?;
+        let request = request.header(CSRF_HEADER, 1).body(Empty::<Bytes>::new())?;
         let (head, body) = sender.send_request(request).await?.into_parts();
         let body = Limited::new(body, 1 << 20).collect().await.map_err(|error| error.to_string())?;
         Ok(Response::from_parts(head, body.to_bytes()))

@@ -25,7 +25,7 @@ pub struct History {
 
 /// The body of `/history`. Both lists have their oldest entry first.
 #[derive(Serialize)]
-pub struct Excerpt<'a> {
+pub struct HistoryResponse<'a> {
     samples: Vec<&'a Sample>,
     changes: &'a VecDeque<Change>,
 }
@@ -70,8 +70,8 @@ impl History {
         own.map(|sample| sample.requests).sum::<u64>() as f64 / seconds as f64
     }
 
-    pub fn after(&self, time: UnixSeconds) -> Excerpt<'_> {
-        Excerpt {
+    pub fn after(&self, time: UnixSeconds) -> HistoryResponse<'_> {
+        HistoryResponse {
             samples: self.samples.iter().filter(|sample| sample.time > time).collect(),
             changes: &self.changes,
         }

@@ -60,7 +60,7 @@ impl Admin {
                 Ok(()) = snapshot.changed() => {}
                 _ = seconds.tick() => {
                     self.history.borrow_mut().sample(&snapshot.borrow(), &self.shared.metrics, unix_now());
-                    self.shared.callers.age(Instant::now());
+                    self.shared.callers.rotate(Instant::now());
                     self.shared.client_certificates.forget_unused(unix_now());
                 }
             }

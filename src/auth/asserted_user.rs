@@ -42,7 +42,7 @@ pub async fn confirm<C: ProbeConnection>(
         let user =
             if matches!(question, Question::Review) { User::gateway_as_admin() } else { User::gateway() };
         let request = identity_headers.assert(&user, request).into_request();
-        let (connection, response) = connect().await?.ask(request, body).await?;
+        let (connection, response) = connect().await?.send(request, body).await?;
         check_user(&response)?;
         Ok(connection)
     };

@@ -39,7 +39,7 @@ impl ClientCertificate {
             return verification.user.clone();
         }
         let (user, holds_until) = match authorities.verify(&self.chain, now) {
-            Ok(chain) => (User::named_by(&chain).map(Rc::new), chain.not_after()),
+            Ok(chain) => (User::from_chain(&chain).map(Rc::new), chain.not_after()),
             Err(error @ ChainError::NotYetValid) => (Err(error.into()), now),
             Err(error) => (Err(error.into()), UnixSeconds::MAX),
         };

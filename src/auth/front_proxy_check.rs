@@ -44,9 +44,9 @@ pub async fn check_front_proxy<C: ProbeConnection>(
         identity_headers.assert(&User::gateway_as_admin(), probe_request(Method::GET, path)).into_request()
     };
     let details = async {
-        let (connection, version) = connection.ask(read("/version"), "").await?;
+        let (connection, version) = connection.send(read("/version"), "").await?;
         release = Release::from_version_info(version.body()).or(release);
-        let (_, names) = connection.ask(read(AUTHENTICATION_CONFIG_MAP), "").await?;
+        let (_, names) = connection.send(read(AUTHENTICATION_CONFIG_MAP), "").await?;
         learn_names(names.status(), names.body(), &mut strip)
     };
     // Security does not depend on the release or the published header names. Clients are waiting during the first

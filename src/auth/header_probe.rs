@@ -43,7 +43,7 @@ pub struct HeaderProber {
 }
 
 /// A request that is ready to be sent. It must use `connection`, or may use any connection if that is `None`.
-pub struct Released<C> {
+pub struct ProbedRequest<C> {
     pub connection: Option<C>,
     pub request: Request<()>,
     pub dropped_headers: usize,
@@ -57,17 +57,17 @@ impl HeaderProber {
     /// Restores those withheld headers of `request` that are harmless on `connection`, and probes them first if
     /// necessary. `probed` holds the connection's earlier results. If a probe fails, `connection` is not returned, and
     /// none of the withheld headers is restored.
-    pub async fn release<C: ProbeConnection>(
+    pub async fn restore_headers<C: ProbeConnection>(
         &self,
         connection: C,
         probed: &ProbedHeaders,
         request: AssertedRequest,
-    ) -> Released<C> {
+    ) -> ProbedRequest<C> {
         let (connection, effects) = self.effects(connection, probed, &request).await.unzip();
         let is_harmless =
             |name: &HeaderName| effects.as_ref().and_then(|all| all.get(name)) == Some(&Effect::None);
         let dropped_headers = request.withheld().filter(|name| !is_harmless(name)).count();
-        Released { connection, request: request.into_request_with(is_harmless), dropped_headers }
+        ProbedRequest { connection, request: request.into_request_with(is_harmless), dropped_headers }
     }
 
     async fn effects<C: ProbeConnection>(
@@ -148,7 +148,7 @@ async fn probe<C: ProbeConnection>(
         let marked = names.iter().cloned().zip(markers.collect::<Option<Vec<_>>>()?);
         let review = request.header_probe(probe_request(Method::POST, review::PATH), marked)?;
         let response;
-        (connection, response) = connection.ask(review, review::BODY).await.ok()?;
+        (connection, response) = connection.send(review, review::BODY).await.ok()?;
         let is_the_gateway = review::user_info(response.body())?.username == User::GATEWAY_NAME;
         // The whole answer is searched, because a later release may add fields to an identity.
         let answer = String::from_utf8_lossy(response.body());

@@ -6,7 +6,7 @@ use http::{HeaderValue, Method, Request, Response, Uri, header};
 /// A connection to one apiserver that carries the front-proxy certificate.
 pub trait ProbeConnection: Sized {
     /// Sends a request that has a path and no host, and returns the connection for the next one.
-    fn ask(
+    fn send(
         self,
         request: Request<()>,
         body: &'static str,

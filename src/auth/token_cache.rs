@@ -41,9 +41,9 @@ impl TokenCache {
         entry.filter(|(_, seen)| now - *seen < TTL).map_or(TokenStatus::Unknown, |(status, _)| *status)
     }
 
-    pub fn note(&mut self, token: TokenHash, backend: BackendId, status: TokenStatus, now: Instant) {
+    pub fn record(&mut self, token: TokenHash, backend: BackendId, status: TokenStatus, now: Instant) {
         if self.seen.is_full() || now - self.aged >= TTL {
-            self.seen.age();
+            self.seen.rotate();
             self.aged = now;
         }
         self.seen.insert((token, backend), (status, now));
@@ -52,17 +52,17 @@ impl TokenCache {
     /// Returns whether a token that `backend` has rejected should be tried on another backend. A flood of bad tokens
     /// uses up the budget for this. After that, a rejection is retried only if `backend` has disagreed with the others
     /// before.
-    pub fn deserves_second_opinion(&mut self, backend: BackendId, now: Instant) -> bool {
+    pub fn may_retry_elsewhere(&mut self, backend: BackendId, now: Instant) -> bool {
         self.outliers.get(&backend).is_some_and(|seen| now - *seen < OUTLIER_TTL)
             || self.second_opinions.has_token(now)
     }
 
-    pub fn all_agreed(&mut self, now: Instant) {
+    pub fn record_unanimous_rejection(&mut self, now: Instant) {
         self.second_opinions.take(now);
     }
 
     /// Records that `backend` has rejected a token that another accepted. Returns whether that is worth a warning.
-    pub fn disagreed(&mut self, backend: BackendId, now: Instant) -> bool {
+    pub fn record_disagreement(&mut self, backend: BackendId, now: Instant) -> bool {
         self.outliers.retain(|_, seen| now - *seen < OUTLIER_TTL);
         let is_due = self.outliers.get(&backend).is_none_or(|reported| now - *reported >= WARNING_INTERVAL);
         if is_due {
@@ -86,7 +86,7 @@ mod tests {
     fn proof_is_for_one_backend_and_runs_out() {
         let (now, token) = (Instant::now(), TokenHash::of("a"));
         let mut tokens = TokenCache::new(now);
-        tokens.note(token, BackendId(1), TokenStatus::Accepted, now);
+        tokens.record(token, BackendId(1), TokenStatus::Accepted, now);
         assert_eq!(tokens.status(token, BackendId(1), now + TTL / 2), TokenStatus::Accepted);
         assert_eq!(tokens.status(token, BackendId(2), now), TokenStatus::Unknown);
         assert_eq!(tokens.status(token, BackendId(1), now + TTL), TokenStatus::Unknown);
@@ -96,12 +96,12 @@ mod tests {
     fn a_flood_of_bad_tokens_ends_second_opinions_except_on_a_backend_that_has_disagreed() {
         let now = Instant::now();
         let mut tokens = TokenCache::new(now);
-        assert!(tokens.disagreed(BackendId(2), now));
-        assert!(!tokens.disagreed(BackendId(2), now), "the second warning comes too soon");
-        assert!(tokens.deserves_second_opinion(BackendId(1), now));
-        (0..5).for_each(|_| tokens.all_agreed(now));
-        assert!(!tokens.deserves_second_opinion(BackendId(1), now));
-        assert!(tokens.deserves_second_opinion(BackendId(2), now));
+        assert!(tokens.record_disagreement(BackendId(2), now));
+        assert!(!tokens.record_disagreement(BackendId(2), now), "the second warning comes too soon");
+        assert!(tokens.may_retry_elsewhere(BackendId(1), now));
+        (0..5).for_each(|_| tokens.record_unanimous_rejection(now));
+        assert!(!tokens.may_retry_elsewhere(BackendId(1), now));
+        assert!(tokens.may_retry_elsewhere(BackendId(2), now));
     }
 
     /// Records `count` tokens at once in a cache of the given `age`, and one more a second later. Returns how many
@@ -110,8 +110,8 @@ mod tests {
         let start = Instant::now();
         let (mut tokens, later) = (TokenCache::new(start), start + age + Duration::from_secs(1));
         let flood = || (0..count).map(|n| TokenHash::of(&n.to_string()));
-        flood().for_each(|token| tokens.note(token, BackendId(1), TokenStatus::Rejected, start + age));
-        tokens.note(TokenHash::of("last"), BackendId(1), TokenStatus::Rejected, later);
+        flood().for_each(|token| tokens.record(token, BackendId(1), TokenStatus::Rejected, start + age));
+        tokens.record(TokenHash::of("last"), BackendId(1), TokenStatus::Rejected, later);
         flood().filter(|token| tokens.status(*token, BackendId(1), later) == TokenStatus::Rejected).count()
             + 1
     }

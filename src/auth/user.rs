@@ -22,7 +22,7 @@ pub struct User {
 impl User {
     pub const GATEWAY_NAME: &str = "evenkeel:gateway";
 
-    pub(super) fn named_by(chain: &VerifiedChain<'_>) -> Result<Self, Rejection> {
+    pub(super) fn from_chain(chain: &VerifiedChain<'_>) -> Result<Self, Rejection> {
         let digest = digest::digest(&digest::SHA256, chain.leaf_der());
         let hex: String = digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
         let credential_id = HeaderValue::try_from(format!("X509SHA256={hex}")).ok();

@@ -64,7 +64,7 @@ pub fn run(args: &Args) -> Outcome {
         ("front-proxy-client.key", front_proxy.key, SECRET),
         ("front-proxy-client.crt", front_proxy.certificate, PUBLIC),
     ];
-    made.iter().try_for_each(|(name, ..)| files::check_free(&args.output.join(name), args.force))?;
+    made.iter().try_for_each(|(name, ..)| files::check_can_write(&args.output.join(name), args.force))?;
     files::make_folder(&args.output)?;
     made.iter().try_for_each(|(name, contents, mode)| {
         files::write(&args.output.join(name), contents, *mode, args.force)

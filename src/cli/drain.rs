@@ -14,7 +14,7 @@ use crate::text::printable;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    which: Which,
+    which: BackendArgs,
     /// Drain the backend even if no other backend can serve
     #[arg(long)]
     force: bool,
@@ -24,7 +24,7 @@ pub struct Args {
 }
 
 #[derive(clap::Args)]
-pub struct Which {
+pub struct BackendArgs {
     /// The backend, as `evenkeel status` names it
     #[arg(value_parser = Endpoint::parse)]
     backend: Endpoint,
@@ -65,7 +65,7 @@ pub async fn run(args: &Args) -> Outcome {
     }
 }
 
-pub async fn undo(which: &Which) -> Outcome {
+pub async fn undrain(which: &BackendArgs) -> Outcome {
     let (gateway, name) = (which.remote.client()?, which.backend.to_string());
     gateway.undrain(&which.backend).await?;
     let status = gateway.status().await?;

@@ -80,7 +80,7 @@ pub fn run(args: &Args) -> Outcome {
         None if args.output.is_none() => text.clone(),
         None => String::new(),
     };
-    args.to.iter().try_for_each(|path| files::check_free(path, args.force))?;
+    args.to.iter().try_for_each(|path| files::check_can_write(path, args.force))?;
     if let Some(path) = &args.output {
         files::make_folder(&file.with_file_name(""))?;
         files::write(path, &text, files::PUBLIC, args.force)?;

@@ -47,7 +47,7 @@ enum Command {
     Drain(drain::Args),
     /// Put a drained backend back into use
     #[command(after_help = drain::EXAMPLES)]
-    Undrain(drain::Which),
+    Undrain(drain::BackendArgs),
     /// Show the class, the rule, the limit and the backends that would apply to a request
     #[command(after_help = explain::EXAMPLES)]
     Explain(explain::Args),
@@ -72,7 +72,7 @@ pub fn main() -> ExitCode {
         Command::Doctor(args) => block_on(doctor::run(&args)),
         Command::Status(args) => block_on(status::run(&args)),
         Command::Drain(args) => block_on(drain::run(&args)),
-        Command::Undrain(args) => block_on(drain::undo(&args)),
+        Command::Undrain(args) => block_on(drain::undrain(&args)),
         Command::Explain(args) => explain::run(&args),
         Command::Init(args) => init::run(&args),
         Command::Certs(args) => certs::run(&args),

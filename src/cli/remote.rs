@@ -24,7 +24,7 @@ impl Remote {
         let (None, Some(path)) = (self.admin_listen, &self.config) else {
             return Ok(AdminClient(self.admin_listen.unwrap_or(DEFAULT_ADMIN_LISTEN)));
         };
-        let root = yaml::parse_alone(path, &files::read(path)?)?;
+        let root = yaml::parse_document(path, &files::read(path)?)?;
         let address = root.text_at(&["admin", "listen"]).or(root.text_at(&["admin.listen"]));
         let address = address.map_or(Ok(DEFAULT_ADMIN_LISTEN), value::address);
         address.map(AdminClient).map_err(|remedy| format!("{}: admin.listen: {remedy}", path.display()))

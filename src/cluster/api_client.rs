@@ -14,7 +14,7 @@ use super::control_connection::ControlConnection;
 use super::front_proxy_trust::FrontProxyTrust;
 use super::snapshot::ClusterSnapshot;
 use crate::auth::User;
-use crate::kube::objects::Applicable;
+use crate::kube::objects::ServerSideApply;
 use crate::kube::status::Status;
 
 pub struct ApiClient {
@@ -51,7 +51,7 @@ impl ApiClient {
     }
 
     /// Creates or updates an object. A `resourceVersion` in it makes the write conditional.
-    pub async fn apply<T: Applicable>(
+    pub async fn apply<T: ServerSideApply>(
         &mut self,
         path: &str,
         manager: &str,
@@ -79,7 +79,7 @@ impl ApiClient {
     }
 
     /// Logs the outcome of a round of API calls, if it is of a different kind than the last one logged.
-    pub fn note(&mut self, error: Option<&ApiError>) {
+    pub fn log_outcome(&mut self, error: Option<&ApiError>) {
         // The first three unanswered rounds are ignored. The probes already report a backend's restart, and it must not
         // cause an earlier warning to be logged again.
         self.unanswered_rounds =
@@ -161,4 +161,4 @@ impl ApiClient {
 /// This is short enough that a frozen backend makes a Lease miss one renewal, but not expire.
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// The field manager name for the objects that the gateways write.
-pub const MANAGER: &str = "evenkeel";
+pub const FIELD_MANAGER: &str = "evenkeel";

@@ -109,7 +109,7 @@ impl BackendState {
     }
 
     pub fn enter(&mut self, condition: Condition, now: Instant) {
-        if condition.may_hide_a_restart() {
+        if condition.may_have_restarted() {
             // A restarted apiserver may have different flags, and its watch caches will hold no history.
             self.restarts += 1;
             self.trust = Err(NoTrust::Pending);

@@ -58,7 +58,7 @@ impl Condition {
         }
     }
 
-    pub fn may_hide_a_restart(&self) -> bool {
+    pub fn may_have_restarted(&self) -> bool {
         matches!(self, Self::Starting | Self::Gateway | Self::Down(_))
     }
 
@@ -97,7 +97,7 @@ mod tests {
     #[test]
     fn a_backend_that_answers_pings_is_not_down_for_a_dial_that_times_out() {
         let is_down =
-            |error, answers_pings| Condition::from_dial_error(error, answers_pings).may_hide_a_restart();
+            |error, answers_pings| Condition::from_dial_error(error, answers_pings).may_have_restarted();
         assert!(!is_down(DialError::TimedOut, true));
         assert!(is_down(DialError::TimedOut, false) && is_down(DialError::Refused, true));
     }

@@ -79,7 +79,7 @@ impl ControlConnection {
 }
 
 impl ProbeConnection for ControlConnection {
-    async fn ask(
+    async fn send(
         mut self,
         mut request: Request<()>,
         body: &'static str,

@@ -31,7 +31,7 @@ pub enum DialError {
     #[error("{0}")]
     Tls(String),
     #[error("too many anonymous requests, or requests with unverified tokens, are waiting for it")]
-    Crowded,
+    QueueTimeout,
     /// The fault is with this host, and says nothing about the backend.
     #[error("the gateway cannot open a socket: {0}")]
     Local(String),
@@ -82,7 +82,7 @@ async fn connect(backend: &Backend, limit: Duration) -> Result<TcpStream, DialEr
 impl DialError {
     /// Whether the error is only a delay. The backend may be healthy, so the request should be retried and not fail.
     pub fn is_delay(&self) -> bool {
-        matches!(self, Self::HandshakeStalled | Self::Crowded)
+        matches!(self, Self::HandshakeStalled | Self::QueueTimeout)
     }
 }
 

@@ -35,8 +35,8 @@ pub async fn keep_discovering(cluster: &Cluster) {
                 let listed = api
                     .get(&slices_path(namespace, service))
                     .await
-                    .map(|list| list.as_ref().map(in_slices).unwrap_or_default());
-                api.note(listed.as_ref().err());
+                    .map(|list| list.as_ref().map(ready_addresses).unwrap_or_default());
+                api.log_outcome(listed.as_ref().err());
                 listed.map_err(|_| None)
             }
         };
@@ -91,7 +91,7 @@ pub fn slices_path(namespace: &str, service: &str) -> String {
 }
 
 /// Returns the ready addresses in a list of EndpointSlices.
-pub fn in_slices(list: &List<EndpointSlice>) -> BTreeSet<SocketAddr> {
+pub fn ready_addresses(list: &List<EndpointSlice>) -> BTreeSet<SocketAddr> {
     list.items.iter().flat_map(EndpointSlice::ready_addresses).collect()
 }
 

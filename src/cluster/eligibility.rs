@@ -15,7 +15,7 @@ use super::dial::DialError;
 pub struct Evidence {
     /// The time at which the backend last sent anything, if that is more than `health.timeout` ago.
     pub silent_since: Option<Instant>,
-    /// The backend has answered `CONVINCING_PONGS` pings that were sent at this moment or later.
+    /// The backend has answered `MIN_PONGS_TO_BLAME` pings that were sent at this moment or later.
     pub answering_since: Option<Instant>,
     /// The send time of the last readiness probe that this apiserver process passed, even if the response was late.
     pub passed_at: Option<Instant>,

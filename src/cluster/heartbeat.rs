@@ -38,4 +38,4 @@ impl Heartbeat {
 
 /// A silent backend or connection is blamed only if another one has answered this many pings during the silence. Fewer
 /// answers could be luck under overload, or could come from the first to recover from a pause that affected all.
-pub const CONVINCING_PONGS: u64 = 4;
+pub const MIN_PONGS_TO_BLAME: u64 = 4;

@@ -105,7 +105,7 @@ impl Cluster {
     fn set_drained(&self, endpoint: &Endpoint, drained: bool) {
         self.drained.borrow_mut().retain(|other| other != endpoint);
         self.drained.borrow_mut().extend(drained.then(|| endpoint.clone()));
-        tracing::info!(backend = %endpoint, drained, "an operator has changed a backend's drain");
+        tracing::info!(backend = %endpoint, drained, "an operator has drained or undrained a backend");
         let (config, pki) = self.publisher.settings();
         self.reconfigure(config, pki);
     }

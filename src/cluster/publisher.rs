@@ -56,7 +56,7 @@ impl SnapshotPublisher {
     pub fn publish(&self) {
         let before = self.published.borrow().clone();
         let mut draft = self.draft.borrow_mut();
-        draft.settle(&before, Instant::now());
+        draft.update_eligibility(&before, Instant::now());
         if is_same(&draft, &before) {
             return;
         }

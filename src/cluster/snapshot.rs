@@ -69,7 +69,7 @@ impl ClusterSnapshot {
     }
 
     /// Decides which backends are usable, drops removed backends that are no longer needed, and updates the counters.
-    pub fn settle(&mut self, before: &Self, now: Instant) {
+    pub fn update_eligibility(&mut self, before: &Self, now: Instant) {
         let is_relieved = self.backends.iter().any(|state| state.removed.is_none() && state.is_serving());
         self.backends.retain(|state| state.removed.is_none_or(|at| !is_relieved && now - at < MAX_HANDOVER));
         let recovering = self.all_failing.is_some_and(|at| now - at < RECOVERY);

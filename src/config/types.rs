@@ -169,7 +169,7 @@ impl PkiFiles {
     }
 
     /// Returns the files of `all`, followed by each SNI certificate and its key.
-    pub fn with_named(&self) -> impl Iterator<Item = &PkiFile> {
+    pub fn all_with_sni(&self) -> impl Iterator<Item = &PkiFile> {
         self.all().into_iter().chain(self.tls.sni.iter().flat_map(|named| [&named.cert, &named.key]))
     }
 }

@@ -45,7 +45,7 @@ impl Node {
 }
 
 /// Parses a file without validating its settings, such as another program's file. Only syntax errors are reported.
-pub fn parse_alone(path: &Path, text: &str) -> Result<Node, String> {
+pub fn parse_document(path: &Path, text: &str) -> Result<Node, String> {
     let mut problems = Problems::default();
     parse(&path.into(), text.as_bytes(), &mut problems)
         .filter(|_| problems.is_empty())

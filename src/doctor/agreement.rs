@@ -10,7 +10,7 @@ use super::documents::{
     ApiGroupDiscovery, ApiVersionDiscovery, KeyReference, KeySet, OpenIdConfiguration, TokenRequest,
     VersionInfo,
 };
-use super::finding::{AFTER_THE_REST, Check, Finding};
+use super::finding::{Check, FIX_OTHERS_FIRST, Finding};
 use super::server::Server;
 use crate::kube::objects::{List, PartialObject};
 
@@ -41,11 +41,11 @@ async fn survey<'a, T>(
     for (server, answer) in servers.iter().zip(join_all(servers.iter().map(|server| ask(server))).await) {
         match answer {
             Ok(value) => observations.push(Observation { name: server.name(), value }),
-            Err(why) => check.not_made(server.name(), why, AFTER_THE_REST),
+            Err(why) => check.skip(server.name(), why, FIX_OTHERS_FIRST),
         }
     }
     if let [only] = &observations[..] {
-        check.not_made(
+        check.skip(
             only.name,
             "there is no other apiserver to compare it with",
             "list all apiservers as backends",
@@ -103,7 +103,7 @@ pub async fn service_account_keys(servers: &[Server]) -> Vec<Finding> {
         let Some(accepted) = keys.iter().find(|observation| observation.name == name) else { continue };
         match server.get("/.well-known/openid-configuration").await {
             Ok(OpenIdConfiguration { issuer }) => issuers.push(Observation { name, value: issuer }),
-            Err(why) => check.not_made(name, why, "check its --service-account-issuer, and read its log"),
+            Err(why) => check.skip(name, why, "check its --service-account-issuer, and read its log"),
         }
         match signing_key_id(server).await {
             Ok(signing) if accepted.value.contains(&signing) => {}
@@ -112,7 +112,7 @@ pub async fn service_account_keys(servers: &[Server]) -> Vec<Finding> {
                 "it signs tokens with a service-account key that it does not accept itself",
                 COPY,
             ),
-            Err(why) => check.not_made(
+            Err(why) => check.skip(
                 format!("the signing key of {name}"),
                 why,
                 "run this again once a controller-manager has made the service account kube-system/default",

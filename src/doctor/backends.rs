@@ -3,11 +3,11 @@
 use futures_util::future::join_all;
 use http::StatusCode;
 
-use super::bypass::is_among;
+use super::bypass::is_goaway_eligible;
 use super::certificates::check_dates;
-use super::finding::{AFTER_THE_REST, Check, Finding, fault_and_remedy};
+use super::finding::{Check, FIX_OTHERS_FIRST, Finding, fault_and_remedy};
 use super::server::{Server, first_answer};
-use crate::cluster::{Condition, DialError, failed_checks, in_slices, slices_path};
+use crate::cluster::{Condition, DialError, failed_checks, ready_addresses, slices_path};
 use crate::config::{Config, Endpoint};
 
 pub async fn readiness(mut check: Check, servers: &mut [Server]) -> Vec<Finding> {
@@ -68,7 +68,7 @@ pub fn redundancy(servers: &[Server]) -> Vec<Finding> {
     let ready: Vec<_> =
         servers.iter().filter(|server| server.unreadable.is_none()).map(Server::name).collect();
     match ready[..] {
-        [] => check.not_made("the backends", "none is ready", AFTER_THE_REST),
+        [] => check.skip("the backends", "none is ready", FIX_OTHERS_FIRST),
         [only] => check.warn(
             only,
             "with a single apiserver there is nothing to fail over to: while it restarts, requests fail, and \
@@ -96,8 +96,8 @@ pub async fn service_endpoints(
     const SERVICE: &str = "the kubernetes Service";
     let mut check = Check::new("service-endpoints");
     let listed = match first_answer(servers, &slices_path("default", "kubernetes")).await {
-        Ok(slices) => in_slices(&slices),
-        Err(why) => return check.given_up(SERVICE, why),
+        Ok(slices) => ready_addresses(&slices),
+        Err(why) => return check.skip_all(SERVICE, why),
     };
     if listed.is_empty() {
         let remedy =
@@ -116,10 +116,10 @@ pub async fn service_endpoints(
                  --advertise-address and --endpoint-reconciler-type",
             );
         } else if config.replicas.publish.is_none()
-            && !is_among(&other.backend.config.endpoint, backends).await
+            && !is_goaway_eligible(&other.backend.config.endpoint, backends).await
         {
             let why = format!("{SERVICE} lists it, and it is not a backend");
-            check.not_made(other.name(), why, "if it is an apiserver, add it to the backends");
+            check.skip(other.name(), why, "if it is an apiserver, add it to the backends");
         }
     }
     check.or_passed(format!("{} of {0} endpoints of {SERVICE} answer", others.len()))

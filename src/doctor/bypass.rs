@@ -24,7 +24,7 @@ pub async fn examine(
         let server = match kubeconfig::endpoint(path) {
             Ok(server) => server,
             Err(why) => {
-                check.not_made(
+                check.skip(
                     path.display(),
                     why,
                     "run this as root on each master, or give --kubeadm-dir or --kubeconfig",
@@ -37,18 +37,18 @@ pub async fn examine(
             path.display()
         );
         // An exact match with the endpoint is tested first. The gateway can listen on a virtual IP of this
-        // host with the port that the apiserver uses on another of its addresses, and `is_among` would
+        // host with the port that the apiserver uses on another of its addresses, and `is_goaway_eligible` would
         // confuse the two.
         let is_listed = backends.iter().any(|backend| backend.endpoint == server);
         if endpoint == Some(&server) && !is_listed {
             continue;
-        } else if is_among(&server, backends.iter().map(|backend| &backend.endpoint)).await {
+        } else if is_goaway_eligible(&server, backends.iter().map(|backend| &backend.endpoint)).await {
             let fault = format!(
                 "it bypasses the gateway for the apiserver {server}, so its component puts all its load \
                  there and fails when that apiserver does"
             );
             check.warn(path.display(), fault, repoint);
-        } else if !is_among(&server, gateway.iter().flatten()).await {
+        } else if !is_goaway_eligible(&server, gateway.iter().flatten()).await {
             let fault = format!("it names {server}, which is not known to be the gateway");
             check.warn(
                 path.display(),
@@ -62,7 +62,7 @@ pub async fn examine(
 
 /// Whether `server` is one of `candidates`, after resolving names. A server on this host usually listens on
 /// all of the host's addresses, so those count as one.
-pub async fn is_among(server: &Endpoint, candidates: impl Iterator<Item = &Endpoint>) -> bool {
+pub async fn is_goaway_eligible(server: &Endpoint, candidates: impl Iterator<Item = &Endpoint>) -> bool {
     let places = async |endpoint: &Endpoint| -> BTreeSet<_> {
         let addresses = resolve(endpoint).await.unwrap_or_default();
         addresses.iter().map(|address| Some(address.ip()).filter(|ip| !is_this_host(*ip))).collect()

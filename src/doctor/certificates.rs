@@ -94,7 +94,7 @@ fn check_serving(
         Err(error @ ChainError::Malformed) => check.error(path.display(), error, REISSUE),
     }
     let Some(Endpoint { host, .. }) = endpoint else {
-        return check.not_made(format!("the names in {}", path.display()), NO_ENDPOINT, NAME_THE_ENDPOINT);
+        return check.skip(format!("the names in {}", path.display()), NO_ENDPOINT, NAME_THE_ENDPOINT);
     };
     let is_for_host = |parsed: &ParsedCertificate<'_>| {
         ServerName::try_from(host.as_str()).is_ok_and(|name| verify_server_name(parsed, &name).is_ok())

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::finding::{Check, Finding};
 use super::server::{Server, first_answer};
 use super::{agreement, backends, bypass, certificates, proxy_variables, tls, trust};
-use crate::cluster::{in_slices, resolve, slices_path};
+use crate::cluster::{ready_addresses, resolve, slices_path};
 use crate::config::{BackendConfig, Config, DiscoverySource, Endpoint, MAX_BACKENDS};
 use crate::telemetry::Metrics;
 
@@ -52,7 +52,7 @@ pub async fn run_checks(installation: &Installation) -> prometheus::Result<Vec<F
             };
             findings.extend(backends::service_endpoints(config, &servers, server_at).await);
         }
-        _ => findings.extend(check.given_up(
+        _ => findings.extend(check.skip_all(
             "everything about the apiservers",
             "there is no backend, or the key files are unusable",
         )),
@@ -68,7 +68,7 @@ async fn discover(check: &mut Check, config: &Config, seeds: &[Server]) -> Vec<B
     let found = match &discovery.source {
         DiscoverySource::Dns(name) => resolve(name).await.map_err(Option::unwrap_or_default),
         DiscoverySource::Slices { namespace, service } => {
-            first_answer(seeds, &slices_path(namespace, service)).await.map(|list| in_slices(&list))
+            first_answer(seeds, &slices_path(namespace, service)).await.map(|list| ready_addresses(&list))
         }
     };
     let found =

@@ -45,13 +45,13 @@ impl Check {
         self.add(Level::Warning, true, [&subject, &message, &remedy]);
     }
 
-    pub fn not_made(&mut self, subject: impl Display, why: impl Display, remedy: impl Display) {
+    pub fn skip(&mut self, subject: impl Display, why: impl Display, remedy: impl Display) {
         self.add(Level::Warning, false, [&subject, &format_args!("not checked: {why}"), &remedy]);
     }
 
     /// Ends a check that could not begin.
-    pub fn given_up(mut self, subject: impl Display, why: impl Display) -> Vec<Finding> {
-        self.not_made(subject, why, AFTER_THE_REST);
+    pub fn skip_all(mut self, subject: impl Display, why: impl Display) -> Vec<Finding> {
+        self.skip(subject, why, FIX_OTHERS_FIRST);
         self.findings
     }
 
@@ -97,6 +97,6 @@ pub fn fault_and_remedy<'a>(error: &'a str, otherwise: &'a str) -> (&'a str, &'a
 }
 
 /// The remedy for a check that could not be made because of an earlier finding.
-pub const AFTER_THE_REST: &str = "fix the problems reported above, and run this again";
+pub const FIX_OTHERS_FIRST: &str = "fix the problems reported above, and run this again";
 pub const NO_ENDPOINT: &str = "the listen address does not say which name clients use";
 pub const NAME_THE_ENDPOINT: &str = "give the URL that clients use with --endpoint";

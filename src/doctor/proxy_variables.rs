@@ -26,7 +26,7 @@ pub fn examine(endpoint: Option<&Endpoint>, kubeadm_dir: &Path) -> Vec<Finding> 
         match variables(&path) {
             Ok(variables) => check_one(&mut check, &place, endpoint, |name| variables.get(name).cloned()),
             Err(_) if path.try_exists().is_ok_and(|exists| !exists) => continue,
-            Err(why) => check.not_made(&place, why, "run this as root"),
+            Err(why) => check.skip(&place, why, "run this as root"),
         }
         places.push(place);
     }
@@ -37,7 +37,7 @@ pub fn examine(endpoint: Option<&Endpoint>, kubeadm_dir: &Path) -> Vec<Finding> 
 fn variables(path: &Path) -> Result<HashMap<String, String>, String> {
     let text = files::read(path)?;
     if path.extension().is_some_and(|kind| kind == "yaml") {
-        let manifest = yaml::parse_alone(path, &text)?;
+        let manifest = yaml::parse_document(path, &text)?;
         let containers = manifest.at(&["spec", "containers"]).map_or(&[][..], Node::items);
         let entries = containers.iter().filter_map(|container| container.at(&["env"])).flat_map(Node::items);
         return Ok(entries
@@ -76,7 +76,7 @@ fn check_one(
     };
     let (list_name, list) = either_case("NO_PROXY").unwrap_or(("NO_PROXY".into(), String::new()));
     match endpoint {
-        None => check.not_made(place, format!("{proxy} is set, and {NO_ENDPOINT}"), NAME_THE_ENDPOINT),
+        None => check.skip(place, format!("{proxy} is set, and {NO_ENDPOINT}"), NAME_THE_ENDPOINT),
         Some(endpoint) if is_exempt(endpoint, &list) => {}
         Some(endpoint) => check.warn(
             place,

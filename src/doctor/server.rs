@@ -95,7 +95,7 @@ impl Server {
 
     /// Returns the user that the server authenticates the client certificate in `tls` as, or `None` for a
     /// 401. If `claim` is given, the request asserts that user in the front-proxy headers.
-    pub async fn takes_for(
+    pub async fn authenticated_user(
         &self,
         tls: &Arc<ClientConfig>,
         claim: Option<User>,

@@ -19,7 +19,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use super::finding::{AFTER_THE_REST, Check, Finding};
+use super::finding::{Check, FIX_OTHERS_FIRST, Finding};
 use super::server::Server;
 use crate::config::{Endpoint, SniValue};
 use crate::crypto::PROVIDER;
@@ -51,7 +51,7 @@ pub async fn examine(
             compare_certificates(&mut check, pki, server, &names).await
         };
         if let Err(why) = compared.await {
-            check.not_made(server.name(), why, AFTER_THE_REST);
+            check.skip(server.name(), why, FIX_OTHERS_FIRST);
         }
     }
     check.or_passed(

@@ -13,7 +13,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
 use super::agreement::compare;
-use super::finding::{AFTER_THE_REST, Check, Finding, fault_and_remedy};
+use super::finding::{Check, FIX_OTHERS_FIRST, Finding, fault_and_remedy};
 use super::server::{Server, first_answer};
 use crate::auth::{AUTHENTICATION_CONFIG_MAP, Authorities, ChainError, CheckError, User};
 use crate::clock::unix_now;
@@ -35,7 +35,7 @@ pub async fn acceptance(config: &Config, servers: &mut [Server]) -> Vec<Finding>
         match result {
             Ok(()) => {}
             Err(CheckError::Inconclusive(why) | CheckError::Unanswered(why)) => {
-                check.not_made(server.name(), why, AFTER_THE_REST)
+                check.skip(server.name(), why, FIX_OTHERS_FIRST)
             }
             Err(CheckError::Rejected(why)) => {
                 let (fault, remedy) = fault_and_remedy(&why, "check its --requestheader-* flags");
@@ -66,18 +66,17 @@ pub async fn safety(config: &Config, servers: &[Server]) -> Vec<Finding> {
         .filter(|_| is_from_the_ca_beside_it(path) == Some(true));
     for server in servers {
         let is_believed = async |trial: &Option<Arc<ClientConfig>>| match trial {
-            Some(tls) => {
-                Ok(server.takes_for(tls, Some(User::gateway())).await?.as_deref() == Some(User::GATEWAY_NAME))
-            }
+            Some(tls) => Ok(server.authenticated_user(tls, Some(User::gateway())).await?.as_deref()
+                == Some(User::GATEWAY_NAME)),
             None => Ok::<_, String>(false),
         };
         let faults = async {
             server.unreadable.map_or(Ok(()), Err)?;
-            let is_a_user = server.takes_for(&server.pki.front_proxy.http1, None).await?.is_some();
+            let is_a_user = server.authenticated_user(&server.pki.front_proxy.http1, None).await?.is_some();
             Ok::<_, String>((is_a_user || is_believed(&namesake).await?, is_believed(&stranger).await?))
         };
         match faults.await {
-            Err(why) => check.not_made(server.name(), why, AFTER_THE_REST),
+            Err(why) => check.skip(server.name(), why, FIX_OTHERS_FIRST),
             Ok((shared, no_names)) => {
                 shared.then(|| check.error(server.name(), SHARED, SEPARATE));
                 no_names.then(|| check.error(server.name(), NO_NAMES, NAME_THEM));
@@ -86,7 +85,7 @@ pub async fn safety(config: &Config, servers: &[Server]) -> Vec<Finding> {
     }
     if namesake.is_none() || stranger.is_none() {
         match Published::read(servers).await {
-            Err(why) => check.not_made(PUBLISHED, why, AFTER_THE_REST),
+            Err(why) => check.skip(PUBLISHED, why, FIX_OTHERS_FIRST),
             Ok(published) => {
                 if namesake.is_none()
                     && published.front_proxy_cas.iter().any(|ca| published.client_cas.contains(ca))
@@ -104,7 +103,7 @@ pub async fn safety(config: &Config, servers: &[Server]) -> Vec<Finding> {
                         NAME_THEM,
                     ),
                     (None, true) => {
-                        check.not_made(
+                        check.skip(
                             "each apiserver's allowed names",
                             "this needs front-proxy-ca.key",
                             ON_A_MASTER,
@@ -142,16 +141,16 @@ pub async fn client_authorities(config: &Config, servers: &[Server]) -> Vec<Find
     let user = trial(path, TRIAL_USER, servers);
     for (server, tls) in servers.iter().filter(|server| server.unreadable.is_none()).zip(user.iter().cycle())
     {
-        match server.takes_for(tls, None).await {
+        match server.authenticated_user(tls, None).await {
             Ok(Some(name)) if name == TRIAL_USER => {}
             Ok(_) => {
                 check.error(server.name(), format!("its client CA is not {}", path.display()), SAME_BUNDLE)
             }
-            Err(why) => check.not_made(server.name(), why, AFTER_THE_REST),
+            Err(why) => check.skip(server.name(), why, FIX_OTHERS_FIRST),
         }
     }
     match (Published::read(servers).await, certificates(path).unwrap_or_default()) {
-        (Err(why), _) => check.not_made(PUBLISHED, why, AFTER_THE_REST),
+        (Err(why), _) => check.skip(PUBLISHED, why, FIX_OTHERS_FIRST),
         (Ok(published), own) if own.iter().any(|ca| !published.client_cas.contains(ca)) => check.error(
             path.display(),
             "it holds a CA that no apiserver trusts, and the gateway would vouch for that CA's users",

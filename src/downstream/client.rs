@@ -44,10 +44,10 @@ pub struct Client {
     pub event_quota: Rc<Quota>,
     /// Limits how much of the HTTP/1.1 pools this client can occupy with requests that are anonymous or whose token the
     /// backend has not accepted yet. A client that keeps failing to log in then delays only itself.
-    pub unproven_turns: Semaphore,
+    pub unproven_permits: Semaphore,
     /// Limits how many of this client's watches start at once. It is used only while very many watches are starting on
     /// the worker.
-    pub watch_turns: Semaphore,
+    pub watch_start_permits: Semaphore,
     pub watch_headers: RefCell<Vec<Weak<HeaderMap>>>,
     pub(super) last_caller: LastCaller,
     /// Held while the user of a token is looked up for the rules, so that concurrent requests share one lookup.
@@ -75,8 +75,8 @@ impl Client {
             header_quota: Quota::new(shared.header_budget.clone()),
             replay_quota: Quota::new(shared.replay_budget.clone()),
             event_quota: Quota::new(shared.event_budget.clone()),
-            unproven_turns: Semaphore::new(MAX_UNPROVEN),
-            watch_turns: Semaphore::new(MAX_STARTING),
+            unproven_permits: Semaphore::new(MAX_UNPROVEN),
+            watch_start_permits: Semaphore::new(MAX_STARTING),
             watch_headers: RefCell::default(),
             last_caller: LastCaller::default(),
             lookup: tokio::sync::Mutex::default(),
@@ -97,7 +97,7 @@ impl Client {
             Ok(user) => {
                 if self.noted_at.get().is_none_or(|at| now - at >= ClientCertificates::NOTE_INTERVAL) {
                     self.noted_at.set(Some(now));
-                    shared.client_certificates.note(&user.name(), certificate.valid_until(), now);
+                    shared.client_certificates.record(&user.name(), certificate.valid_until(), now);
                 }
                 return Ok(Caller::Certificate(user));
             }
@@ -125,7 +125,7 @@ impl Client {
 
     pub fn count_request(&self, balance: &Balance) {
         self.handle.count_request();
-        if fastrand::f64() < balance.goaway_chance && self.handle.is_among(balance.goaway_clients) {
+        if fastrand::f64() < balance.goaway_chance && self.handle.is_goaway_eligible(balance.goaway_clients) {
             self.handle.retire(GoawayReason::Chance);
         }
     }

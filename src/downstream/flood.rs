@@ -39,7 +39,7 @@ impl<T> FloodGuard<T> {
 
 impl Scanner {
     fn new() -> Self {
-        Self { frames: FrameScanner::of_a_client(), unanswered: 0 }
+        Self { frames: FrameScanner::for_client(), unanswered: 0 }
     }
 
     fn sent(&mut self, length: usize) -> usize {

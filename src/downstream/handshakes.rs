@@ -47,7 +47,7 @@ impl Handshakes {
 
     /// Closes the connection whose handshake has stalled longest, so that such connections cannot shut others out.
     /// Returns whether there was one to close.
-    pub fn make_room(&mut self, now: Instant) -> bool {
+    pub fn evict_stalled(&mut self, now: Instant) -> bool {
         while self.tasks.pop_front_if(|(_, task)| task.is_finished()).is_some() {}
         self.tasks.pop_front_if(|(since, _)| now - *since >= STALLED).map(|(_, task)| task.abort()).is_some()
     }

@@ -27,7 +27,7 @@ use crate::io::{Buffer, Cork, FrameLimit, FrameScanner, ReadLimit, ReadLimiter, 
 pub async fn serve(service: Rc<impl Service>, client: Rc<Client>, stream: Box<ClientStream>) {
     let config = service.snapshot().config.clone();
     let flooded = Rc::new(Notify::new());
-    let (cork, stream) = Cork::new(stream, ReadLimiter::new(FrameScanner::of_a_client(), READ_LIMIT));
+    let (cork, stream) = Cork::new(stream, ReadLimiter::new(FrameScanner::for_client(), READ_LIMIT));
     let stream = FloodGuard::new(InspectReader::new(stream, recognise_go(&client)), flooded.clone());
     let preface = Box::pin(timeout(config.timeouts.handshake, settings(&config).handshake(stream)));
     let Ok(Ok(mut connection)) = cork.drive(preface).await else { return };

@@ -73,7 +73,7 @@ impl ConnectionRegistry {
         Arc::new(Self { entries: Mutex::default(), count, mean_weight: AtomicU64::new(1000) })
     }
 
-    pub fn enter(self: &Arc<Self>) -> ConnectionHandle {
+    pub fn register(self: &Arc<Self>) -> ConnectionHandle {
         let entry = Arc::<ConnectionEntry>::default();
         self.count.inc();
         ConnectionHandle { connections: self.clone(), key: self.entries().insert(entry.clone()), entry }
@@ -132,8 +132,8 @@ impl ConnectionHandle {
         self.entry.may_fail_on_goaway.store(true, Relaxed);
     }
 
-    pub fn is_among(&self, clients: GoawayClients) -> bool {
-        self.entry.is_among(clients)
+    pub fn is_goaway_eligible(&self, clients: GoawayClients) -> bool {
+        self.entry.is_goaway_eligible(clients)
     }
 
     pub fn pinned_to(&self) -> BackendId {
@@ -175,8 +175,8 @@ impl Drop for ConnectionHandle {
 }
 
 impl ConnectionLoad {
-    pub fn is_among(&self, clients: GoawayClients) -> bool {
-        self.entry.is_among(clients)
+    pub fn is_goaway_eligible(&self, clients: GoawayClients) -> bool {
+        self.entry.is_goaway_eligible(clients)
     }
 
     pub fn retire(&self, reason: GoawayReason) {
@@ -185,7 +185,7 @@ impl ConnectionLoad {
 }
 
 impl ConnectionEntry {
-    fn is_among(&self, clients: GoawayClients) -> bool {
+    fn is_goaway_eligible(&self, clients: GoawayClients) -> bool {
         clients == GoawayClients::All || !self.may_fail_on_goaway.load(Relaxed)
     }
 

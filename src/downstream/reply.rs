@@ -44,7 +44,7 @@ impl Responder {
 
     /// Runs `work`, and cancels it if the client leaves first. `work` is passed pinned, because otherwise the task's
     /// future would need space for two copies of it.
-    pub fn unless_gone<T>(
+    pub fn unless_client_gone<T>(
         &mut self,
         mut work: Pin<&mut impl Future<Output = Result<T, Refusal>>>,
     ) -> impl Future<Output = Result<T, Stop>> {

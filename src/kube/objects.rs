@@ -120,22 +120,22 @@ pub struct EndpointConditions {
 }
 
 /// An object that can be written with server-side apply.
-pub trait Applicable: Serialize {
+pub trait ServerSideApply: Serialize {
     const API_VERSION: &str;
     const KIND: &str;
 }
 
-impl Applicable for Lease {
+impl ServerSideApply for Lease {
     const API_VERSION: &str = "coordination.k8s.io/v1";
     const KIND: &str = "Lease";
 }
 
-impl Applicable for Endpoints {
+impl ServerSideApply for Endpoints {
     const API_VERSION: &str = "v1";
     const KIND: &str = "Endpoints";
 }
 
-impl Applicable for EndpointSlice {
+impl ServerSideApply for EndpointSlice {
     const API_VERSION: &str = "discovery.k8s.io/v1";
     const KIND: &str = "EndpointSlice";
 }

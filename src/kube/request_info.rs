@@ -117,7 +117,7 @@ impl RequestInfo {
 
     /// Whether the response to a plain request may be large, and so must not share a connection with Lease
     /// renewals and watches.
-    pub fn is_bulky(&self) -> bool {
+    pub fn may_be_large(&self) -> bool {
         matches!(self.verb, Verb::List | Verb::DeleteCollection)
             || self.path.starts_with("/openapi/")
             || self.path.starts_with("/metrics")

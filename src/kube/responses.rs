@@ -65,7 +65,7 @@ pub enum NotFound {
     Path,
     /// The body is a `Status` that names no object. From 1.38, an unknown API gets such a `Status` instead of
     /// plain text.
-    PerhapsPath,
+    PossiblyPath,
     Object,
 }
 
@@ -80,7 +80,7 @@ impl NotFound {
         } else if status.is_some_and(|status| {
             status.is_bare_not_found && !status.message.starts_with("admission webhook")
         }) {
-            Self::PerhapsPath
+            Self::PossiblyPath
         } else {
             Self::Object
         }
@@ -97,7 +97,7 @@ pub fn is_unlisted(discovery: &[u8], plural: &str) -> bool {
 
 /// Whether a group version's discovery document shows that an aggregated API server serves `plural`. Every
 /// resource that the apiserver stores itself, custom resources included, has a `storageVersionHash`.
-pub fn is_served_elsewhere(discovery: &[u8], plural: &str) -> bool {
+pub fn is_aggregated_resource(discovery: &[u8], plural: &str) -> bool {
     let Ok(list) = serde_json::from_slice::<serde_json::Value>(discovery) else { return true };
     let Some(resources) = list["resources"].as_array() else { return true };
     let stored = |resource: &serde_json::Value| resource["storageVersionHash"].is_string();
@@ -125,7 +125,7 @@ mod tests {
             (missing.to_json(None).into_bytes(), NotFound::Path),
             (missing.to_protobuf(), NotFound::Path),
             (json("404 page not found", serde_json::json!(null)), NotFound::Path),
-            (json("no such path", serde_json::json!({"name": "/apis/a/v1"})), NotFound::PerhapsPath),
+            (json("no such path", serde_json::json!({"name": "/apis/a/v1"})), NotFound::PossiblyPath),
             (
                 json(r#"pods "a" not found"#, serde_json::json!({"name": "a", "kind": "pods"})),
                 NotFound::Object,

@@ -16,7 +16,7 @@ impl<K: Eq + Hash, V, const MAX: usize> RecentMap<K, V, MAX> {
 
     pub fn insert(&mut self, key: K, value: V) {
         if self.is_full() {
-            self.age();
+            self.rotate();
         }
         self.newer.insert(key, value);
     }
@@ -27,7 +27,7 @@ impl<K: Eq + Hash, V, const MAX: usize> RecentMap<K, V, MAX> {
     }
 
     /// Drops the older generation.
-    pub fn age(&mut self) {
+    pub fn rotate(&mut self) {
         self.older = std::mem::take(&mut self.newer);
     }
 }

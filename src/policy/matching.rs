@@ -26,7 +26,7 @@ pub struct UserInfo {
 }
 
 impl RequestAttributes<'_> {
-    pub(super) fn fit(&self, rule: &Rule) -> bool {
+    pub(super) fn matches(&self, rule: &Rule) -> bool {
         let (matcher, resource) = (&rule.matcher, self.call.resource());
         let about_resources = [&matcher.api_groups, &matcher.resources, &matcher.names, &matcher.namespaces];
         let fits_target = match resource {
@@ -149,7 +149,7 @@ mod tests {
             user_agent: "operator/v1.2",
             source: [10, 1, 2, 3].into(),
         };
-        attributes.fit(&config.rules[0])
+        attributes.matches(&config.rules[0])
             && UserInfo::authenticated("alice".into(), vec!["dev".into()]).fits(&config.rules[0].matcher)
     }
 

@@ -36,7 +36,7 @@ impl Policy {
     /// Whether the outcome could depend on who is calling, which for a token has to be looked up.
     pub fn needs_user(&self, attributes: &RequestAttributes<'_>) -> bool {
         let mut depends = false;
-        for rule in self.rules.iter().map(|rule| &rule.config).filter(|rule| attributes.fit(rule)) {
+        for rule in self.rules.iter().map(|rule| &rule.config).filter(|rule| attributes.matches(rule)) {
             let names_users = !rule.matcher.users.is_empty() || !rule.matcher.groups.is_empty();
             depends |= names_users || rule.log || rule.limit.as_ref().is_some_and(|limit| limit.per_user);
             // The user matters only if a matching rule would act on the request. On a heartbeat, for example, usually
@@ -54,8 +54,10 @@ impl Policy {
     /// dry run has no effect, so it must not shadow a later rule.
     pub fn matches(&self, attributes: &RequestAttributes<'_>, user: &UserInfo) -> Vec<Arc<Rule>> {
         let mut matched = Vec::new();
-        for rule in
-            self.rules.iter().filter(|rule| attributes.fit(&rule.config) && user.fits(&rule.config.matcher))
+        for rule in self
+            .rules
+            .iter()
+            .filter(|rule| attributes.matches(&rule.config) && user.fits(&rule.config.matcher))
         {
             matched.push(rule.clone());
             if !rule.config.dry_run {

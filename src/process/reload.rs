@@ -32,14 +32,14 @@ pub struct Keys {
 /// What the files held at one moment. Their contents are compared, because a rename or a Secret's
 /// symlink swap need not change a time stamp.
 #[derive(Clone, PartialEq, Eq)]
-struct FileStamps {
+struct FileContents {
     config: Option<Vec<u8>>,
     keys: Fingerprint,
 }
 
 /// Loads the keys at startup. With `pki.wait` it retries until they load, because kubeadm writes the files one by one
 /// and so any error may be temporary.
-pub async fn first_keys(config: &Config) -> Result<Keys, Problems> {
+pub async fn load_initial_keys(config: &Config) -> Result<Keys, Problems> {
     let mut reported = Problems::default();
     loop {
         match Keys::load(&config.pki) {
@@ -69,7 +69,7 @@ impl Reloader<'_> {
                 () = sleep(POLL) => false,
             };
             let (file, pki) = (self.sources.file.clone(), self.config.pki.clone());
-            let look = move || FileStamps {
+            let look = move || FileContents {
                 config: file.and_then(|path| std::fs::read(path).ok()),
                 keys: KeyFiles::read(&pki).fingerprint(),
             };
@@ -92,7 +92,7 @@ impl Reloader<'_> {
         for problem in problems.iter() {
             tracing::warn!(
                 problem = problem.to_string().as_str(),
-                "not reloaded; what was in use stays in use"
+                "not reloaded; the previous config and keys stay in use"
             );
         }
         let new_keys = keys.filter(|keys| {

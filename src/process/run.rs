@@ -13,7 +13,7 @@ use super::runtime::local_runtime;
 use super::shedding;
 use super::signals::Signals;
 use super::start_error::StartError;
-use super::takeover::{self, FIRST_PROBES, Predecessor};
+use super::takeover::{self, FIRST_PROBES_TIMEOUT, Predecessor};
 use super::workers::Workers;
 use crate::admin::{Admin, Serving, serve_admin};
 use crate::cluster::{Cluster, keep_discovering};
@@ -53,7 +53,7 @@ async fn serve(
     if let Some(listener) = &early_admin {
         admin_task.spawn_local(serve_admin(admin.clone(), listener.clone()));
     }
-    let Some(keys) = signals.unless_stopped(reload::first_keys(&config)).await.transpose()? else {
+    let Some(keys) = signals.unless_stopped(reload::load_initial_keys(&config)).await.transpose()? else {
         return Ok(());
     };
 
@@ -75,7 +75,7 @@ async fn serve(
         (None, early_admin) => {
             let listeners = Listeners::bind(&config, early_admin)?;
             // Clients wait in the listen queue until the first probes have finished, so that they are not refused.
-            let _ = timeout(FIRST_PROBES, snapshot.wait_for(|snapshot| snapshot.is_settled())).await;
+            let _ = timeout(FIRST_PROBES_TIMEOUT, snapshot.wait_for(|snapshot| snapshot.is_settled())).await;
             listeners
         }
     };

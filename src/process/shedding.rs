@@ -67,7 +67,7 @@ fn even_backends(load_snapshot: &LoadSnapshot, snapshot: &ClusterSnapshot, serve
     for client in &load_snapshot.clients {
         if let Some(server) = usable.iter().position(|state| state.backend.id == client.pinned_to) {
             loads[server] += client.weight;
-            if client.is_among(balance.goaway_clients) {
+            if client.is_goaway_eligible(balance.goaway_clients) {
                 clients.push(ClientLoad { server, weight: client.weight });
                 connections.push(client);
             }
@@ -94,8 +94,11 @@ fn even_backends(load_snapshot: &LoadSnapshot, snapshot: &ClusterSnapshot, serve
 
 /// This gateway is server 0. It can send a GOAWAY only to its own clients.
 fn even_replicas(load_snapshot: &LoadSnapshot, replica: &Replica, balance: &Balance, servers: &mut Servers) {
-    let movable: Vec<_> =
-        load_snapshot.clients.iter().filter(|client| client.is_among(balance.goaway_clients)).collect();
+    let movable: Vec<_> = load_snapshot
+        .clients
+        .iter()
+        .filter(|client| client.is_goaway_eligible(balance.goaway_clients))
+        .collect();
     let clients: Vec<_> =
         movable.iter().map(|client| ClientLoad { server: 0, weight: client.weight }).collect();
     let own = load_snapshot.clients.iter().fold(0.0, |sum, client| sum + client.weight);

@@ -53,7 +53,7 @@ impl Predecessor {
                 snapshot.borrow().why_unavailable()
             )));
         }
-        let _ = timeout(FIRST_PROBES, snapshot.wait_for(|snapshot| snapshot.is_settled())).await;
+        let _ = timeout(FIRST_PROBES_TIMEOUT, snapshot.wait_for(|snapshot| snapshot.is_settled())).await;
 
         let failed = |error: io::Error| StartError::Takeover(error.to_string());
         let mut stream = UnixStream::connect(listeners::takeover_address(self.0)).await.map_err(failed)?;
@@ -127,4 +127,4 @@ fn receive(stream: &UnixStream) -> io::Result<[OwnedFd; 3]> {
 const PROTOCOL: u8 = 1;
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a new process waits for the first probes of all its backends.
-pub const FIRST_PROBES: Duration = Duration::from_secs(1);
+pub const FIRST_PROBES_TIMEOUT: Duration = Duration::from_secs(1);

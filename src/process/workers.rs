@@ -95,7 +95,7 @@ impl Workers {
                     room.send(AcceptedConnection {
                         socket,
                         address,
-                        handle: shared.connections.enter(),
+                        handle: shared.connections.register(),
                         counted: worker.sockets.increment(),
                     });
                     if open >= max - max / 10 {
@@ -146,7 +146,7 @@ async fn work(
                 Ok(()) = snapshot.changed() => proxy.update(),
                 Ok(()) = ending.changed() => proxy.end_watches(*ending.borrow_and_update()),
                 Ok(()) = crowded.changed() => {
-                    let closed = (0..MAX_EVICTIONS).take_while(|_| handshakes.make_room(Instant::now())).count();
+                    let closed = (0..MAX_EVICTIONS).take_while(|_| handshakes.evict_stalled(Instant::now())).count();
                     proxy.worker().shared.metrics.limit_hits.with_label_values(&["handshakes"]).inc_by(closed as u64);
                 }
                 Some(accepted) = accepted_connections.recv() => {

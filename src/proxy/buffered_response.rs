@@ -25,7 +25,7 @@ impl BufferedResponse {
                 body.keep_uploading(cx, upload);
                 body.poll_chunk(cx)
             });
-            let (chunk, cost) = next.await?.for_keeping();
+            let (chunk, cost) = next.await?.into_retained();
             self.chunks.push(chunk);
             if self.is_whole() || !self.reservation.grow(cost, MAX_BUFFERED) {
                 return Ok(());

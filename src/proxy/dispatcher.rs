@@ -97,7 +97,7 @@ impl Dispatcher {
             }
         }
         if attempts.rejected_token.len() > 1 {
-            self.tokens.borrow_mut().all_agreed(Instant::now());
+            self.tokens.borrow_mut().record_unanimous_rejection(Instant::now());
         }
         match attempts.outcome {
             Some(outcome) => *outcome,
@@ -194,7 +194,7 @@ impl Dispatcher {
                 attempts.retry.tried.extend(
                     others.filter(|other| tokens.status(token, *other, now) == TokenStatus::Rejected),
                 );
-                may_retry = tokens.deserves_second_opinion(backend.id, now);
+                may_retry = tokens.may_retry_elsewhere(backend.id, now);
                 attempts.rejected_token.push(backend);
             }
             RetryReason::ShuttingDown
@@ -232,7 +232,7 @@ impl Dispatcher {
     fn report_disagreement(&self, rejected_by: &[Arc<Backend>], accepted_by: &Backend) {
         for backend in rejected_by {
             backend.metrics.token_disagreements.inc();
-            if self.tokens.borrow_mut().disagreed(backend.id, Instant::now()) {
+            if self.tokens.borrow_mut().record_disagreement(backend.id, Instant::now()) {
                 tracing::warn!(
                     backend = &*backend.name,
                     accepted_by = &*accepted_by.name,

@@ -14,7 +14,7 @@ use crate::kube::request_info::RequestKind;
 
 pub async fn forward(dispatcher: Rc<Dispatcher>, call: Call, mut upload: Upload, mut responder: Responder) {
     let sent = responder
-        .unless_gone(pin!(dispatcher.dispatch(&call, || call.head.request(), None, &mut upload)))
+        .unless_client_gone(pin!(dispatcher.dispatch(&call, || call.head.request(), None, &mut upload)))
         .await;
     match sent {
         Ok(response) => relay_response(&call, response, upload, responder).await,
@@ -29,7 +29,7 @@ pub async fn relay_response(
     responder: Responder,
 ) {
     let PendingResponse { head, mut buffered, rest, mut in_flight } = response;
-    upload.commit();
+    upload.discard_replay_copy();
     // From here on the client sets the pace, and a slow client says nothing about the backend's load.
     in_flight.stop_counting();
     let is_empty = match (&buffered.chunks[..], &rest) {

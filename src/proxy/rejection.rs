@@ -57,7 +57,7 @@ impl RejectionDetector<'_> {
         match call.caller {
             Caller::Anonymous => None,
             Caller::Token(token) if certain => {
-                self.tokens.borrow_mut().note(
+                self.tokens.borrow_mut().record(
                     token,
                     handle.backend.id,
                     TokenStatus::Rejected,
@@ -104,7 +104,7 @@ impl RejectionDetector<'_> {
         {
             Some((StatusCode::NOT_FOUND, _)) => true,
             Some((StatusCode::OK, discovery)) => {
-                !responses::is_served_elsewhere(&discovery, resource.plural)
+                !responses::is_aggregated_resource(&discovery, resource.plural)
                     && (is_convincing || responses::is_unlisted(&discovery, resource.plural))
             }
             _ => call.info.is_read(),

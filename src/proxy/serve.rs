@@ -78,7 +78,8 @@ impl Service for Proxy {
         }
         let (proxy, policy) = (self.clone(), policy.clone());
         spawn_local(async move {
-            let granted = responder.unless_gone(pin!(proxy.rule_enforcer.apply_rules(&policy, &call))).await;
+            let granted =
+                responder.unless_client_gone(pin!(proxy.rule_enforcer.apply_rules(&policy, &call))).await;
             match granted {
                 Ok(grant) => {
                     call.grant = Some(Box::new(grant));

@@ -88,12 +88,12 @@ impl TokenUserCache {
             let mut body = Upload::of(review::BODY);
             let attempt = self.sender.send(&in_flight.handle, call, request.clone(), &mut body);
             let Ok(Ok(mut answer)) = timeout(LOOKUP_TIMEOUT / 3, attempt).await else { continue };
-            if let Some(user) = answer.body.read_start().await.and_then(|body| review::user_info(&body)) {
+            if let Some(user) = answer.body.read_limited().await.and_then(|body| review::user_info(&body)) {
                 return Some(UserInfo { name: user.username, groups: user.groups });
             }
             let mut tokens = self.tokens.borrow_mut();
             if answer.head.status == StatusCode::UNAUTHORIZED
-                && !tokens.deserves_second_opinion(backend.id, Instant::now())
+                && !tokens.may_retry_elsewhere(backend.id, Instant::now())
             {
                 return None;
             }

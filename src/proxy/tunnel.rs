@@ -18,7 +18,7 @@ use crate::telemetry::{GaugeGuard, Record};
 
 pub async fn tunnel(dispatcher: Rc<Dispatcher>, call: Call, mut upload: Upload, mut responder: Responder) {
     let sent = responder
-        .unless_gone(pin!(dispatcher.dispatch(&call, || call.head.request(), None, &mut upload)))
+        .unless_client_gone(pin!(dispatcher.dispatch(&call, || call.head.request(), None, &mut upload)))
         .await;
     let response = match sent {
         Ok(response) => response,

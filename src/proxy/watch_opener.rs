@@ -44,8 +44,9 @@ impl WatchOpener {
         call.head.detach(&call.client);
         spawn_local(async move {
             let client = call.client.clone();
-            let waited =
-                responder.unless_gone(pin!(timeout(MAX_WAIT, client.watch_turns.acquire()).map(Ok))).await;
+            let waited = responder
+                .unless_client_gone(pin!(timeout(MAX_WAIT, client.watch_start_permits.acquire()).map(Ok)))
+                .await;
             let Ok(permit) = waited else { return responder.stop(&call, Stop::Abandoned) };
             let guards = (opener.starting.increment(), permit.ok().and_then(Result::ok));
             Box::pin(opener.open(call, responder, guards)).await;
@@ -67,7 +68,7 @@ impl WatchOpener {
         let first = || with_bookmarks.clone().unwrap_or_else(|| call.head.request());
         let cursor = if let Start::After(version) = request.start { Some(version) } else { None };
         let sent = responder
-            .unless_gone(pin!(self.dispatcher.dispatch(&call, first, cursor, &mut Upload::none())))
+            .unless_client_gone(pin!(self.dispatcher.dispatch(&call, first, cursor, &mut Upload::none())))
             .await;
         drop(starting);
         let mut response = match sent {

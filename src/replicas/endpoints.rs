@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::cluster::{ApiClient, ApiError, MANAGER};
+use crate::cluster::{ApiClient, ApiError, FIELD_MANAGER};
 use crate::kube::objects::{
     EndpointAddress, EndpointConditions, EndpointPort, EndpointSlice, EndpointSubset, Endpoints, ObjectMeta,
     SliceEndpoint,
@@ -66,7 +66,7 @@ impl EndpointPublisher {
 
     /// Updates the Endpoints object and the EndpointSlice. `own` is this gateway's address, or `None` if it
     /// is withdrawing.
-    pub async fn correct(
+    pub async fn reconcile(
         &mut self,
         api: &mut ApiClient,
         current: &Current,
@@ -91,11 +91,11 @@ impl EndpointPublisher {
             return Ok(());
         }
         if wanted != listed {
-            api.apply(ENDPOINTS, MANAGER, &endpoints(&wanted, &current.endpoints)).await?;
+            api.apply(ENDPOINTS, FIELD_MANAGER, &endpoints(&wanted, &current.endpoints)).await?;
             tracing::info!(endpoints = ?wanted, "published the kubernetes endpoints");
         }
         if wanted != slice.into_iter().flat_map(EndpointSlice::ready_addresses).collect() {
-            api.apply(SLICE, MANAGER, &endpoint_slice(&wanted, slice)).await?;
+            api.apply(SLICE, FIELD_MANAGER, &endpoint_slice(&wanted, slice)).await?;
         } else if slice.is_some_and(|slice| slice.metadata.labels.contains_key(MARK)) {
             api.apply(SLICE, MARK_MANAGER, &with_only_labels(slice, &[])).await?;
         }
@@ -154,7 +154,7 @@ fn wanted(listed: &Addresses, own: Option<SocketAddr>, peers: &[SocketAddr]) -> 
 /// Whether a gateway wrote the list last. Whoever changes the list becomes its field manager.
 fn is_managed_by_gateway(endpoints: &Endpoints) -> bool {
     let mut writers = endpoints.metadata.managed_fields.iter();
-    writers.any(|writer| writer.manager == MANAGER && writer.fields_v1.contains_key("f:subsets"))
+    writers.any(|writer| writer.manager == FIELD_MANAGER && writer.fields_v1.contains_key("f:subsets"))
 }
 
 fn endpoints(wanted: &Addresses, current: &Endpoints) -> Endpoints {

@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::cluster::{ApiClient, ApiError, MANAGER};
+use crate::cluster::{ApiClient, ApiError, FIELD_MANAGER};
 use crate::kube::objects::{Lease, LeaseSpec, List, ObjectMeta};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -58,7 +58,7 @@ pub async fn renew(api: &mut ApiClient, name: &str, report: &Report) -> Result<(
             renew_time: humantime::format_rfc3339_micros(SystemTime::now()).to_string(),
         },
     };
-    api.apply(&format!("{LEASES}/{name}"), MANAGER, &lease).await
+    api.apply(&format!("{LEASES}/{name}"), FIELD_MANAGER, &lease).await
 }
 
 /// Lists the replicas' Leases, except those whose reports are malformed or in a later format.

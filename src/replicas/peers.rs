@@ -46,7 +46,7 @@ impl Peers {
     }
 
     /// Records that a round has failed. The peers' loads are then ignored until each peer is seen to renew again.
-    pub fn missed_a_list(&mut self) {
+    pub fn record_failed_round(&mut self) {
         self.last_list = None;
         self.known.values_mut().for_each(|peer| peer.has_renewed = false);
     }
@@ -62,7 +62,7 @@ impl Peers {
     }
 
     /// Returns the name and version of a Lease that expired long ago and can be deleted.
-    pub fn long_dead(&self) -> Option<(String, String)> {
+    pub fn expired_lease(&self) -> Option<(String, String)> {
         let dead = self.known.values().find(|peer| peer.unchanged_for >= 4 * LEASE_DURATION)?;
         Some((dead.lease.name.clone(), dead.lease.version.clone()))
     }

@@ -78,9 +78,9 @@ impl Replica {
                     Report { load: settings.balance.then(|| self.load.get()), address: settings.publish };
                 let state = &mut *self.state.lock().await;
                 let outcome = self.exchange(state, report, snapshot.joins).await;
-                state.api.note(outcome.as_ref().err());
+                state.api.log_outcome(outcome.as_ref().err());
                 if outcome.is_err() {
-                    state.peers.missed_a_list();
+                    state.peers.record_failed_round();
                 }
                 *self.peer_loads.borrow_mut() = state.peers.loads();
             } else {
@@ -109,7 +109,7 @@ impl Replica {
         let outcome = tokio::time::timeout(LEAVE_TIMEOUT, leave)
             .await
             .unwrap_or(Err(ApiError::Unanswered("it took too long".into())));
-        state.api.note(outcome.as_ref().err());
+        state.api.log_outcome(outcome.as_ref().err());
         self.peer_loads.take();
         report.address.is_some()
     }
@@ -136,7 +136,7 @@ impl Replica {
             Err(ApiError::Conflict) => {}
             outcome => outcome?,
         }
-        if let Some((name, version)) = state.peers.long_dead() {
+        if let Some((name, version)) = state.peers.expired_lease() {
             lease::delete(&mut state.api, &name, Some(&version)).await?;
         }
         Ok(())
@@ -158,7 +158,7 @@ impl Replica {
                 None
             }
         };
-        state.publisher.correct(&mut state.api, &current, own, &peers).await
+        state.publisher.reconcile(&mut state.api, &current, own, &peers).await
     }
 }
 

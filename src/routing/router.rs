@@ -253,7 +253,7 @@ mod tests {
     async fn a_backend_that_rejects_the_token_or_lacks_the_history_comes_last() {
         let (worker, token) = (Worker::new("balance: {mode: request}"), TokenHash::of("a"));
         let (call, view) = (worker.call(Caller::Token(token), "/api/v1/pods?watch=1"), worker.view.get());
-        worker.tokens.borrow_mut().note(
+        worker.tokens.borrow_mut().record(
             token,
             view.handles[0].backend.id,
             TokenStatus::Rejected,

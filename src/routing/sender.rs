@@ -68,7 +68,7 @@ impl Sender {
     ) -> Option<(StatusCode, Bytes)> {
         let fetch = async {
             let mut answer = self.send(handle, call, request, &mut Upload::none()).await.ok()?;
-            Some((answer.head.status, answer.body.read_start().await?))
+            Some((answer.head.status, answer.body.read_limited().await?))
         };
         Box::pin(fetch).await
     }
@@ -85,7 +85,7 @@ impl Sender {
             let (outbound, upload) = (Outbound::Unproven(request), &mut Upload::none());
             let mut answer = handle.send(outbound, traffic, upload, Abandon::Repeatable).await.ok()?;
             // Reading it to the end keeps the connection usable.
-            answer.body.read_start().await;
+            answer.body.read_limited().await;
             Some(answer.head)
         };
         let status = match timeout(TOKEN_TRIAL_TIMEOUT, Box::pin(ask)).await {
@@ -93,7 +93,7 @@ impl Sender {
             Ok(Some(head)) if shows_authentication(head.status, &head.headers) => TokenStatus::Accepted,
             _ => return TokenStatus::Unknown,
         };
-        self.tokens.borrow_mut().note(token, handle.backend.id, status, Instant::now());
+        self.tokens.borrow_mut().record(token, handle.backend.id, status, Instant::now());
         status
     }
 
@@ -110,12 +110,12 @@ impl Sender {
         let (mut status, mut permit) = (known(), None);
         if status != Some(TokenStatus::Accepted) {
             // This waits for the same client's earlier calls. One of them may show that the backend accepts the token.
-            let waited = timeout(SLOW_UPLOAD_TIMEOUT, call.client.unproven_turns.acquire()).await;
-            permit = waited.map_err(|_| DialError::Crowded)?.ok();
+            let waited = timeout(SLOW_UPLOAD_TIMEOUT, call.client.unproven_permits.acquire()).await;
+            permit = waited.map_err(|_| DialError::QueueTimeout)?.ok();
             status = known();
         }
         if status != Some(TokenStatus::Accepted) && !upload.is_whole() {
-            timeout(GATHER_TIMEOUT, upload.gather())
+            timeout(GATHER_TIMEOUT, upload.prefetch())
                 .await
                 .unwrap_or(Ok(()))
                 .map_err(|_| Failure::Abandoned)?;
@@ -145,7 +145,7 @@ impl Sender {
             _ => None,
         };
         if let (Some(token), Some(seen)) = (token, seen) {
-            self.tokens.borrow_mut().note(token, handle.backend.id, seen, Instant::now());
+            self.tokens.borrow_mut().record(token, handle.backend.id, seen, Instant::now());
         }
         Ok(answer)
     }
@@ -162,7 +162,7 @@ fn traffic(call: &Call, request: &Request<()>) -> Traffic {
             Traffic::Bulk
         }
         RequestKind::Watch | RequestKind::LongRunning => Traffic::Streaming,
-        RequestKind::Plain if call.info.is_bulky() => Traffic::Bulk,
+        RequestKind::Plain if call.info.may_be_large() => Traffic::Bulk,
         RequestKind::Plain => Traffic::Short,
     }
 }

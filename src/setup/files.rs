@@ -18,7 +18,7 @@ pub fn make_folder(path: &Path) -> Result<(), String> {
 
 /// Fails if `path` exists, unless `force` is set. Call it for every file before writing the first, so that a
 /// refusal leaves nothing half done.
-pub fn check_free(path: &Path, force: bool) -> Result<(), String> {
+pub fn check_can_write(path: &Path, force: bool) -> Result<(), String> {
     if force || path.symlink_metadata().is_err() { Ok(()) } else { Err(exists(path)) }
 }
 

@@ -16,7 +16,7 @@ pub struct Manifest {
 impl Manifest {
     pub fn read(dir: &Path) -> Result<Self, String> {
         let path = dir.join(MANIFEST);
-        let manifest = yaml::parse_alone(&path, &files::read(&path)?)?;
+        let manifest = yaml::parse_document(&path, &files::read(&path)?)?;
         let containers = manifest.at(&["spec", "containers"]).map_or(&[][..], Node::items);
         let lists = containers
             .iter()

@@ -13,7 +13,7 @@ pub fn endpoint(path: &Path) -> Result<Endpoint, String> {
 
 /// Returns the server URL of `cluster`, or else of the current context's cluster, or else of the only cluster.
 fn server(path: &Path, text: &str, cluster: Option<&str>) -> Result<String, String> {
-    let root = yaml::parse_alone(path, text)?;
+    let root = yaml::parse_document(path, text)?;
     let entries = |list: &str| root.at(&[list]).map_or(&[][..], Node::items);
     let named =
         |list: &str, name: &str| entries(list).iter().find(|entry| entry.text_at(&["name"]) == Some(name));

@@ -18,7 +18,7 @@ pub fn systemd_unit(binary: &Path, config_file: &Path) -> Result<String, String>
 /// Renders the static Pod. It mounts folders and not files, so that the gateway sees a file that is replaced
 /// by a rename.
 pub fn static_pod(image: &str, config_file: &Path, config: &Config) -> Result<String, String> {
-    let files = config.pki.with_named().map(|file| file.path.as_path());
+    let files = config.pki.all_with_sni().map(|file| file.path.as_path());
     let folders: Result<BTreeSet<PathBuf>, _> = files
         .chain([config_file])
         .map(|file| path::absolute(file).map(|file| file.with_file_name("")))

@@ -54,7 +54,7 @@ impl Callers {
     }
 
     /// Starts a new period if one is due, and forgets the callers that have no recent requests and no connection.
-    pub fn age(&self, now: Instant) {
+    pub fn rotate(&self, now: Instant) {
         let mut table = self.table();
         if now - table.since[1] >= PERIOD {
             table.since = [table.since[1], now];
@@ -121,10 +121,10 @@ mod tests {
         for user in ["b", "a", "c", "c", "c", "a"] {
             callers.account(user, "kubectl").count_request();
         }
-        callers.age(start + PERIOD);
+        callers.rotate(start + PERIOD);
         assert_eq!(names(&callers, start + PERIOD), ["c kubectl", "a kubectl"]);
         assert_eq!(callers.top(1, start + PERIOD)[0].requests_per_second, 0.1);
-        callers.age(start + 2 * PERIOD);
+        callers.rotate(start + 2 * PERIOD);
         assert!(callers.table().accounts.is_empty());
     }
 

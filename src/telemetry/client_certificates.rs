@@ -25,7 +25,7 @@ impl ClientCertificates {
     /// A connection that is in use calls `note` this often.
     pub const NOTE_INTERVAL: UnixSeconds = 60;
 
-    pub fn note(&self, user: &str, not_after: UnixSeconds, now: UnixSeconds) {
+    pub fn record(&self, user: &str, not_after: UnixSeconds, now: UnixSeconds) {
         let mut table = self.table();
         table.insert(ExpiringCertificate { not_after, user: clip(user, MAX_NAME_LENGTH).into() }, now);
         if table.len() > MAX_ENTRIES {
@@ -63,11 +63,11 @@ mod tests {
     fn the_soonest_are_kept_for_as_long_as_they_are_used() {
         let certificates = ClientCertificates::default();
         let users = || certificates.soonest(2).into_iter().map(|entry| entry.user).collect::<Vec<_>>();
-        (0..1000).for_each(|node| certificates.note(&format!("node-{node}"), 9000 - node, 0));
-        certificates.note("admin", 5000, 0);
+        (0..1000).for_each(|node| certificates.record(&format!("node-{node}"), 9000 - node, 0));
+        certificates.record("admin", 5000, 0);
         assert_eq!(users(), ["admin", "node-999"]);
         assert_eq!(certificates.table().len(), MAX_ENTRIES);
-        certificates.note("node-998", 9000 - 998, 60);
+        certificates.record("node-998", 9000 - 998, 60);
         certificates.forget_unused(RETENTION);
         assert_eq!(users(), ["node-998"]);
     }

@@ -125,11 +125,7 @@ impl Metrics {
                 &["rule", "outcome"],
             )?,
             replica_peers: gauge("replica_peers", "Other gateways that this one shares its load with.")?,
-            watch_moves: counters(
-                "watch_moves_total",
-                "Watches carried on over a new backend stream.",
-                reason,
-            )?,
+            watch_moves: counters("watch_moves_total", "Watches resumed on a new backend stream.", reason)?,
             watch_ends: counters("watch_ends_total", "Watches that ended.", reason)?,
             watch_refreshes: counters(
                 "watch_refreshes_total",

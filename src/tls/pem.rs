@@ -10,26 +10,26 @@ use crate::crypto::PROVIDER;
 
 /// A problem with a file, and its remedy. Neither text quotes the file, because it may contain a key.
 #[derive(Debug)]
-pub struct Unusable {
+pub struct PemError {
     pub fault: &'static str,
     pub remedy: &'static str,
 }
 
-impl Unusable {
+impl PemError {
     pub fn at(&self, path: &std::path::Path) -> String {
         format!("{} {}; {}", path.display(), self.fault, self.remedy)
     }
 }
 
-const DAMAGED: Unusable =
-    Unusable { fault: "has a PEM block that is cut short or damaged", remedy: "copy the file again" };
+const DAMAGED: PemError =
+    PemError { fault: "has a PEM block that is cut short or damaged", remedy: "copy the file again" };
 
 /// Returns the file's certificates. Fails if there are none, or if any of them does not parse.
-pub fn certificates(file: &[u8]) -> Result<Vec<CertificateDer<'static>>, Unusable> {
+pub fn certificates(file: &[u8]) -> Result<Vec<CertificateDer<'static>>, PemError> {
     let certificates: Vec<_> =
         CertificateDer::pem_slice_iter(&tidy(file)).collect::<Result<_, _>>().map_err(|_| DAMAGED)?;
     if certificates.is_empty() {
-        return Err(Unusable {
+        return Err(PemError {
             fault: "holds no certificate",
             remedy: "give a PEM file with a BEGIN CERTIFICATE block",
         });
@@ -41,13 +41,13 @@ pub fn certificates(file: &[u8]) -> Result<Vec<CertificateDer<'static>>, Unusabl
 }
 
 /// Returns the file's first private key, which may be in PKCS#1, SEC1 or PKCS#8 format.
-pub fn private_key_der(file: &[u8]) -> Result<PrivateKeyDer<'static>, Unusable> {
+pub fn private_key_der(file: &[u8]) -> Result<PrivateKeyDer<'static>, PemError> {
     let encrypted = ["BEGIN ENCRYPTED PRIVATE KEY", "Proc-Type: 4,ENCRYPTED"];
     if encrypted.iter().any(|mark| memchr::memmem::find(file, mark.as_bytes()).is_some()) {
-        return Err(Unusable { fault: "is encrypted", remedy: "remove the passphrase with `openssl pkey`" });
+        return Err(PemError { fault: "is encrypted", remedy: "remove the passphrase with `openssl pkey`" });
     }
     PrivateKeyDer::from_pem_slice(&tidy(file)).map_err(|error| match error {
-        pem::Error::NoItemsFound => Unusable {
+        pem::Error::NoItemsFound => PemError {
             fault: "holds no private key",
             remedy: "give a PEM file with a PKCS#1, SEC1 or PKCS#8 key",
         },
@@ -55,8 +55,8 @@ pub fn private_key_der(file: &[u8]) -> Result<PrivateKeyDer<'static>, Unusable> 
     })
 }
 
-pub fn private_key(file: &[u8]) -> Result<Arc<dyn SigningKey>, Unusable> {
-    PROVIDER.key_provider.load_private_key(private_key_der(file)?).map_err(|_| Unusable {
+pub fn private_key(file: &[u8]) -> Result<Arc<dyn SigningKey>, PemError> {
+    PROVIDER.key_provider.load_private_key(private_key_der(file)?).map_err(|_| PemError {
         fault: "holds a key that cannot be used",
         remedy: "use RSA of 2048 bits or more, ECDSA on P-256, P-384 or P-521, or Ed25519",
     })

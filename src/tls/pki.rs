@@ -8,7 +8,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
 use super::backend::BackendVerifier;
-use super::pem::{self, Unusable};
+use super::pem::{self, PemError};
 use super::serving::ServerConfigs;
 use crate::auth::Authorities;
 use crate::clock::{UnixSeconds, date};
@@ -18,7 +18,7 @@ use crate::crypto::PROVIDER;
 /// The files' contents at one moment.
 pub struct KeyFiles<'a> {
     names: &'a PkiFiles,
-    /// `files` and `contents` are both in the order of `PkiFiles::with_named`.
+    /// `files` and `contents` are both in the order of `PkiFiles::all_with_sni`.
     files: Vec<&'a PkiFile>,
     contents: Vec<std::io::Result<Vec<u8>>>,
 }
@@ -54,7 +54,7 @@ pub struct Fingerprint(Vec<u8>);
 
 impl<'a> KeyFiles<'a> {
     pub fn read(names: &'a PkiFiles) -> Self {
-        let files: Vec<_> = names.with_named().collect();
+        let files: Vec<_> = names.all_with_sni().collect();
         Self { names, contents: files.iter().map(|file| std::fs::read(&file.path)).collect(), files }
     }
 
@@ -137,7 +137,7 @@ impl<'a> KeyFiles<'a> {
             let certificates = pem::certificates(file)?;
             let not_after = last_expiry(&certificates);
             let unusable =
-                Unusable { fault: "holds a certificate that cannot serve as a CA", remedy: "remove it" };
+                PemError { fault: "holds a certificate that cannot serve as a CA", remedy: "remove it" };
             Ok((Authorities::new(certificates).map_err(|_| unusable)?, not_after))
         };
         self.parse(index, read, problems)
@@ -146,14 +146,14 @@ impl<'a> KeyFiles<'a> {
     fn parse<T>(
         &self,
         index: usize,
-        read: impl Fn(&[u8]) -> Result<T, Unusable>,
+        read: impl Fn(&[u8]) -> Result<T, PemError>,
         problems: &mut Problems,
     ) -> Option<T> {
         let file = self.files[index];
         let path = file.path.display();
         let (fault, remedy) = match self.contents[index].as_deref().map(read) {
             Ok(Ok(value)) => return Some(value),
-            Ok(Err(Unusable { fault, remedy })) => (format!("{path} {fault}"), remedy),
+            Ok(Err(PemError { fault, remedy })) => (format!("{path} {fault}"), remedy),
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => (
                 format!("{path} does not exist"),
                 "check the path, or run with --wait-for-pki if kubeadm has yet to make it",

@@ -8,7 +8,7 @@ use rustls::ClientConfig;
 use tokio::time::{Instant, sleep};
 
 use crate::cluster::{
-    Backend, BackendStream, CONVINCING_PONGS, ClusterSnapshot, DialError, FrontProxyTrust, open_tls,
+    Backend, BackendStream, ClusterSnapshot, DialError, FrontProxyTrust, MIN_PONGS_TO_BLAME, open_tls,
 };
 use crate::limits::TokenBucket;
 use crate::tls::{BackendTls, Pki};
@@ -93,7 +93,7 @@ impl Dialer {
         let (heartbeat, started) = (&self.backend.heartbeat, Instant::now());
         let pongs_before = heartbeat.pongs();
         sleep(self.timeout.get()).await;
-        while heartbeat.pongs() - pongs_before < CONVINCING_PONGS && started.elapsed() < MAX_HANDSHAKE {
+        while heartbeat.pongs() - pongs_before < MIN_PONGS_TO_BLAME && started.elapsed() < MAX_HANDSHAKE {
             sleep(Duration::from_millis(250)).await;
         }
     }

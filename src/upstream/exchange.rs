@@ -97,7 +97,7 @@ impl ResponseBody {
     /// Whether a chunk of this body may have arrived, but still be queued behind other streams' frames on the
     /// connection.
     pub fn may_be_queued(&self) -> bool {
-        matches!(&self.request_slot, RequestSlot::Http2(slot) if slot.is_behind())
+        matches!(&self.request_slot, RequestSlot::Http2(slot) if slot.has_unread())
     }
 
     pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Result<Chunk, Broken>> {
@@ -106,7 +106,7 @@ impl ResponseBody {
 
     /// Reads the body until it ends or exceeds `MAX_READ`, which is enough for the gateway's own calls. Returns `None`
     /// if the stream fails.
-    pub async fn read_start(&mut self) -> Option<Bytes> {
+    pub async fn read_limited(&mut self) -> Option<Bytes> {
         let mut bytes = Vec::new();
         loop {
             let chunk = poll_fn(|cx| self.poll_chunk(cx)).await.ok()?;

@@ -128,7 +128,7 @@ impl Http1Pool {
         timeout(QUEUE_TIMEOUT, permits.clone().acquire_owned())
             .await
             .map(|permit| permit.ok().map(|permit| PoolPermit { permit, slow }))
-            .map_err(|_| DialError::Crowded)
+            .map_err(|_| DialError::QueueTimeout)
     }
 
     pub fn close_idle(&self) {

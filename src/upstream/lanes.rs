@@ -111,7 +111,8 @@ impl Lanes {
     ) -> Result<(RequestSlot, Request<()>), Failure> {
         let slot = self.shared_slot(Credential::FrontProxy, traffic).await?;
         let (probed, backend) = (slot.probed_headers(), &*self.dialer.backend);
-        let released = self.header_prober.release(ProbedSlot { slot, backend }, &probed, asserted).await;
+        let released =
+            self.header_prober.restore_headers(ProbedSlot { slot, backend }, &probed, asserted).await;
         backend.metrics.dropped_headers.inc_by(released.dropped_headers as u64);
         let slot = match released.connection {
             Some(probed_slot) => probed_slot.slot,

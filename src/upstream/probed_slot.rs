@@ -13,7 +13,7 @@ pub(super) struct ProbedSlot<'a> {
 }
 
 impl ProbeConnection for ProbedSlot<'_> {
-    async fn ask(
+    async fn send(
         self,
         mut request: Request<()>,
         body: &'static str,
@@ -23,7 +23,7 @@ impl ProbeConnection for ProbedSlot<'_> {
             *request.uri_mut() = format!("https://{}{}", backend.name, request.uri()).parse().ok()?;
             let BackendResponse { head, mut body } =
                 slot.exchange(request, &mut Upload::of(body)).await.ok()?;
-            let response = Response::from_parts(head, body.read_start().await?);
+            let response = Response::from_parts(head, body.read_limited().await?);
             Some((Self { slot: body.into_slot().await?, backend }, response))
         };
         exchange.await.ok_or_else(|| CheckError::Unanswered("the connection has failed".into()))

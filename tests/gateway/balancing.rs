@@ -9,12 +9,12 @@ use lab::gateway::Gateway;
 use lab::scenario::{self, Scenario, Stage};
 use lab::sim::Readiness;
 
-use crate::rig::{Scripted, before};
+use crate::rig::{Scripted, gateway_for};
 
 #[tokio::test]
 async fn connection_mode_evens_out_after_a_restart_and_its_goaways_harm_nobody() {
     let mut stage = Stage::set(Scenario::OneRestart).await;
-    let gateway = before(&stage.plane).args(&["--balance", "connection"]).start().await;
+    let gateway = gateway_for(&stage.plane).args(&["--balance", "connection"]).start().await;
     let mut fleet = stage.fleet(Plan::default(), gateway.admin_dial()).await;
     stage.play().await;
     tokio::time::sleep(Duration::from_secs(30)).await;
@@ -45,8 +45,8 @@ async fn homes(plane: &ControlPlane, gateway: &Gateway, round: &str) -> Vec<usiz
 #[tokio::test]
 async fn source_mode_agrees_between_gateways_and_moves_only_a_lost_backends_clients() {
     let mut plane = ControlPlane::start().await;
-    let first = before(&plane).args(&["--balance", "source"]).start().await;
-    let mut reversed = before(&plane).args(&["--balance", "source"]);
+    let first = gateway_for(&plane).args(&["--balance", "source"]).start().await;
+    let mut reversed = gateway_for(&plane).args(&["--balance", "source"]);
     reversed.backends.reverse();
     let second = reversed.start().await;
 

@@ -10,7 +10,7 @@ use lab::sandbox::Port;
 use rustls::HandshakeKind;
 use tokio::io::BufReader;
 
-use crate::rig::{Scripted, before, whoami};
+use crate::rig::{Scripted, gateway_for, whoami};
 
 fn alice() -> Template {
     Template::user("alice", &["dev"])
@@ -36,7 +36,7 @@ async fn a_certificate_is_accepted_or_refused_as_the_apiserver_would() {
         plane.servers[0].flags.push("--requestheader-uid-headers=X-Remote-Uid".into());
     }
     plane.start_servers().await;
-    let gateway = before(&plane).args(&["--client-ca", &bundle]).start().await;
+    let gateway = gateway_for(&plane).args(&["--client-ca", &bundle]).start().await;
 
     let (ca, v1) = (&plane.pki.ca, Template { v1: true, ..alice() });
     let subject = |subject| ca.issue(&Template { subject, ..alice() });
@@ -204,7 +204,7 @@ async fn backends_work_by_ipv4_ipv6_and_name() {
     plane.start_servers().await;
     let [v4, v6] = [0, 1].map(|index| plane.addresses()[index]);
     for backend in [v4.to_string(), format!("https://{v6}/"), format!("localhost:{}", v4.port())] {
-        let mut launch = before(&plane);
+        let mut launch = gateway_for(&plane);
         launch.backends = vec![backend];
         assert_eq!(whoami(&launch.start().await.client(), &[]).await.1["username"], "admin");
     }
@@ -223,7 +223,7 @@ async fn policy_extensions_count_as_they_do_in_go() {
     let bundle = plane.sandbox.write("clients.crt", root.chain_pem() + &plane.pki.ca.chain_pem());
     plane.servers[0].flags.push(format!("--client-ca-file={}", bundle.display()));
     plane.start_servers().await;
-    let gateway = before(&plane).args(&["--client-ca", bundle.to_str().unwrap()]).start().await;
+    let gateway = gateway_for(&plane).args(&["--client-ca", bundle.to_str().unwrap()]).start().await;
 
     let (one, two, any) = (|| Policies(vec![1]), || Policies(vec![2]), || Policies(vec![0]));
     let (renamed, no_mapping) =

@@ -11,7 +11,7 @@ use lab::parts;
 use lab::sandbox::{self, Port};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::rig::{CONFIG_MAPS, before, named};
+use crate::rig::{CONFIG_MAPS, gateway_for, named};
 
 struct Cluster {
     gateway: Gateway,
@@ -23,7 +23,7 @@ impl Cluster {
     async fn start(settings: &str) -> Self {
         let mut plane = ControlPlane::prepare(1, &[]).await;
         let node = Node::start(&mut plane).await;
-        Self { gateway: before(&plane).config(settings).start().await, _node: node, plane }
+        Self { gateway: gateway_for(&plane).config(settings).start().await, _node: node, plane }
     }
 
     fn kubectl(&self, websockets: bool, args: &[&str]) -> Command {
@@ -156,7 +156,7 @@ async fn a_watch_a_log_and_an_exec_outlast_every_timeout_in_silence() {
 #[tokio::test]
 async fn helm_installs_upgrades_and_uninstalls_a_chart() {
     let plane = ControlPlane::start().await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     let chart = plane.sandbox.path("chart");
     std::fs::create_dir_all(chart.join("templates")).unwrap();
     std::fs::write(chart.join("Chart.yaml"), "{apiVersion: v2, name: chart, version: 1.0.0}").unwrap();
@@ -201,7 +201,7 @@ print(stream.stream(api.connect_get_namespaced_pod_exec, "app", "default", comma
 #[tokio::test]
 async fn kubeadm_join_discovers_the_cluster_with_a_token() {
     let plane = ControlPlane::start_with(1, &[]).await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     let kubeconfig = kubeadm::kubeconfig(&plane.sandbox, "super-admin", gateway.address()).await;
     let kubeconfig = ["--kubeconfig", kubeconfig.to_str().unwrap()];
     kubeadm::phase(&plane.sandbox, &[&["upload-config", "kubeadm"], &kubeconfig[..]].concat()).await.ok();

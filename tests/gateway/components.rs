@@ -3,7 +3,7 @@
 use lab::control_plane::{Components, ControlPlane, kubeadm};
 use serde_json::json;
 
-use crate::rig::before;
+use crate::rig::gateway_for;
 
 const DEPLOYMENT: &str = "
 apiVersion: apps/v1
@@ -22,7 +22,7 @@ spec:
 #[tokio::test]
 async fn a_deployment_becomes_bound_pods_and_kubectl_sees_it() {
     let plane = ControlPlane::start().await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     let mut components = Components::start(&plane, gateway.address()).await;
     let (admin, dial) = (gateway.client(), gateway.admin_dial());
     let room = json!({"cpu": "4", "memory": "8Gi", "pods": "100"});
@@ -63,7 +63,7 @@ async fn a_deployment_becomes_bound_pods_and_kubectl_sees_it() {
 #[tokio::test]
 async fn kubeadm_initialises_a_cluster_through_a_gateway_that_was_there_first() {
     let mut plane = ControlPlane::prepare(3, &[]).await;
-    let gateway = before(&plane).listening().await;
+    let gateway = gateway_for(&plane).listening().await;
     let kubeconfig = kubeadm::kubeconfig(&plane.sandbox, "super-admin", gateway.address()).await;
     plane.servers[0].start().await;
     let node = json!({"metadata": {"name": "master", "labels": {"kubernetes.io/hostname": "master"}}});

@@ -10,7 +10,7 @@ use lab::relay::Relay;
 use lab::sandbox::Port;
 use lab::sim;
 
-use crate::rig::{BINARY, CONFIG_MAPS, Scripted, before, named};
+use crate::rig::{BINARY, CONFIG_MAPS, Scripted, gateway_for, named};
 
 async fn open_watches(clients: &[Client], each: usize, version: u64) -> Vec<Watch> {
     let target = format!("{CONFIG_MAPS}?watch=true&resourceVersion={version}");
@@ -53,7 +53,7 @@ async fn a_thousand_watches_of_two_hundred_clients_use_at_most_forty_connections
 async fn a_low_stream_limit_holds_up_neither_watches_nor_a_get() {
     let plane = ControlPlane::start_with(3, &["--http2-max-streams-per-connection=10"]).await;
     let version = plane.direct().version_of(CONFIG_MAPS).await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     let (client, target) = (gateway.client(), format!("{CONFIG_MAPS}?watch=true&resourceVersion={version}"));
     let watches = join_all((0..100).map(|_| client.call("GET", &target).watch()));
     let (mut watches, get, list) =

@@ -5,7 +5,7 @@ use lab::fleet::Collection;
 use lab::scenario;
 use serde_json::json;
 
-use crate::rig::{self, CONFIG_MAPS, before, named, whoami};
+use crate::rig::{self, CONFIG_MAPS, gateway_for, named, whoami};
 
 fn audited(plane: &ControlPlane, id: &str) -> Vec<usize> {
     plane
@@ -23,7 +23,7 @@ async fn an_api_that_one_server_lacks_gives_no_false_404() {
     plane.servers[1].flags.push("--runtime-config=batch/v1=false".into());
     plane.servers[2].flags.push("--runtime-config=batch/v1/jobs=false".into());
     plane.start_servers().await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     let client = gateway.client();
     let template = json!({"spec": {"restartPolicy": "Never", "containers": [{"name": "a", "image": "a"}]}});
     for number in 0..6 {
@@ -61,7 +61,7 @@ async fn a_custom_resource_works_everywhere_as_soon_as_it_works_anywhere() {
     plane.servers[2].etcd = link.address();
     plane.start_servers().await;
     // The server that lags has to stay in use for the test to mean anything.
-    let gateway = before(&plane).config("health: {interval: 1h}").start().await;
+    let gateway = gateway_for(&plane).config("health: {interval: 1h}").start().await;
     let client = gateway.client();
     let gadgets = Collection { api_version: "lab.example/v1", kind: "Gadget", plural: "gadgets" };
 
@@ -88,7 +88,7 @@ async fn a_token_that_one_server_cannot_verify_works_and_that_server_is_named() 
     let role = json!({"kind": "ClusterRole", "name": "cluster-admin"});
     let binding = json!({"metadata": {"name": "robots"}, "subjects": [subject], "roleRef": role});
     admin.create("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", &binding).await;
-    let gateway = before(&plane).args(&["--workers", "1"]).start().await;
+    let gateway = gateway_for(&plane).args(&["--workers", "1"]).start().await;
 
     for number in 0..4 {
         let token = rig::service_account_token(&admin, &format!("robot-{number}")).await;
@@ -123,7 +123,7 @@ async fn a_token_that_one_server_cannot_verify_works_and_that_server_is_named() 
 #[tokio::test]
 async fn a_token_that_is_really_invalid_does_not_multiply_the_load() {
     let plane = ControlPlane::start().await;
-    let gateway = before(&plane).args(&["--workers", "1"]).start().await;
+    let gateway = gateway_for(&plane).args(&["--workers", "1"]).start().await;
     let client = gateway.dial().client();
     let started = std::time::Instant::now();
     for (id, token) in
@@ -148,7 +148,7 @@ async fn a_client_keeps_to_one_release_when_only_the_emulated_versions_differ() 
     plane.servers.iter_mut().for_each(|server| server.part = "kubernetes".into());
     plane.servers[1].flags.push("--emulated-version=1.33".into());
     plane.start_servers().await;
-    let gateway = before(&plane).args(&["--workers", "1", "--goaway-chance", "0"]).start().await;
+    let gateway = gateway_for(&plane).args(&["--workers", "1", "--goaway-chance", "0"]).start().await;
     let mut seen_by_clients = std::collections::BTreeSet::new();
     lab::until("each release has had a client", async || {
         let (client, mut seen) = (gateway.client(), std::collections::BTreeSet::new());

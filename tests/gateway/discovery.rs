@@ -8,7 +8,7 @@ use lab::gateway::Gateway;
 use lab::sandbox::Port;
 use serde_json::{Value, json};
 
-use crate::rig::{Scripted, apply_rbac, before, evenkeel};
+use crate::rig::{Scripted, apply_rbac, evenkeel, gateway_for};
 
 /// Starts three apiservers on 192.0.2.21 to 192.0.2.23, all on port 6443.
 async fn plane() -> ControlPlane {
@@ -55,8 +55,9 @@ async fn through_dns() {
         std::io::Write::write_all(&mut file, format!("{lines:200}\n").as_bytes()).unwrap();
     };
     list(&plane.addresses()[..2]).await;
-    let mut launch =
-        before(&plane).args(&["--discover-dns", "masters.test:6443"]).config("discovery: {interval: 200ms}");
+    let mut launch = gateway_for(&plane)
+        .args(&["--discover-dns", "masters.test:6443"])
+        .config("discovery: {interval: 200ms}");
     launch.backends.clear();
     let gateway = launch.env("RESOLV_MULTI", "on").listening().await;
     come_and_go(&plane, &gateway, list).await;
@@ -88,7 +89,7 @@ async fn through_an_endpoint_slice() {
             .ok();
     };
     list(&plane.addresses()[..2]).await;
-    let mut launch = before(&plane)
+    let mut launch = gateway_for(&plane)
         .args(&["--discover-endpoint-slices", "evenkeel/masters"])
         .config("discovery: {interval: 200ms}");
     launch.backends.truncate(1);

@@ -12,7 +12,7 @@ use lab::sim;
 use rcgen::PublicKeyData;
 use serde_json::{Value, json};
 
-use crate::rig::{Scripted, before, named};
+use crate::rig::{Scripted, gateway_for, named};
 
 struct Report {
     success: bool,
@@ -67,8 +67,8 @@ impl Report {
 }
 
 /// Creates the objects and files that a controller-manager, kubeadm and an endpoint reconciler would create.
-async fn furnish(plane: &ControlPlane) -> Launch {
-    let launch = before(plane);
+async fn create_cluster_objects(plane: &ControlPlane) -> Launch {
+    let launch = gateway_for(plane);
     plane.direct().create("/api/v1/namespaces/kube-system/serviceaccounts", &named("default")).await;
     for name in ["controller-manager", "scheduler", "kubelet"] {
         point(plane, name, launch.ports[0].address());
@@ -117,7 +117,7 @@ fn with_keys(plane: &ControlPlane, launch: &Launch, stem: &str, credential: &Cre
 async fn a_healthy_cluster_passes_and_each_fault_around_it_is_named() {
     let Some(_) = lab::namespace::enter() else { return };
     let (mut plane, etcd_link) = cluster().await;
-    let launch = furnish(&plane).await;
+    let launch = create_cluster_objects(&plane).await;
     let names: Vec<_> = plane.addresses().iter().map(ToString::to_string).collect();
 
     let healthy = doctor(&launch).await;
@@ -273,7 +273,7 @@ async fn proxy_variables(plane: &ControlPlane, launch: &Launch) {
 async fn the_one_apiserver_that_is_unlike_the_others_is_named() {
     let Some(_) = lab::namespace::enter() else { return };
     let (mut plane, _etcd_link) = cluster().await;
-    let launch = furnish(&plane).await;
+    let launch = create_cluster_objects(&plane).await;
     let odd = plane.addresses()[1].to_string();
     // These CAs have the same subjects as the cluster's own, as if `kubeadm init` had been run on a second master.
     let foreign = Pki::generate(plane.sandbox.fresh_path("foreign")).dir.display().to_string();

@@ -12,7 +12,7 @@ use lab::relay::Relay;
 use lab::sandbox::{Port, Signal};
 use serde_json::Value;
 
-use crate::rig::{apply_rbac, before};
+use crate::rig::{apply_rbac, gateway_for};
 
 const ENDPOINTS: &str = "/api/v1/namespaces/default/endpoints";
 const SLICE: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes";
@@ -21,7 +21,7 @@ const SLICE: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices
 async fn publisher(plane: &ControlPlane, host: u8) -> Gateway {
     let address = SocketAddr::from(([192, 0, 2, host], 8443));
     let mut launch =
-        before(plane).args(&["--publish-endpoints", "--advertise-address", &address.ip().to_string()]);
+        gateway_for(plane).args(&["--publish-endpoints", "--advertise-address", &address.ip().to_string()]);
     launch.ports = Arc::new([Port::reserve_at(address), Port::reserve()]);
     launch.start().await
 }

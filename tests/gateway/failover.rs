@@ -11,7 +11,7 @@ use lab::gateway::Gateway;
 use lab::scenario::{self, Scenario, Stage};
 use tokio::time::sleep;
 
-use crate::rig::before;
+use crate::rig::gateway_for;
 
 struct Scene {
     fleet: Fleet,
@@ -23,7 +23,7 @@ struct Scene {
 impl Scene {
     async fn set(scenario: Scenario, flags: &[&str]) -> Self {
         let stage = Stage::set(scenario).await;
-        let gateway = before(&stage.plane).args(flags).start().await;
+        let gateway = gateway_for(&stage.plane).args(flags).start().await;
         let components = Components::start(&stage.plane, gateway.address()).await;
         let fleet = stage.fleet(Plan::mixed(), gateway.admin_dial()).await;
 

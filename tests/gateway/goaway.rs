@@ -4,12 +4,12 @@ use futures_util::future::join_all;
 use lab::client::{Frame, Frames, Protocol};
 use lab::control_plane::{ControlPlane, TOKEN};
 
-use crate::rig::{CONFIG_MAPS, Scripted, before, named};
+use crate::rig::{CONFIG_MAPS, Scripted, gateway_for, named};
 
 #[tokio::test]
 async fn goaways_from_either_side_fail_no_create_and_move_no_watch() {
     let plane = ControlPlane::start_with(3, &["--goaway-chance=0.02"]).await;
-    let gateway = before(&plane).args(&["--goaway-chance", "0.02"]).start().await;
+    let gateway = gateway_for(&plane).args(&["--goaway-chance", "0.02"]).start().await;
     let version = plane.direct().version_of(CONFIG_MAPS).await;
     let dial = |index| if index < 6 { gateway.admin_dial() } else { gateway.dial().token(TOKEN) };
     let clients: Vec<_> = (0..8).map(|index| dial(index).client()).collect();
@@ -85,7 +85,7 @@ async fn the_chance_sets_how_often_clients_reconnect() {
 async fn quiet_clients_are_sent_away_from_an_overloaded_backend_and_no_more_than_need_be() {
     let mut cluster = lab::sim::SimCluster::start(2);
     cluster.servers[1].kill().await;
-    let launch = crate::rig::before_sims(&cluster)
+    let launch = crate::rig::gateway_for_sims(&cluster)
         .config("balance: {mode: connection, slowStart: 0s, goawayChance: 1e-12}");
     let gateway = launch.listening().await;
     gateway.until_usable(1).await;

@@ -10,7 +10,7 @@ use lab::sandbox::Signal;
 use lab::sim::{self, Readiness};
 use tokio::time::sleep;
 
-use crate::rig::{BINARY, CONFIG_MAPS, Scripted, assert_status, before, named};
+use crate::rig::{BINARY, CONFIG_MAPS, Scripted, assert_status, gateway_for, named};
 
 #[tokio::test]
 async fn with_every_backend_gone_it_answers_at_once_and_invites_a_retry() {
@@ -95,7 +95,7 @@ async fn when_etcd_fails_every_probe_the_servers_stay_in_use_and_keep_their_watc
     let link = Relay::to(plane.etcd.address());
     plane.servers.iter_mut().for_each(|server| server.etcd = link.address());
     plane.start_servers().await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     let client = gateway.client();
     let target = format!("{CONFIG_MAPS}?watch=1");
     let mut watches =
@@ -115,7 +115,7 @@ async fn when_etcd_fails_every_probe_the_servers_stay_in_use_and_keep_their_watc
 #[tokio::test]
 async fn the_first_backend_to_recover_from_a_common_fault_does_not_get_the_others_cut_off() {
     let cluster = sim::SimCluster::start(2);
-    let gateway = crate::rig::before_sims(&cluster).start().await;
+    let gateway = crate::rig::gateway_for_sims(&cluster).start().await;
     let (client, target) = (gateway.client(), format!("{CONFIG_MAPS}?watch=1&resourceVersion=1"));
     let _watches = futures_util::future::join_all((0..4).map(|_| client.call("GET", &target).watch())).await;
     cluster.servers.iter().for_each(|server| server.set_readiness(Readiness::Failing("etcd-readiness")));
@@ -131,7 +131,7 @@ async fn the_first_backend_to_recover_from_a_common_fault_does_not_get_the_other
 #[tokio::test]
 async fn probes_work_where_anonymous_calls_are_off() {
     let plane = ControlPlane::start_with(1, &["--anonymous-auth=false"]).await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     assert_eq!(gateway.dial().client().get("/readyz").await.status, 401);
 }
 

@@ -6,7 +6,7 @@ use lab::control_plane::{ControlPlane, TOKEN};
 use lab::pki::{Credential, Template};
 use serde_json::json;
 
-use crate::rig::{self, REVIEWS, assert_status, before, review, whoami};
+use crate::rig::{self, REVIEWS, assert_status, gateway_for, review, whoami};
 
 struct Case {
     name: &'static str,
@@ -42,7 +42,7 @@ async fn every_kind_of_caller_is_who_it_would_be_direct() {
         })
         .await;
     }
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
 
     let (alice, admin) = (plane.pki.user("alice", &["dev", "ops"]), plane.pki.admin());
     let stranger =
@@ -109,7 +109,7 @@ async fn every_kind_of_caller_is_who_it_would_be_direct() {
 #[tokio::test]
 async fn the_audit_log_shows_the_clients_address_and_not_one_that_it_claims() {
     let plane = ControlPlane::start_with(1, &[]).await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     let from = Dial { source: Some([127, 0, 0, 77].into()), ..gateway.dial() };
     for (id, dial) in
         [("a", from.clone().credential(plane.pki.admin())), ("b", from.clone().token(TOKEN)), ("c", from)]
@@ -137,7 +137,7 @@ async fn a_front_proxy_certificate_that_the_apiserver_does_not_take_gives_503_an
             "rejects the front-proxy",
         ),
     ] {
-        let mut launch = before(&plane);
+        let mut launch = gateway_for(&plane);
         launch.pki = plane.pki.copy_to(plane.sandbox.fresh_path("pki"));
         credential.save(&launch.pki.dir, "front-proxy-client");
         let gateway = launch.listening().await;
@@ -155,7 +155,7 @@ async fn a_front_proxy_certificate_that_the_apiserver_does_not_take_gives_503_an
 #[tokio::test]
 async fn a_front_proxy_certificate_that_expires_in_use_gives_503_and_never_401() {
     let plane = ControlPlane::start_with(1, &[]).await;
-    let mut launch = before(&plane);
+    let mut launch = gateway_for(&plane);
     launch.pki = plane.pki.copy_to(plane.sandbox.fresh_path("pki"));
     let brief = Template { valid: -100..5, ..Template::user("front-proxy-client", &[]) };
     plane.pki.front_proxy_ca.issue(&brief).save(&launch.pki.dir, "front-proxy-client");
@@ -171,7 +171,7 @@ async fn a_front_proxy_certificate_that_expires_in_use_gives_503_and_never_401()
 #[tokio::test]
 async fn a_header_that_a_restarted_apiserver_newly_trusts_is_stripped_from_its_first_request() {
     let mut plane = ControlPlane::start_with(1, &[]).await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     let alice = gateway.dial().credential(plane.pki.user("alice", &[])).client();
     plane.servers[0].stop().await;
     plane.servers[0].flags.push("--requestheader-group-headers=X-Remote-Group,X-Team".into());
@@ -185,7 +185,7 @@ async fn a_header_that_a_restarted_apiserver_newly_trusts_is_stripped_from_its_f
 #[tokio::test]
 async fn an_answer_from_before_authentication_does_not_prove_a_token() {
     let plane = ControlPlane::start_with(1, &["--cors-allowed-origins=^https://ui.example$"]).await;
-    let gateway = before(&plane).args(&["--workers", "1"]).start().await;
+    let gateway = gateway_for(&plane).args(&["--workers", "1"]).start().await;
     // This opens the connection that proven tokens share. A junk token that reached it would cause a GOAWAY.
     let honest = gateway.dial().token(TOKEN).client();
     for _ in 0..2 {
@@ -219,7 +219,7 @@ async fn an_answer_from_before_authentication_does_not_prove_a_token() {
 #[tokio::test]
 async fn the_front_proxy_check_works_where_the_gateways_user_is_forbidden_nothing() {
     let plane = ControlPlane::start_with(1, &["--authorization-mode=AlwaysAllow"]).await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     assert_eq!(whoami(&gateway.client(), &[]).await.1["username"], "admin");
 }
 

@@ -12,7 +12,7 @@ use lab::sandbox::{self, Signal};
 use lab::sim::{self, Seen, SimCluster};
 use tokio::sync::Notify;
 
-use crate::rig::{CONFIG_MAPS, Scripted, before, before_sims, named};
+use crate::rig::{CONFIG_MAPS, Scripted, gateway_for, gateway_for_sims, named};
 
 fn write_backends(path: &Path, cluster: &SimCluster, indexes: &[usize]) {
     let backends: Vec<_> = indexes.iter().map(|index| cluster.addresses()[*index].to_string()).collect();
@@ -22,7 +22,7 @@ fn write_backends(path: &Path, cluster: &SimCluster, indexes: &[usize]) {
 async fn from_file(cluster: &SimCluster, indexes: &[usize]) -> (Gateway, PathBuf) {
     let path = cluster.sandbox.path("evenkeel.yaml");
     write_backends(&path, cluster, indexes);
-    let mut launch = before_sims(cluster).args(&["--config", path.to_str().unwrap()]);
+    let mut launch = gateway_for_sims(cluster).args(&["--config", path.to_str().unwrap()]);
     launch.backends.clear();
     (launch.start().await, path)
 }
@@ -115,7 +115,7 @@ async fn sigterm_fails_readiness_and_lets_a_request_finish() {
 async fn a_drain_ends_watches_one_by_one_and_in_a_way_that_causes_no_relist() {
     let plane = ControlPlane::start_with(1, &[]).await;
     plane.direct().create(CONFIG_MAPS, &named("old")).await;
-    let mut gateway = before(&plane).args(&["--workers", "1"]).start().await;
+    let mut gateway = gateway_for(&plane).args(&["--workers", "1"]).start().await;
     let (client, version) = (gateway.client(), plane.direct().version_of(CONFIG_MAPS).await);
     let open = |query: String, accept| {
         client.call("GET", &format!("{CONFIG_MAPS}?watch=1&{query}")).header("accept", accept).watch()

@@ -10,7 +10,7 @@ use lab::sandbox::{Finished, Port, Sandbox, Signal};
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::rig::{CONFIG_MAPS, Scripted, before, evenkeel, service_account_token};
+use crate::rig::{CONFIG_MAPS, Scripted, evenkeel, gateway_for, service_account_token};
 
 async fn ask(sandbox: &Sandbox, gateway: &Gateway, args: &[&str]) -> Finished {
     evenkeel(sandbox, &[args, &["--admin-listen", &gateway.admin_address().to_string()]].concat()).await
@@ -32,7 +32,7 @@ async fn status(sandbox: &Sandbox, gateway: &Gateway) -> Value {
 async fn a_drain_empties_a_backend_unnoticed_survives_a_reload_and_can_be_undone() {
     let mut plane = ControlPlane::start().await;
     let config = plane.sandbox.write("evenkeel.yaml", "apiVersion: evenkeel/v1");
-    let mut gateway = before(&plane).args(&["--config", config.to_str().unwrap()]).start().await;
+    let mut gateway = gateway_for(&plane).args(&["--config", config.to_str().unwrap()]).start().await;
     let plan = Plan { clients: 12, reads_per_second: 10.0, ..Plan::mixed() };
     let mut fleet = Fleet::start(
         plan,
@@ -185,7 +185,7 @@ async fn a_drain_fails_if_its_backend_leaves_the_list_with_a_log_open() {
     let (busy, _feed) = fed.recv().await.unwrap();
     let (name, admin) = (rig.addresses()[busy].to_string(), gateway.admin_address().to_string());
     let remove = async {
-        gateway.process.logs("an operator has changed a backend's drain").await;
+        gateway.process.logs("an operator has drained or undrained a backend").await;
         list(&[rig.addresses()[1 - busy]]);
         gateway.process.signal(Signal::HUP);
     };

@@ -11,7 +11,7 @@ use lab::{parts, scenario};
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::rig::{Scripted, before};
+use crate::rig::{Scripted, gateway_for};
 
 /// Returns the markup inside the element with this id, up to the first `</tag>`.
 fn inside<'a>(page: &'a str, id: &str, tag: &str) -> &'a str {
@@ -23,7 +23,7 @@ fn inside<'a>(page: &'a str, id: &str, tag: &str) -> &'a str {
 #[tokio::test]
 async fn a_rolling_restart_shows_on_the_page_and_in_every_panel() {
     let mut plane = ControlPlane::start().await;
-    let gateway = before(&plane).args(&["--rebalance-watches"]).start().await;
+    let gateway = gateway_for(&plane).args(&["--rebalance-watches"]).start().await;
     let alerts = parts::root().join("grafana/alerts.yaml");
     let prometheus = Prometheus::start(&plane.sandbox, gateway.admin_address(), &alerts).await;
     let direct = plane.servers.iter().map(Apiserver::client).collect();

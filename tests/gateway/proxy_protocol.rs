@@ -3,13 +3,14 @@
 use lab::client::Dial;
 use lab::control_plane::ControlPlane;
 
-use crate::rig::before;
+use crate::rig::gateway_for;
 
 #[tokio::test]
 async fn a_header_counts_from_a_trusted_source_and_is_refused_from_any_other() {
     let plane = ControlPlane::start_with(1, &[]).await;
     let rule = "rules: [{name: far, match: {sources: [198.51.100.0/24]}, deny: true}]";
-    let gateway = before(&plane).args(&["--proxy-protocol-from", "127.0.9.0/24"]).config(rule).start().await;
+    let gateway =
+        gateway_for(&plane).args(&["--proxy-protocol-from", "127.0.9.0/24"]).config(rule).start().await;
     let call = async |source: [u8; 4], prelude: &[u8], id: &str| {
         let dial = Dial { source: Some(source.into()), prelude: prelude.into(), ..gateway.admin_dial() };
         dial.client()

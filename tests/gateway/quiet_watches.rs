@@ -14,7 +14,9 @@ use serde_json::json;
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
-use crate::rig::{CONFIG_MAPS, Scripted, before, before_first_server, before_sims, named, object};
+use crate::rig::{
+    CONFIG_MAPS, Scripted, gateway_for, gateway_for_sims, named, object, start_with_first_server,
+};
 
 #[tokio::test]
 async fn watches_of_single_objects_go_through_a_rolling_restart_with_no_relist() {
@@ -31,7 +33,7 @@ async fn soak_ten_thousand_watches_of_single_objects() {
 /// Each watch has a ConfigMap of its own, as a kubelet's has. Returns the number of audited requests for them.
 async fn single_objects_through_a_rolling_restart(count: usize) -> usize {
     let mut plane = ControlPlane::start().await;
-    let (gateway, admin) = (before(&plane).start().await, plane.direct());
+    let (gateway, admin) = (gateway_for(&plane).start().await, plane.direct());
     let create = |number| {
         let admin = admin.clone();
         async move { drop(admin.create(CONFIG_MAPS, &named(&format!("c{number}"))).await) }
@@ -89,7 +91,7 @@ async fn single_objects_through_a_rolling_restart(count: usize) -> usize {
 async fn identical_watches_share_one_refresh() {
     let mut cluster = SimCluster::start(2);
     cluster.servers[1].kill().await;
-    let gateway = before_sims(&cluster).args(&["--workers", "1"]).listening().await;
+    let gateway = gateway_for_sims(&cluster).args(&["--workers", "1"]).listening().await;
     gateway.until_usable(1).await;
     let (client, mut watches) = (gateway.client(), Vec::new());
     for number in 0..50 {
@@ -121,7 +123,8 @@ async fn identical_watches_share_one_refresh() {
 async fn a_refresh_that_an_event_has_made_needless_is_not_made() {
     let mut cluster = SimCluster::start(2);
     cluster.servers[1].kill().await;
-    let gateway = before_sims(&cluster).config("workers: 1\nwatches: {refreshRate: 2}").listening().await;
+    let gateway =
+        gateway_for_sims(&cluster).config("workers: 1\nwatches: {refreshRate: 2}").listening().await;
     gateway.until_usable(1).await;
     cluster.store.create("/elsewhere", named("first"));
     let client = gateway.client();
@@ -166,7 +169,7 @@ async fn a_watch_that_has_ended_leaves_no_lookup_behind_although_its_client_does
         });
         std::future::ready(answer)
     });
-    let gateway = rig.gateway_before_first().await;
+    let gateway = rig.start_with_first_server().await;
     let client = Dial { window: 1000, ..gateway.admin_dial() }.client();
     let _unread = client.call("GET", "/api/v1/pods?watch=1&resourceVersion=5").send().await.unwrap();
     rig.sims[1].listen();
@@ -180,7 +183,7 @@ async fn a_watch_that_has_ended_leaves_no_lookup_behind_although_its_client_does
 #[tokio::test]
 async fn without_a_watch_cache_nothing_is_refreshed_and_a_watch_still_survives() {
     let mut plane = ControlPlane::prepare(2, &["--watch-cache=false"]).await;
-    let gateway = before_first_server(&mut plane, "").await;
+    let gateway = start_with_first_server(&mut plane, "").await;
     let target =
         format!("{CONFIG_MAPS}?watch=1&resourceVersion={}", plane.direct().version_of(CONFIG_MAPS).await);
     let mut watch = gateway.client().call("GET", &target).watch().await;
@@ -230,7 +233,7 @@ async fn the_floor_of_a_cache_that_is_still_starting_is_not_taken_from_etcd() {
         });
         std::future::ready(answer)
     });
-    let gateway = rig.gateway_before_first().await;
+    let gateway = rig.start_with_first_server().await;
     let mut watch = gateway.client().call("GET", "/api/v1/pods?watch=1&resourceVersion=10").watch().await;
     rig.sims[1].listen();
     lab::until("the cursor is fresh", async || {
@@ -255,7 +258,7 @@ async fn a_watch_on_a_server_that_serves_it_from_a_compacted_etcd_is_not_refresh
         }
         _ => sim::expired(20),
     });
-    let gateway = rig.gateway_before_first().await;
+    let gateway = rig.start_with_first_server().await;
     let _watch = gateway.client().call("GET", "/api/v1/pods?watch=1&resourceVersion=10").watch().await;
     rig.sims[1].listen();
     lab::until("the gateway has given up", async || {

@@ -7,7 +7,7 @@ use lab::client::{Protocol, Reply};
 use lab::control_plane::ControlPlane;
 use lab::sim::{self, Answer, Seen};
 
-use crate::rig::{CONFIG_MAPS, Scripted, assert_status, before, named};
+use crate::rig::{CONFIG_MAPS, Scripted, assert_status, gateway_for, named};
 
 const POD: &str = "/api/v1/namespaces/a/pods/b";
 
@@ -176,7 +176,7 @@ async fn writes_go_on_without_error_through_every_kind_of_graceful_shutdown() {
         "--shutdown-watch-termination-grace-period=9s".into(),
     ]);
     plane.start_servers().await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     let (direct, stopped) = (plane.direct(), AtomicBool::new(false));
     let version = direct.version_of(CONFIG_MAPS).await;
     let (client, target) = (gateway.client(), format!("{CONFIG_MAPS}?watch=1&resourceVersion={version}"));

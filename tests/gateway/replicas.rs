@@ -9,7 +9,7 @@ use lab::gateway::Gateway;
 use lab::relay::Relay;
 use serde_json::json;
 
-use crate::rig::{apply_rbac, before};
+use crate::rig::{apply_rbac, gateway_for};
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/evenkeel/leases";
 
@@ -26,11 +26,11 @@ async fn sample(gateways: [&Gateway; 2], fleet: &Fleet) -> Vec<f64> {
 #[tokio::test]
 async fn a_second_gateway_gets_its_share_and_then_the_goaways_stop() {
     let plane = ControlPlane::start_with(2, &[]).await;
-    let first = before(&plane).args(&["--balance-replicas"]).start().await;
+    let first = gateway_for(&plane).args(&["--balance-replicas"]).start().await;
     let balancer = Relay::to(first.address());
     let dial = Dial::to(balancer.address(), &plane.pki).credential(plane.pki.admin());
     let mut fleet = Fleet::start(Plan::default(), dial, vec![plane.direct()]).await;
-    let mut launch = before(&plane).args(&["--balance-replicas"]);
+    let mut launch = gateway_for(&plane).args(&["--balance-replicas"]);
     launch.backends.remove(0);
     let second = launch.start().await;
     balancer.add_target(second.address());

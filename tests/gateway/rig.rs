@@ -21,11 +21,11 @@ pub async fn evenkeel(sandbox: &Sandbox, args: &[&str]) -> Finished {
 }
 
 /// Returns the settings for a gateway in front of all of a control plane's apiservers.
-pub fn before(plane: &ControlPlane) -> Launch {
+pub fn gateway_for(plane: &ControlPlane) -> Launch {
     Launch::new(BINARY, &plane.sandbox, &plane.pki, &plane.addresses())
 }
 
-pub fn before_sims(cluster: &SimCluster) -> Launch {
+pub fn gateway_for_sims(cluster: &SimCluster) -> Launch {
     Launch::new(BINARY, &cluster.sandbox, &cluster.pki, &cluster.addresses())
 }
 
@@ -68,7 +68,7 @@ impl Scripted {
     }
 
     /// Starts a gateway with only the first server listening, so that watches start there.
-    pub async fn gateway_before_first(&mut self) -> Gateway {
+    pub async fn start_with_first_server(&mut self) -> Gateway {
         for sim in &mut self.sims[1..] {
             sim.kill().await;
         }
@@ -130,9 +130,9 @@ pub fn assert_status(reply: &Reply, code: u16, reason: &str, retry: bool) {
 }
 
 /// Starts the first apiserver and a gateway, so that watches start on that one although others are usable later.
-pub async fn before_first_server(plane: &mut ControlPlane, settings: &str) -> Gateway {
+pub async fn start_with_first_server(plane: &mut ControlPlane, settings: &str) -> Gateway {
     plane.servers[0].start().await;
-    let gateway = before(plane).config(settings).listening().await;
+    let gateway = gateway_for(plane).config(settings).listening().await;
     gateway.until_usable(1).await;
     gateway
 }

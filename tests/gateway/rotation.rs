@@ -8,7 +8,7 @@ use lab::control_plane::{Apiserver, ControlPlane};
 use lab::fleet::{Fleet, Plan};
 use lab::pki::{Credential, Pki, Template};
 
-use crate::rig::{CONFIG_MAPS, Scripted, before, named};
+use crate::rig::{CONFIG_MAPS, Scripted, gateway_for, named};
 
 const FILES: [&str; 5] =
     ["ca.crt", "apiserver.crt", "apiserver.key", "front-proxy-client.crt", "front-proxy-client.key"];
@@ -40,7 +40,7 @@ async fn every_file_is_replaced_under_load_by_rename_and_by_symlink_swap() {
     // This front-proxy certificate expires during the test, so a connection that kept using it would get 401.
     let (_, life) = (renew(&first, 15), std::time::Instant::now() + std::time::Duration::from_secs(17));
     swap_secret(&mount, &first.dir);
-    let mut launch = before(&plane);
+    let mut launch = gateway_for(&plane);
     launch.pki.dir = mount.clone();
     let gateway = launch.start().await;
     let plan = Plan { clients: 10, reads_per_second: 20.0, ..Plan::mixed() };
@@ -99,7 +99,7 @@ async fn a_certificate_whose_key_has_not_come_yet_is_ignored_with_a_warning() {
 #[tokio::test]
 async fn a_front_proxy_certificate_from_the_wrong_ca_never_carries_a_request() {
     let plane = ControlPlane::start_with(1, &[]).await;
-    let mut launch = before(&plane);
+    let mut launch = gateway_for(&plane);
     launch.pki = plane.pki.copy_to(plane.sandbox.path("own"));
     let gateway = launch.start().await;
     let alice = gateway.dial().credential(plane.pki.user("alice", &[])).client();
@@ -107,7 +107,7 @@ async fn a_front_proxy_certificate_from_the_wrong_ca_never_carries_a_request() {
     let mut more = 50;
     lab::until("it has been tried", async || {
         assert_eq!(crate::rig::whoami(&alice, &[]).await.1["username"], "alice");
-        more -= i32::from(gateway.process.log().contains("the last good one stands"));
+        more -= i32::from(gateway.process.log().contains("the last successful result stays in use"));
         more == 0
     })
     .await;

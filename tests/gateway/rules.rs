@@ -8,7 +8,7 @@ use lab::control_plane::{Components, ControlPlane, TOKEN};
 use lab::sandbox;
 use lab::sim::{self, Seen};
 
-use crate::rig::{self, CONFIG_MAPS, Scripted, assert_status, before};
+use crate::rig::{self, CONFIG_MAPS, Scripted, assert_status, gateway_for};
 
 #[tokio::test]
 async fn a_runaway_lister_is_held_to_its_limit_and_nobody_else_is_touched() {
@@ -16,7 +16,7 @@ async fn a_runaway_lister_is_held_to_its_limit_and_nobody_else_is_touched() {
     let rules = "rules:
       - {name: lists, match: {unpaginated: true, users: [token-user, alice]}, limit: {rate: 5, burst: 5, per: user}}
       - {name: leases-are-exempt, match: {apiGroups: [coordination.k8s.io], verbs: [get, create, update]}, deny: true}";
-    let gateway = before(&plane).config(rules).start().await;
+    let gateway = gateway_for(&plane).config(rules).start().await;
     let mut components = Components::start(&plane, gateway.address()).await;
     let (runaway, began) = (gateway.dial().token(TOKEN).client(), Instant::now());
     let hammer = join_all((0..4).map(async |_| {
@@ -63,7 +63,7 @@ async fn a_tokens_own_claims_count_for_nothing() {
     let rules = "rules:
       - {name: robot, match: {users: ['system:serviceaccount:default:robot']}, limit: {rate: 0.001, burst: 1}}
       - {name: no-secrets, match: {resources: [secrets], groups: ['!system:nodes']}, deny: true, log: true}";
-    let gateway = before(&plane).config(rules).start().await;
+    let gateway = gateway_for(&plane).config(rules).start().await;
     let real = rig::service_account_token(&plane.direct(), "robot").await;
     let direct = plane.servers[0].dial().token(&real).client();
     lab::until("the account is known", async || direct.get("/api").await.status == 200).await;
@@ -178,7 +178,7 @@ async fn a_webhook_that_holds_up_the_lookup_of_a_token_delays_only_its_first_req
     let plane = ControlPlane::start_with(1, &[]).await;
     let webhook = lab::control_plane::Webhook::install(&plane, lab::control_plane::WebhookFault::Hangs).await;
     let gateway =
-        before(&plane).config("rules: [{name: a, match: {users: [alice]}, deny: true}]").start().await;
+        gateway_for(&plane).config("rules: [{name: a, match: {users: [alice]}, deny: true}]").start().await;
     let client = gateway.dial().token(TOKEN).client();
     client.get(CONFIG_MAPS).await.ok();
     let calls = webhook.calls();

@@ -11,7 +11,7 @@ use rustls::CipherSuite::{self, *};
 use rustls::pki_types::CertificateDer;
 use rustls::{ClientConfig, RootCertStore};
 
-use crate::rig::{Scripted, before, evenkeel};
+use crate::rig::{Scripted, evenkeel, gateway_for};
 
 const SUITES: [CipherSuite; 4] = [
     TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256,
@@ -64,12 +64,12 @@ async fn versions_and_suites_are_limited_as_on_the_apiserver_and_doctor_notices_
     ] {
         plane.servers[0].flags = vec![flag.into()];
         plane.start_servers().await;
-        let gateway = before(&plane).args(&[flag]).start().await;
+        let gateway = gateway_for(&plane).args(&[flag]).start().await;
         assert_eq!(accepted_suites(plane.addresses()[0], &plane.pki).await, expected, "{flag}");
         assert_eq!(accepted_suites(gateway.address(), &plane.pki).await, expected, "{flag}");
 
         assert_eq!(tls_errors(&gateway.launch, &[]).await, [""; 0]);
-        let errors = tls_errors(&before(&plane), &[]).await;
+        let errors = tls_errors(&gateway_for(&plane), &[]).await;
         assert!(matches!(&errors[..], [error] if error.starts_with(complaint)), "{errors:?}");
         plane.servers[0].kill();
     }
@@ -102,7 +102,7 @@ async fn each_name_gets_the_certificate_that_the_apiserver_would_show() {
     }
     plane.start_servers().await;
     let flags: Vec<_> = plane.servers[0].flags.iter().map(String::as_str).collect();
-    let gateway = before(&plane).args(&flags).start().await;
+    let gateway = gateway_for(&plane).args(&flags).start().await;
     for (name, expected) in [
         (Some("a.example"), &leaves[0]),
         (Some("localhost"), &leaves[0]),
@@ -118,7 +118,7 @@ async fn each_name_gets_the_certificate_that_the_apiserver_would_show() {
 
     let endpoint = ["--endpoint", "https://a.example:8443"];
     assert_eq!(tls_errors(&gateway.launch, &endpoint).await, [""; 0]);
-    let errors = tls_errors(&before(&plane), &endpoint).await;
+    let errors = tls_errors(&gateway_for(&plane), &endpoint).await;
     assert_eq!(errors, ["it has a certificate of its own for a.example, and the gateway has none"]);
 
     let renewed = pki.ca.issue(&Template::server(&["a.example"]));

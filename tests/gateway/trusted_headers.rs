@@ -8,7 +8,7 @@ use lab::gateway::{Gateway, Launch};
 use lab::relay::Relay;
 use serde_json::json;
 
-use crate::rig::{BINARY, CONFIG_MAPS, Scripted, before, whoami};
+use crate::rig::{BINARY, CONFIG_MAPS, Scripted, gateway_for, whoami};
 
 const TRUSTING: [&str; 3] = [
     "--requestheader-username-headers=X-Login,X-Second-Login,X-Remote-User",
@@ -51,7 +51,7 @@ async fn forged_list(client: &Client) -> u16 {
 async fn an_unpublished_header_has_no_effect_however_long_the_apiserver_has_run() {
     let plane = ControlPlane::start_with(1, &TRUSTING).await;
     publish_only_the_usual_names(&plane).await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     let client = alice(&gateway).client();
     let honest = whoami(&client, &[]).await;
     // The gateway's third front-proxy check comes well after any start-up period.
@@ -99,7 +99,7 @@ async fn a_header_that_cannot_be_probed_is_dropped_and_its_request_goes_on() {
     let plane = ControlPlane::start_with(1, &TRUSTING).await;
     publish_only_the_usual_names(&plane).await;
     let webhook = Webhook::install(&plane, WebhookFault::Hangs).await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     let (client, calls_before) = (alice(&gateway).client(), webhook.calls());
     assert_eq!(join_all((0..10).map(|_| forged_list(&client))).await, [403; 10]);
     assert_eq!(gateway.metric("backend_dropped_headers_total", &[]).await, 10.0 * FORGED.len() as f64);
@@ -109,7 +109,7 @@ async fn a_header_that_cannot_be_probed_is_dropped_and_its_request_goes_on() {
 #[tokio::test]
 async fn a_harmless_header_passes_and_is_probed_once_for_each_connection() {
     let plane = ControlPlane::start_with(1, &[]).await;
-    let gateway = before(&plane).args(&["--workers", "1"]).start().await;
+    let gateway = gateway_for(&plane).args(&["--workers", "1"]).start().await;
     let client = gateway.client();
     join_all(
         (0..50).map(async |_| client.call("GET", CONFIG_MAPS).header("x-trace", "1").reply().await.ok()),

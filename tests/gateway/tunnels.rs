@@ -6,7 +6,7 @@ use lab::control_plane::{ControlPlane, TOKEN};
 use lab::sim::{self, Seen};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::rig::{CONFIG_MAPS, Scripted, before, named};
+use crate::rig::{CONFIG_MAPS, Scripted, gateway_for, named};
 
 pub const WEBSOCKET: &str = "Host: a\r\nOrigin: https://a\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
     Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: MDEyMzQ1Njc4OWFiY2RlZg==\r\n";
@@ -16,7 +16,7 @@ const EXEC: &str = "POST /api/v1/namespaces/a/pods/b/exec HTTP/1.1\r\nHost: a\r\
 async fn a_websocket_watch_works_with_a_certificate_and_with_a_token_that_stays_out_of_the_log() {
     use base64::prelude::*;
     let plane = ControlPlane::start_with(1, &[]).await;
-    let gateway = before(&plane).args(&["--access-log", "--log-level", "debug"]).start().await;
+    let gateway = gateway_for(&plane).args(&["--access-log", "--log-level", "debug"]).start().await;
     let encoded = BASE64_URL_SAFE_NO_PAD.encode(TOKEN);
     let in_subprotocol = format!(
         "Sec-WebSocket-Protocol: base64url.bearer.authorization.k8s.io.{encoded}, binary.k8s.io\r\n\

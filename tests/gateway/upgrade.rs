@@ -4,7 +4,7 @@ use lab::control_plane::{Apiserver, ControlPlane};
 use lab::fleet::{Fleet, Format, Harm, Plan};
 use lab::scenario;
 
-use crate::rig::before;
+use crate::rig::gateway_for;
 
 #[tokio::test]
 #[ignore = "needs Kubernetes 1.33; scripts/test-releases runs it"]
@@ -12,7 +12,7 @@ async fn a_rolling_upgrade_from_1_33_to_1_34_ends_only_table_watches() {
     let mut plane = ControlPlane::prepare(3, &[]).await;
     plane.servers.iter_mut().for_each(|server| server.part = "kubernetes-1.33".into());
     plane.start_servers().await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     let mut plan = Plan::mixed();
     // 1.33 serves no watch-lists.
     plan.kinds.retain(|(_, format)| *format != Format::WatchList);

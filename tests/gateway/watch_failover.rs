@@ -10,13 +10,13 @@ use lab::sim::{self, Seen};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use crate::rig::{CONFIG_MAPS, Scripted, before, before_first_server, named, object};
+use crate::rig::{CONFIG_MAPS, Scripted, gateway_for, named, object, start_with_first_server};
 
 #[tokio::test]
 async fn a_user_whose_priority_level_is_full_holds_up_nobody_elses_watches() {
     const FLOW_CONTROL: &str = "/apis/flowcontrol.apiserver.k8s.io/v1";
     let mut plane = ControlPlane::prepare(2, &["--authorization-mode=AlwaysAllow"]).await;
-    let gateway = before_first_server(&mut plane, "workers: 1\nwatches: {refresh: false}").await;
+    let gateway = start_with_first_server(&mut plane, "workers: 1\nwatches: {refresh: false}").await;
     let (admin, busy) = (plane.direct(), plane.pki.user("busy", &[]));
     let queuing = json!({"type": "Queue", "queuing": {"queues": 1, "handSize": 1, "queueLengthLimit": 1000}});
     let limited =
@@ -98,7 +98,7 @@ async fn a_resume_waits_as_long_as_retry_after_says() {
 #[tokio::test]
 async fn a_cbor_watch_that_may_be_in_its_initial_events_is_reset_and_any_other_ends_cleanly() {
     let mut plane = ControlPlane::start_with(1, &["--feature-gates=CBORServingAndStorage=true"]).await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     let (client, version) = (gateway.client(), plane.direct().version_of(CONFIG_MAPS).await);
     plane.direct().create(CONFIG_MAPS, &named("a")).await;
     let mut bodies = Vec::new();
@@ -125,7 +125,7 @@ async fn a_cbor_watch_that_may_be_in_its_initial_events_is_reset_and_any_other_e
 async fn what_kubectl_get_watches_survives_a_kill_after_the_caches_have_moved_on() {
     const TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io,application/json";
     let mut plane = ControlPlane::start_with(2, &[]).await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     let (admin, client) = (plane.direct(), gateway.client());
     let quiet = |name: &str| json!({"metadata": {"name": name, "labels": {"quiet": "yes"}}});
     admin.create(CONFIG_MAPS, &quiet("first")).await;
@@ -209,7 +209,7 @@ async fn a_sharded_watch_moves_only_to_a_server_that_applies_its_selector() {
             });
             answer
         });
-        let gateway = rig.gateway_before_first().await;
+        let gateway = rig.start_with_first_server().await;
         let target = "/api/v1/pods?watch=1&resourceVersion=5&shardSelector=a";
         let mut watch = gateway.client().call("GET", target).watch().await;
         let mut names = vec![watch.change().await.name];
@@ -228,7 +228,7 @@ async fn a_watch_goes_back_to_its_backend_unless_a_setting_says_not_to() {
     for (settings, goes_back) in [("", true), ("failback: false", false), ("rebalance: false", false)] {
         let mut cluster = sim::SimCluster::start(2);
         let config = format!("balance: {{slowStart: 0s}}\nwatches: {{{settings}}}");
-        let gateway = crate::rig::before_sims(&cluster).config(&config).start().await;
+        let gateway = crate::rig::gateway_for_sims(&cluster).config(&config).start().await;
         let (client, target) = (gateway.client(), format!("{CONFIG_MAPS}?watch=1&resourceVersion=1"));
         let mut watches =
             [client.call("GET", &target).watch().await, client.call("GET", &target).watch().await];
@@ -278,7 +278,7 @@ async fn a_move_back_that_fails_leaves_the_watch_where_it_is() {
             answer
         }
     });
-    let gateway = rig.gateway_before_first().await;
+    let gateway = rig.start_with_first_server().await;
     let mut watch = gateway.client().call("GET", "/api/v1/pods?watch=1&resourceVersion=5").watch().await;
     rig.sims[1].listen();
     gateway.until_usable(2).await;

@@ -9,7 +9,7 @@ use lab::control_plane::ControlPlane;
 use lab::sim::{self, Seen};
 use serde_json::json;
 
-use crate::rig::{CONFIG_MAPS, Scripted, before, named, object};
+use crate::rig::{CONFIG_MAPS, Scripted, gateway_for, named, object};
 
 const WATCH_LIST: &str =
     "watch=1&sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true";
@@ -28,7 +28,7 @@ async fn a_rule_about_lists_covers_a_watch_list_until_its_initial_events_are_ove
   - {name: no-secrets, match: {verbs: [list], unpaginated: true, resources: [secrets]}, deny: true}
   - {name: no-pods, match: {watchList: true, resources: [pods]}, deny: true}
   - {name: heavy-lists, match: {verbs: [list], unpaginated: true}, limit: {inFlight: 1}}";
-    let gateway = before(&plane).config(rules).start().await;
+    let gateway = gateway_for(&plane).config(rules).start().await;
     let client = gateway.client();
     for (resource, query, status) in [
         ("secrets", WATCH_LIST, 403),
@@ -108,7 +108,7 @@ async fn a_compressed_watch_list_reaches_kubectl_compressed_and_survives_a_kill(
         });
         answer
     });
-    let gateway = rig.gateway_before_first().await;
+    let gateway = rig.start_with_first_server().await;
     let target = format!("/api/v1/pods?{WATCH_LIST}");
     let response =
         gateway.client().call("GET", &target).header("accept-encoding", "gzip").send().await.unwrap();

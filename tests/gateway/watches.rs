@@ -9,12 +9,14 @@ use lab::pki::Template;
 use lab::sim::{self, Seen, SimCluster};
 use serde_json::json;
 
-use crate::rig::{CONFIG_MAPS, Scripted, before, before_first_server, before_sims, named, object};
+use crate::rig::{
+    CONFIG_MAPS, Scripted, gateway_for, gateway_for_sims, named, object, start_with_first_server,
+};
 
 #[tokio::test]
 async fn every_spelling_of_a_watch_stays_through_a_join_and_survives_a_kill() {
     let mut plane = ControlPlane::prepare(2, &[]).await;
-    let gateway = before_first_server(&mut plane, "").await;
+    let gateway = start_with_first_server(&mut plane, "").await;
     let admin = plane.direct();
     // This user may watch but not list.
     let rule = json!({"apiGroups": [""], "resources": ["configmaps"], "verbs": ["watch"]});
@@ -60,7 +62,7 @@ async fn every_spelling_of_a_watch_stays_through_a_join_and_survives_a_kill() {
 async fn a_version_that_one_server_has_lost_is_served_by_another_and_one_that_all_have_lost_gets_its_410() {
     let mut plane = ControlPlane::prepare(2, &[]).await;
     let gateway =
-        before_first_server(&mut plane, "watches: {refresh: false}\nbalance: {slowStart: 0s}").await;
+        start_with_first_server(&mut plane, "watches: {refresh: false}\nbalance: {slowStart: 0s}").await;
     let version = plane.direct().version_of(CONFIG_MAPS).await;
     plane.direct().create(CONFIG_MAPS, &named("a")).await;
     plane.servers[1].start().await;
@@ -95,7 +97,7 @@ async fn a_version_that_one_server_has_lost_is_served_by_another_and_one_that_al
 async fn when_a_watch_cannot_go_on_it_ends_in_the_way_that_loses_nothing() {
     // Without that feature, as before 1.34, nothing marks the end of a snapshot.
     let mut plane = ControlPlane::start_with(1, &["--feature-gates=WatchList=false"]).await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     let admin = plane.direct();
     admin.create(CONFIG_MAPS, &named("a")).await;
     let (client, version) = (gateway.client(), admin.version_of(CONFIG_MAPS).await);
@@ -122,7 +124,7 @@ async fn when_a_watch_cannot_go_on_it_ends_in_the_way_that_loses_nothing() {
 #[tokio::test]
 async fn a_watch_is_not_resumed_for_a_certificate_that_has_expired() {
     let mut plane = ControlPlane::start_with(2, &[]).await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     let version = plane.direct().version_of(CONFIG_MAPS).await;
     let brief =
         plane.pki.ca.issue(&Template { valid: -100..4, ..Template::user("brief", &["system:masters"]) });
@@ -150,7 +152,7 @@ async fn events_that_expire_together_survive_a_kill_once_each() {
     // With a shorter life, each Event would get an etcd lease of its own.
     const EVENTS: &str = "/api/v1/namespaces/default/events";
     let mut plane = ControlPlane::start_with(2, &["--event-ttl=20s"]).await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     let (admin, client) = (plane.direct(), gateway.dial().token(TOKEN).client());
     let event =
         |name: String| json!({"metadata": {"name": name}, "involvedObject": {"namespace": "default"}});
@@ -189,7 +191,7 @@ async fn after_an_etcd_restore_a_cursor_from_the_future_gets_410_and_not_silence
     plane.servers[0].kill();
     let backup = plane.etcd.back_up().await;
     plane.start_servers().await;
-    let gateway = before(&plane).config("watches: {resumeWindow: 5m}").start().await;
+    let gateway = gateway_for(&plane).config("watches: {resumeWindow: 5m}").start().await;
     for number in 0..100 {
         plane.direct().create(CONFIG_MAPS, &named(&format!("c{number}"))).await;
     }
@@ -215,7 +217,7 @@ async fn after_an_etcd_restore_a_cursor_from_the_future_gets_410_and_not_silence
 #[tokio::test]
 async fn a_moved_watch_keeps_its_deadline() {
     let mut cluster = SimCluster::start(2);
-    let gateway = before_sims(&cluster).start().await;
+    let gateway = gateway_for_sims(&cluster).start().await;
     let (client, target) =
         (gateway.client(), format!("{CONFIG_MAPS}?watch=1&resourceVersion=1&timeoutSeconds=6"));
     let watches = join_all((0..2).map(|_| client.call("GET", &target).watch())).await;
@@ -364,7 +366,8 @@ async fn nothing_is_asked_in_the_name_of_a_certificate_whose_ca_has_been_removed
     cluster.servers[1].kill().await;
     let clients_ca = Template::authority("clients").self_signed();
     let bundle = cluster.sandbox.write("clients.crt", clients_ca.chain_pem());
-    let gateway = before_sims(&cluster).args(&["--client-ca", bundle.to_str().unwrap()]).listening().await;
+    let gateway =
+        gateway_for_sims(&cluster).args(&["--client-ca", bundle.to_str().unwrap()]).listening().await;
     gateway.until_usable(1).await;
     let client = gateway.dial().credential(clients_ca.issue(&Template::user("a", &[]))).client();
     let watch = client.call("GET", &format!("{CONFIG_MAPS}?watch=1&resourceVersion=1")).watch().await;
@@ -459,7 +462,7 @@ async fn in_a_crowd_of_starting_watches_a_client_waits_only_for_its_own() {
 async fn a_watch_with_no_timeout_ends_cleanly_at_the_apiservers_own_limit() {
     let mut plane = ControlPlane::start_with(2, &["--min-request-timeout=3"]).await;
     plane.direct().create(CONFIG_MAPS, &named("a")).await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     let client = gateway.client();
     let from_a_version =
         format!("{CONFIG_MAPS}?watch=1&resourceVersion={}", client.version_of(CONFIG_MAPS).await);

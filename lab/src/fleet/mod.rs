@@ -27,7 +27,7 @@ pub struct Plan {
 }
 
 pub struct Fleet {
-    ledger: Arc<Ledger>,
+    ledger: Arc<SharedStats>,
     writer: Writer,
     clients: Vec<Client>,
     tasks: JoinSet<()>,
@@ -55,7 +55,7 @@ pub struct Tally {
 }
 
 #[derive(Default)]
-struct Ledger {
+struct SharedStats {
     tally: Mutex<Tally>,
     /// The time at which each write was known to have succeeded.
     written: Mutex<Vec<Instant>>,
@@ -90,8 +90,10 @@ impl Fleet {
     /// Starts the clients, and returns when every reflector is watching. The writer bypasses the gateway and uses
     /// whichever of `direct` answers, so that the expected results do not depend on the system under test.
     pub async fn start(plan: Plan, dial: Dial, direct: Vec<Client>) -> Self {
-        let ledger =
-            Arc::new(Ledger { progress: Mutex::new(vec![None; 2 * plan.clients]), ..Ledger::default() });
+        let ledger = Arc::new(SharedStats {
+            progress: Mutex::new(vec![None; 2 * plan.clients]),
+            ..SharedStats::default()
+        });
         let writer = Writer::start(plan.collection, direct, ledger.clone()).await;
         let (mut tasks, mut clients) = (JoinSet::new(), Vec::new());
         for (index, (protocol, format)) in plan.kinds.iter().cycle().take(plan.clients).enumerate() {
@@ -166,7 +168,7 @@ impl Fleet {
     }
 }
 
-impl Ledger {
+impl SharedStats {
     fn harm(&self, note: impl FnOnce() -> String, count: impl FnOnce(&mut Harm)) {
         let mut tally = self.tally.lock().unwrap();
         count(&mut tally.harm);
@@ -181,7 +183,7 @@ pub const READS: [(&str, &str); 2] = [("verb", "GET"), ("resource", "podtemplate
 const READ_PATH: &str = "/api/v1/namespaces/quiet/podtemplates/read";
 
 /// Reads one object at every tick. A read is not retried, and has the 5 s timeout of a controller's lease renewal.
-async fn keep_reading(client: Client, mut ticks: tokio::time::Interval, ledger: Arc<Ledger>) {
+async fn keep_reading(client: Client, mut ticks: tokio::time::Interval, ledger: Arc<SharedStats>) {
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
     loop {
         ticks.tick().await;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Ledger;
+use super::SharedStats;
 use crate::client::{Client, Cut, Event, Watch};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +23,7 @@ pub(super) struct Reflector {
     pub path: String,
     pub format: Format,
     pub slot: usize,
-    pub ledger: Arc<Ledger>,
+    pub ledger: Arc<SharedStats>,
 }
 
 #[derive(Default)]

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
-use super::Ledger;
+use super::SharedStats;
 use crate::client::Client;
 
 pub const BUSY: &str = "busy";
@@ -47,7 +47,11 @@ impl Collection {
 }
 
 impl Writer {
-    pub(super) async fn start(collection: Collection, servers: Vec<Client>, ledger: Arc<Ledger>) -> Self {
+    pub(super) async fn start(
+        collection: Collection,
+        servers: Vec<Client>,
+        ledger: Arc<SharedStats>,
+    ) -> Self {
         let mut pen = Pen { collection, servers, current: 0 };
         for namespace in [BUSY, QUIET] {
             pen.create("/api/v1/namespaces", &json!({"metadata": {"name": namespace}})).await;

@@ -59,7 +59,7 @@ impl StandIn {
     }
 
     /// Returns the peak number of watches that were starting at the same time, since the last call.
-    pub fn take_most_starting(&self) -> usize {
+    pub fn take_peak_starting(&self) -> usize {
         self.state.most_starting.swap(0, Relaxed)
     }
 }

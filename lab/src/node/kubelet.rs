@@ -116,8 +116,8 @@ async fn echo_ports(mut streams: UnboundedReceiver<Stream>) -> Option<()> {
         let (errors, data) = (streams.recv().await?, streams.recv().await?);
         let (near, far) = tokio::io::duplex(64 * 1024);
         tokio::spawn(async move {
-            tokio::join!(data.outgoing.clone().fill_from(far), data.pour_into(near));
-            errors.outgoing.fill_from(&b""[..]).await;
+            tokio::join!(data.outgoing.clone().copy_from(far), data.copy_to(near));
+            errors.outgoing.copy_from(&b""[..]).await;
         });
     }
 }
@@ -132,11 +132,11 @@ async fn run(seen: &Seen, sandbox: &Sandbox, mut streams: UnboundedReceiver<Stre
     command.stdin(piped(&stdin)).stdout(piped(&stdout)).stderr(piped(&stderr));
     let mut child = tokio::process::Command::from(command).kill_on_drop(true).spawn().unwrap();
 
-    stdin.zip(child.stdin.take()).map(|(stream, pipe)| tokio::spawn(stream.pour_into(pipe)));
+    stdin.zip(child.stdin.take()).map(|(stream, pipe)| tokio::spawn(stream.copy_to(pipe)));
     let out =
-        stdout.zip(child.stdout.take()).map(|(stream, pipe)| tokio::spawn(stream.outgoing.fill_from(pipe)));
+        stdout.zip(child.stdout.take()).map(|(stream, pipe)| tokio::spawn(stream.outgoing.copy_from(pipe)));
     let err =
-        stderr.zip(child.stderr.take()).map(|(stream, pipe)| tokio::spawn(stream.outgoing.fill_from(pipe)));
+        stderr.zip(child.stderr.take()).map(|(stream, pipe)| tokio::spawn(stream.outgoing.copy_from(pipe)));
     futures_util::future::join_all(out.into_iter().chain(err)).await;
     let status = match child.wait().await.ok()?.code()? {
         0 => json!({"metadata": {}, "status": "Success"}),
@@ -145,7 +145,7 @@ async fn run(seen: &Seen, sandbox: &Sandbox, mut streams: UnboundedReceiver<Stre
             json!({"metadata": {}, "status": "Failure", "reason": "NonZeroExitCode", "details": {"causes": causes}})
         }
     };
-    errors.clone().fill_from(status.to_string().as_bytes()).await;
+    errors.clone().copy_from(status.to_string().as_bytes()).await;
     // The client closes when it has read everything. Closing first could reset the connection and lose unread data.
     tokio::time::timeout(std::time::Duration::from_secs(30), streams.recv()).await.ok();
     errors.close_connection().await;

@@ -70,7 +70,7 @@ async fn read_frames(
 
 impl Stream {
     /// Copies the stream's data to `to` until the peer closes its side.
-    pub async fn pour_into(mut self, mut to: impl AsyncWrite + Unpin) {
+    pub async fn copy_to(mut self, mut to: impl AsyncWrite + Unpin) {
         while let Some(data) = self.incoming.recv().await {
             let _ = to.write_all(&data).await;
         }
@@ -80,7 +80,7 @@ impl Stream {
 
 impl Outgoing {
     /// Sends all of `from`, then closes this side.
-    pub async fn fill_from(self, mut from: impl AsyncRead + Unpin) {
+    pub async fn copy_from(self, mut from: impl AsyncRead + Unpin) {
         let mut buffer = vec![0; 32 * 1024];
         while let Ok(length @ 1..) = from.read(&mut buffer).await {
             write(&self.writer, self.id, 0, &buffer[..length]).await;

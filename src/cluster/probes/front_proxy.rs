@@ -16,7 +16,7 @@ use crate::cluster::publisher::SnapshotPublisher;
 pub async fn keep_checking_front_proxy(publisher: Rc<SnapshotPublisher>, backend: Arc<Backend>) {
     let mut error = None;
     while let Some(state) = publisher.state_of(&backend) {
-        if state.condition.may_hide_a_restart() && !state.usable {
+        if state.condition.may_have_restarted() && !state.usable {
             // The readiness probe sends this notification when the condition changes.
             let _ =
                 tokio::time::timeout(Duration::from_secs(1), backend.check_front_proxy_now.notified()).await;
@@ -66,7 +66,11 @@ async fn renew(publisher: &SnapshotPublisher, state: &BackendState, last_error: 
         match (error.as_deref(), open) {
             (None, _) => tracing::info!(backend, "backend accepts the front-proxy certificate"),
             (Some(reason), Some(true)) => {
-                tracing::warn!(backend, reason, "front-proxy check failed; the last good one stands")
+                tracing::warn!(
+                    backend,
+                    reason,
+                    "front-proxy check failed; the last successful result stays in use"
+                )
             }
             (Some(reason), _) => {
                 tracing::error!(backend, reason, "backend cannot serve users with certificates")

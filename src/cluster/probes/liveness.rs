@@ -14,7 +14,7 @@ use crate::clock::within;
 use crate::cluster::backend::Backend;
 use crate::cluster::condition::Condition;
 use crate::cluster::dial::open_tls;
-use crate::cluster::heartbeat::CONVINCING_PONGS;
+use crate::cluster::heartbeat::MIN_PONGS_TO_BLAME;
 use crate::cluster::publisher::SnapshotPublisher;
 use crate::config::Config;
 use crate::telemetry::GaugeGuard;
@@ -77,7 +77,7 @@ async fn ping_until_failure(
             within(limit, pings.ping(Ping::opaque())).await?.ok()?;
             backend.heartbeat.note_pong();
             answered.push_back(sent);
-            if answered.len() as u64 >= CONVINCING_PONGS {
+            if answered.len() as u64 >= MIN_PONGS_TO_BLAME {
                 let oldest = answered.pop_front();
                 publisher.update_backend(backend, |state| state.evidence.answering_since = oldest);
             }
@@ -92,7 +92,7 @@ async fn ping_until_failure(
     }
 }
 
-/// Returns an interval that is short enough for `CONVINCING_PONGS` round trips to fit into `health.timeout`.
+/// Returns an interval that is short enough for `MIN_PONGS_TO_BLAME` round trips to fit into `health.timeout`.
 fn ping_interval(config: &Config) -> Duration {
     (config.health.timeout / 5).min(config.health.interval)
 }

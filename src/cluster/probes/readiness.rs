@@ -118,7 +118,7 @@ impl Findings<'_> {
             }
             let found_at = Instant::now();
             if self.condition == Condition::Ready
-                && !found.may_hide_a_restart()
+                && !found.may_have_restarted()
                 && found != Condition::Stopping
             {
                 // This backend is ejected only after another one has passed a later probe. A healthy backend does so

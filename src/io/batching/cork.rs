@@ -61,7 +61,7 @@ impl<T: AsyncWrite + Unpin> Cork<T> {
     }
 
     /// Whether the last poll left received bytes unread.
-    pub fn is_behind(&self) -> bool {
+    pub fn has_unread(&self) -> bool {
         self.0.borrow().read_limiter.is_paused()
     }
 
@@ -111,11 +111,11 @@ impl<T: AsyncBufRead + AsyncWrite + Unpin> AsyncRead for Corked<T> {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let state = &mut *self.0.borrow_mut();
         let Poll::Ready(available) = Pin::new(&mut state.io).poll_fill_buf(cx)? else {
-            state.read_limiter.catch_up();
+            state.read_limiter.reset();
             state.check()?;
             return Poll::Pending;
         };
-        if state.read_limiter.is_over() {
+        if state.read_limiter.is_batch_full() {
             state.read_limiter.pause(Instant::now());
             cx.waker().wake_by_ref();
             return Poll::Pending;
@@ -175,7 +175,7 @@ mod tests {
 
     fn cork<T: AsyncRead + AsyncWrite + Unpin>(io: T) -> (Cork<BufReader<T>>, Corked<BufReader<T>>) {
         let size = ReadLimit { bytes: Buffer::SIZE, frame_limit: FrameLimit::Request };
-        Cork::new(BufReader::new(io), ReadLimiter::new(FrameScanner::of_a_server(), size))
+        Cork::new(BufReader::new(io), ReadLimiter::new(FrameScanner::for_server(), size))
     }
 
     #[tokio::test]
@@ -203,7 +203,7 @@ mod tests {
         let mut polls = Vec::new();
         let watched = std::future::poll_fn(|cx| {
             let outcome = both.as_mut().poll(cx);
-            polls.push(cork.is_behind());
+            polls.push(cork.has_unread());
             outcome
         });
         watched.await.unwrap();

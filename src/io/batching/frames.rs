@@ -25,11 +25,11 @@ impl FrameHeader {
 
 impl FrameScanner {
     /// Creates a scanner for a client's frames, which begin after its 24-byte preface.
-    pub fn of_a_client() -> Self {
-        Self { left: 24, ..Self::of_a_server() }
+    pub fn for_client() -> Self {
+        Self { left: 24, ..Self::for_server() }
     }
 
-    pub fn of_a_server() -> Self {
+    pub fn for_server() -> Self {
         Self { header: [0; 9], filled: 0, left: 0 }
     }
 
@@ -72,7 +72,7 @@ mod tests {
         let bytes = [vec![9; 24], frame(1, 0, 3, b"ab"), frame(4, 0, 0, b""), frame(0, 0, 5, b"c")].concat();
         for step in 1..=bytes.len() {
             let (mut frames, mut seen, mut ends, mut at) =
-                (FrameScanner::of_a_client(), Vec::new(), Vec::new(), 0);
+                (FrameScanner::for_client(), Vec::new(), Vec::new(), 0);
             for mut chunk in bytes.chunks(step) {
                 while !chunk.is_empty() {
                     let (taken, header) = frames.take(chunk);

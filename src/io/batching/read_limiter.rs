@@ -11,7 +11,7 @@ use super::frames::{FrameHeader, FrameScanner};
 
 /// A worker counts as busy if one pass of its event loop takes longer than this. Many small batches would then delay
 /// their connection, which is worse than long queues.
-pub const BUSY_ROUND: Duration = Duration::from_millis(2);
+pub const BUSY_LOOP_THRESHOLD: Duration = Duration::from_millis(2);
 
 /// The size of a batch. A batch ends at whichever of these limits it reaches first.
 #[derive(Clone, Copy, Debug)]
@@ -47,7 +47,7 @@ impl ReadLimiter {
     }
 
     /// Starts a new batch, because everything that has arrived has been read.
-    pub fn catch_up(&mut self) {
+    pub fn reset(&mut self) {
         (self.left, self.stream, self.paused_at) = (self.size, 0, None);
     }
 
@@ -61,12 +61,12 @@ impl ReadLimiter {
     }
 
     pub fn resume(&mut self, now: Instant) {
-        if self.paused_at.take().is_some_and(|at| now - at > BUSY_ROUND) {
+        if self.paused_at.take().is_some_and(|at| now - at > BUSY_LOOP_THRESHOLD) {
             self.left.frame_limit = FrameLimit::Unlimited;
         }
     }
 
-    pub fn is_over(&self) -> bool {
+    pub fn is_batch_full(&self) -> bool {
         self.left.bytes == 0
             || (self.left.frame_limit == FrameLimit::Runs(0) && self.frames.is_between_frames())
     }
@@ -74,7 +74,7 @@ impl ReadLimiter {
     /// Consumes the leading bytes that belong to the current batch, and returns how many they are.
     pub fn take(&mut self, bytes: &[u8]) -> usize {
         let mut rest = bytes;
-        while !rest.is_empty() && !self.is_over() {
+        while !rest.is_empty() && !self.is_batch_full() {
             let (taken, header) = self.frames.take(rest);
             (rest, self.left.bytes) = (&rest[taken..], self.left.bytes.saturating_sub(taken));
             header.into_iter().for_each(|header| self.count(header));
@@ -109,11 +109,11 @@ mod tests {
         let (bytes, now): (Vec<_>, _) = (frames.bytes().flat_map(encode).collect(), Instant::now());
         let in_steps = |step| {
             let mut read_limiter =
-                ReadLimiter::new(FrameScanner::of_a_server(), ReadLimit { bytes: 60, frame_limit });
+                ReadLimiter::new(FrameScanner::for_server(), ReadLimit { bytes: 60, frame_limit });
             let (mut divided, mut read) = (frames.to_owned(), 0);
             for mut chunk in bytes.chunks(step) {
                 while !chunk.is_empty() {
-                    if read_limiter.is_over() {
+                    if read_limiter.is_batch_full() {
                         assert_eq!(read % 10, 0);
                         divided.insert(divided.len() - frames.len() + read / 10, ' ');
                         read_limiter.pause(now);
@@ -131,17 +131,17 @@ mod tests {
 
     #[test]
     fn a_burst_over_many_streams_is_divided_and_a_flood_on_one_only_by_its_bytes() {
-        assert_eq!(divide(FrameLimit::Runs(2), "AbC..deea", BUSY_ROUND), "Ab C..d eea");
-        assert_eq!(divide(FrameLimit::Runs(2), "aaaaaaaa", BUSY_ROUND), "aaaaaa aa");
+        assert_eq!(divide(FrameLimit::Runs(2), "AbC..deea", BUSY_LOOP_THRESHOLD), "Ab C..d eea");
+        assert_eq!(divide(FrameLimit::Runs(2), "aaaaaaaa", BUSY_LOOP_THRESHOLD), "aaaaaa aa");
     }
 
     #[test]
     fn a_client_is_stopped_after_each_request_but_not_within_its_uploads() {
-        assert_eq!(divide(FrameLimit::Request, "ABabab.Cc", BUSY_ROUND), "A B abab.C c");
+        assert_eq!(divide(FrameLimit::Request, "ABabab.Cc", BUSY_LOOP_THRESHOLD), "A B abab.C c");
     }
 
     #[test]
     fn a_busy_worker_takes_all_that_the_bytes_allow() {
-        assert_eq!(divide(FrameLimit::Runs(2), "abcdefghij", 2 * BUSY_ROUND), "ab cdefgh ij");
+        assert_eq!(divide(FrameLimit::Runs(2), "abcdefghij", 2 * BUSY_LOOP_THRESHOLD), "ab cdefgh ij");
     }
 }

@@ -35,7 +35,7 @@ impl Chunk {
 
     /// Returns the chunk in a form that is cheap to keep, and its memory cost in bytes. A short `Data` chunk is copied,
     /// because a slice of a read buffer would keep that whole buffer alive.
-    pub fn for_keeping(self) -> (Self, usize) {
+    pub fn into_retained(self) -> (Self, usize) {
         let cost = self.data().len() + size_of::<Self>();
         match self {
             Self::Data(data) if data.len() < 2048 => (Self::Data(Bytes::copy_from_slice(&data)), cost),

@@ -49,13 +49,13 @@ impl Upload {
 
     /// Reads ahead until the body is complete, `MAX_GATHERED` bytes have arrived, or the budget is used up. Cancelling
     /// this loses no data.
-    pub async fn gather(&mut self) -> Result<(), Broken> {
+    pub async fn prefetch(&mut self) -> Result<(), Broken> {
         while !self.is_whole() && self.received < MAX_GATHERED {
             let (chunk, cost) = poll_fn(|cx| self.poll_source(cx)).await?;
             self.received += chunk.data().len() as u64;
             self.chunks.push_back(chunk);
             if !self.copy.as_mut().is_some_and(|copy| copy.grow(cost, MAX_KEPT)) {
-                self.commit();
+                self.discard_replay_copy();
                 break;
             }
         }
@@ -83,7 +83,7 @@ impl Upload {
     }
 
     /// Discards the replay copy. This is called once the response has begun, or when the copy cannot grow.
-    pub fn commit(&mut self) {
+    pub fn discard_replay_copy(&mut self) {
         self.copy = None;
         self.chunks.drain(..std::mem::take(&mut self.sent));
     }
@@ -107,7 +107,7 @@ impl Upload {
         self.source
             .0
             .poll_chunk(cx)
-            .map_ok(|chunk| if let Chunk::Trailers(_) = chunk { Chunk::END } else { chunk }.for_keeping())
+            .map_ok(|chunk| if let Chunk::Trailers(_) = chunk { Chunk::END } else { chunk }.into_retained())
     }
 
     fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Result<Chunk, Broken>> {
@@ -115,7 +115,7 @@ impl Upload {
             let (chunk, cost) = ready!(self.poll_source(cx))?;
             self.received += chunk.data().len() as u64;
             if !self.copy.as_mut().is_some_and(|copy| copy.grow(cost, MAX_KEPT)) {
-                self.commit();
+                self.discard_replay_copy();
                 return Poll::Ready(Ok(chunk));
             }
             self.chunks.push_back(chunk);

@@ -68,7 +68,7 @@ pub async fn handshake(
             "it does not offer HTTP/2; start it without --disable-http2-serving".into(),
         ));
     }
-    let (cork, stream) = Cork::new(stream, ReadLimiter::new(FrameScanner::of_a_server(), tuning.read_limit));
+    let (cork, stream) = Cork::new(stream, ReadLimiter::new(FrameScanner::for_server(), tuning.read_limit));
     let (sender, mut driver) = h2::client::Builder::new()
         .initial_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
@@ -174,7 +174,7 @@ impl Connection {
             self.received.set(true);
             backend.heartbeat.note_received();
         }
-        self.behind.set(driver.cork.is_behind());
+        self.behind.set(driver.cork.has_unread());
         self.limit.set(driver.h2.max_concurrent_send_streams().min(MAX_STREAMS as usize));
         outcome.map(drop)
     }
@@ -196,12 +196,12 @@ impl Connection {
                 if self.received.replace(false) {
                     (silent_for, pongs_before) = (Duration::ZERO, backend.heartbeat.pongs());
                 }
-                match keep_alive::judge(
+                match keep_alive::assess(
                     silent_for,
                     backend.heartbeat.pongs() - pongs_before,
                     dialer.ping_timeout(),
                 ) {
-                    KeepAlive::Excused => {}
+                    KeepAlive::Healthy => {}
                     KeepAlive::Suspect => self.retire(),
                     KeepAlive::Dead => {
                         backend.metrics.dead_connections.inc();
@@ -242,7 +242,7 @@ impl StreamSlot {
         self.connection.probed_headers.get_or_init(Rc::default).clone()
     }
 
-    pub fn is_behind(&self) -> bool {
+    pub fn has_unread(&self) -> bool {
         self.connection.behind.get()
     }
 

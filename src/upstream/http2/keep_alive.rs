@@ -6,12 +6,12 @@
 
 use std::time::Duration;
 
-use crate::cluster::CONVINCING_PONGS;
+use crate::cluster::MIN_PONGS_TO_BLAME;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KeepAlive {
     /// There is no evidence yet that the connection has failed.
-    Excused,
+    Healthy,
     /// The connection gets no new streams, because they could be lost with it. Open streams continue.
     Suspect,
     Dead,
@@ -19,16 +19,16 @@ pub enum KeepAlive {
 
 /// `silent_for` is measured from this connection's ping. `other_pongs` is the number of pings that the backend has
 /// answered on the control thread's connection in that time.
-pub fn judge(silent_for: Duration, other_pongs: u64, ping_timeout: Duration) -> KeepAlive {
+pub fn assess(silent_for: Duration, other_pongs: u64, ping_timeout: Duration) -> KeepAlive {
     if silent_for >= MAX_SILENCE.max(ping_timeout)
-        || (silent_for >= ping_timeout && other_pongs >= CONVINCING_PONGS)
+        || (silent_for >= ping_timeout && other_pongs >= MIN_PONGS_TO_BLAME)
     {
         KeepAlive::Dead
     } else if other_pongs >= 2 {
         // The second of those pings was sent after this connection's ping, but was answered before it.
         KeepAlive::Suspect
     } else {
-        KeepAlive::Excused
+        KeepAlive::Healthy
     }
 }
 
@@ -42,15 +42,15 @@ mod tests {
     #[test]
     fn a_connection_is_blamed_only_while_its_backend_answers_on_another() {
         for (millis, other_pongs, expected) in [
-            (500, 1, KeepAlive::Excused),
+            (500, 1, KeepAlive::Healthy),
             (1_000, 2, KeepAlive::Suspect),
             (2_400, 9, KeepAlive::Suspect),
             (2_500, 4, KeepAlive::Dead),
             (9_000, 3, KeepAlive::Suspect),
-            (44_000, 1, KeepAlive::Excused),
+            (44_000, 1, KeepAlive::Healthy),
             (45_000, 0, KeepAlive::Dead),
         ] {
-            let found = judge(Duration::from_millis(millis), other_pongs, Duration::from_millis(2_500));
+            let found = assess(Duration::from_millis(millis), other_pongs, Duration::from_millis(2_500));
             assert_eq!(found, expected, "{millis} ms, {other_pongs} pongs");
         }
     }

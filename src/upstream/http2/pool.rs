@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::connection::{Connection, StreamSlot, handshake};
 use crate::cluster::DialError;
-use crate::io::BUSY_ROUND;
+use crate::io::BUSY_LOOP_THRESHOLD;
 use crate::upstream::dialer::{Credential, Dialer};
 use crate::upstream::tuning::Tuning;
 
@@ -124,7 +124,7 @@ async fn let_others_run(rounds: usize) {
     for _ in 0..rounds {
         let start = Instant::now();
         tokio::task::yield_now().await;
-        if start.elapsed() > BUSY_ROUND {
+        if start.elapsed() > BUSY_LOOP_THRESHOLD {
             return;
         }
     }

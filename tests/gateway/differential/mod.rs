@@ -8,7 +8,7 @@ use lab::control_plane::{ControlPlane, TOKEN};
 use lab::node::Node;
 use serde_json::{Value, json};
 
-use crate::rig::before;
+use crate::rig::gateway_for;
 
 /// One request to compare. `SIDE` in its target or body is replaced by a word that differs between the direct
 /// run and the gateway run, so that each run can create its own object.
@@ -40,7 +40,7 @@ async fn the_gateway_cannot_be_told_from_an_apiserver() {
     }
     let node = Node::start(&mut plane).await;
     let cases = cases::all(&plane.direct(), &node).await;
-    let gateway = before(&plane).args(&["--goaway-chance", "0"]).start().await;
+    let gateway = gateway_for(&plane).args(&["--goaway-chance", "0"]).start().await;
     let admin = plane.pki.admin();
 
     let (mut differences, mut audited) = (Vec::new(), Vec::new());
@@ -86,7 +86,7 @@ async fn the_gateway_cannot_be_told_from_an_apiserver() {
         let [direct, through] = ["zzd", "zzg"].map(|side| {
             let (side, id) = (format!("{side}{run}"), format!("{side}{run}-{row}"));
             let entries = audit.iter().filter(|entry| entry["auditID"] == id).cloned().collect();
-            tidy(Value::Array(entries), &side)
+            normalize(Value::Array(entries), &side)
         });
         differences
             .extend(difference(&direct, &through, "audit").map(|difference| format!("{name}: {difference}")));
@@ -135,12 +135,12 @@ fn observe(reply: &Reply, side: &str) -> Value {
     let values: Result<Vec<Value>, _> =
         serde_json::Deserializer::from_slice(&reply.body).into_iter().collect();
     let body = values.map_or_else(|_| bytes.escape_ascii().to_string().into(), Value::Array);
-    tidy(json!({"status": reply.status, "headers": headers, "body": body}), side)
+    normalize(json!({"status": reply.status, "headers": headers, "body": body}), side)
 }
 
 /// Removes the parts that differ between any two calls.
-fn tidy(value: Value, side: &str) -> Value {
-    const FLEETING: [&str; 9] = [
+fn normalize(value: Value, side: &str) -> Value {
+    const VOLATILE_FIELDS: [&str; 9] = [
         "resourceVersion",
         "creationTimestamp",
         "time",
@@ -153,15 +153,16 @@ fn tidy(value: Value, side: &str) -> Value {
     ];
     match value {
         Value::String(text) => text.replace(side, "SIDE").into(),
-        Value::Array(items) => items.into_iter().map(|item| tidy(item, side)).collect(),
+        Value::Array(items) => items.into_iter().map(|item| normalize(item, side)).collect(),
         Value::Object(members) => {
             let is_user = members.contains_key("username");
-            let lasts =
-                |key: &str| !FLEETING.contains(&key) && !key.contains("latency") && (key != "uid" || is_user);
+            let lasts = |key: &str| {
+                !VOLATILE_FIELDS.contains(&key) && !key.contains("latency") && (key != "uid" || is_user)
+            };
             let kept = members
                 .into_iter()
                 .filter(|(key, _)| lasts(key))
-                .map(|(key, value)| (key, tidy(value, side)));
+                .map(|(key, value)| (key, normalize(value, side)));
             // Annotations that held only latencies are now empty, and count as absent.
             Value::Object(kept.filter(|(key, value)| key != "annotations" || *value != json!({})).collect())
         }
@@ -195,7 +196,7 @@ fn difference(direct: &Value, through: &Value, path: &str) -> Option<String> {
 #[tokio::test]
 async fn every_printable_character_reaches_the_apiserver_as_it_was_sent_or_is_listed_as_a_difference() {
     let plane = ControlPlane::start_with(1, &[]).await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     let mut altered = [String::new(), String::new()];
     for character in ('!'..='~').chain(['é']) {
         for (part, target) in

@@ -74,7 +74,7 @@ async fn compare(name: &str, before: &[Step], during: &[Step], work: &[Work]) {
         never = ask_readyz => never,
     };
     println!("{name}\n  evenkeel: {gateway}\n  HAProxy:  {haproxy}");
-    // The gateway has to serve everything, so HAProxy cannot do better. HAProxy shows that the row can be served.
+    // The gateway has to serve everything, so HAProxy cannot do better. HAProxy's count shows that its clients ran.
     assert!(gateway.failures.is_empty(), "evenkeel: {gateway}\nHAProxy: {haproxy}\n{:#?}", gateway.failures);
     assert!(haproxy.served > 0);
     // A gateway that has just restarted is unready until its first probes have finished, and never after that.

@@ -16,7 +16,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use self::churn::Churn;
-use crate::rig::{CONFIG_MAPS, before};
+use crate::rig::{CONFIG_MAPS, gateway_for};
 
 #[derive(Debug)]
 struct Footprint {
@@ -35,7 +35,7 @@ async fn nothing_is_lost_repeated_or_leaked() {
     let mut plane = ControlPlane::start_with(4, &[]).await;
     let oracle = plane.servers.pop().unwrap();
     let config = plane.sandbox.write("evenkeel.yaml", "apiVersion: evenkeel/v1\n");
-    let mut launch = before(&plane).args(&["--config", config.to_str().unwrap()]);
+    let mut launch = gateway_for(&plane).args(&["--config", config.to_str().unwrap()]);
     launch.pki = plane.pki.copy_to(plane.sandbox.path("own"));
     let mut gateway = launch.start().await;
     let direct = || plane.servers.iter().map(Apiserver::client).collect::<Vec<_>>();

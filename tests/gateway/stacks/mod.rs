@@ -7,7 +7,7 @@ use lab::control_plane::{ControlPlane, TOKEN};
 use lab::gateway::plain_get;
 use lab::{parts, sandbox};
 
-use crate::rig::{CONFIG_MAPS, Scripted, before};
+use crate::rig::{CONFIG_MAPS, Scripted, gateway_for};
 
 async fn java_reads(plane: &ControlPlane, server: SocketAddr, count: u32) -> String {
     let mut java = plane.sandbox.command(parts::program("jdk", "java"));
@@ -21,17 +21,17 @@ async fn by_default_the_jdks_client_gets_no_goaway_and_kubectl_does() {
     const UNHARMED: &str = "0 failed reads, 0 ended watches";
     let plane = ControlPlane::start_with(1, &[]).await;
     let chance = [("reason", "chance")];
-    let by_default = before(&plane).start().await;
+    let by_default = gateway_for(&plane).start().await;
     assert_eq!(java_reads(&plane, by_default.address(), 4000).await, UNHARMED);
     assert_eq!(by_default.metric("goaways_total", &chance).await, 0.0);
 
-    let always = before(&plane).args(&["--goaway-chance", "1", "--goaway-clients", "go"]).start().await;
+    let always = gateway_for(&plane).args(&["--goaway-chance", "1", "--goaway-clients", "go"]).start().await;
     assert_eq!(java_reads(&plane, always.address(), 20).await, UNHARMED);
     plane.kubectl(&always.admin_dial(), &["get", "namespaces"]).await.ok();
     assert!(always.metric("goaways_total", &chance).await > 0.0);
 
     // This shows both that the setting works, and why it is not the default.
-    let to_all = before(&plane).args(&["--goaway-chance", "1", "--goaway-clients", "all"]).start().await;
+    let to_all = gateway_for(&plane).args(&["--goaway-chance", "1", "--goaway-clients", "all"]).start().await;
     assert_ne!(java_reads(&plane, to_all.address(), 2).await, UNHARMED);
 }
 
@@ -51,7 +51,7 @@ async fn by_default_a_go_client_is_still_sent_away_by_chance() {
 #[tokio::test]
 async fn curl_sees_the_status_of_an_upload_that_is_refused_unread() {
     let plane = ControlPlane::start_with(1, &[]).await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     let body = plane.sandbox.write("body", vec![b' '; 8 << 20]);
     for (token, status) in [(TOKEN, "413"), ("", "403")] {
         for _ in 0..15 {
@@ -101,7 +101,7 @@ async fn the_gateways_own_refusal_of_an_upload_comes_apart_from_its_reset() {
 #[tokio::test]
 async fn plain_http_on_the_tls_port_gets_the_apiservers_400() {
     let plane = ControlPlane::start_with(1, &[]).await;
-    let gateway = before(&plane).start().await;
+    let gateway = gateway_for(&plane).start().await;
     let direct = plain_get(plane.addresses()[0], "/version").await;
     assert!(matches!(direct, Some((400, _))), "{direct:?}");
     assert_eq!(plain_get(gateway.address(), "/version").await, direct);
