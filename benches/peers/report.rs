@@ -63,8 +63,8 @@ pub fn heading(contenders: &[Contender]) -> String {
 /// Draws an SVG bar chart, scaled so that the better L7 peer's cost is 1.
 pub fn plot(rows: &[Row]) -> String {
     const COLOURS: [&str; 4] = ["#2a7ab9", "#e69f00", "#cc79a7", "#b8bec7"];
-    const LONGEST: f64 = 1.9;
-    let (x, height) = (|ratio: f64| 230.0 + 250.0 * ratio.min(LONGEST), 70 + 58 * rows.len());
+    const MAX_RATIO: f64 = 1.9;
+    let (x, height) = (|ratio: f64| 230.0 + 250.0 * ratio.min(MAX_RATIO), 70 + 58 * rows.len());
     let mut svg = vec![
         format!(
             r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="-20 0 780 {height}" font-family="sans-serif" font-size="13">"#

@@ -180,6 +180,7 @@ mod tests {
             ("verbs: [list]", WATCH_LIST, false),
             ("verbs: [watch]", WATCH_LIST, true),
             ("watchList: true", WATCH_LIST, true),
+            ("watchList: true", "GET /api/v1/pods?watch=1&sendInitialEvents=true", true),
             ("watchList: false", WATCH_LIST, false),
             ("watchList: true", "GET /api/v1/pods?watch=1", false),
         ] {

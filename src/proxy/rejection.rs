@@ -97,11 +97,8 @@ impl RejectionDetector<'_> {
             group => format!("/apis/{group}/{}", resource.version),
         };
         let Some(request) = call.head.internal_get(&path, "application/json") else { return false };
-        match tokio::time::timeout(DISCOVERY_TIMEOUT, self.sender.fetch(handle, call, request))
-            .await
-            .ok()
-            .flatten()
-        {
+        let fetched = tokio::time::timeout(DISCOVERY_TIMEOUT, self.sender.fetch(handle, call, request)).await;
+        match fetched.ok().flatten().map(|response| (response.status(), response.into_body())) {
             Some((StatusCode::NOT_FOUND, _)) => true,
             Some((StatusCode::OK, discovery)) => {
                 !responses::is_aggregated_resource(&discovery, resource.plural)

@@ -85,7 +85,7 @@ impl Router {
         let index = match view.snapshot.config.balance.mode {
             Mode::Source => pick::by_source(
                 call.client.address.ip(),
-                candidates.iter().map(|(i, t)| (i, t.backend.name_hash)),
+                candidates.iter().map(|(index, handle)| (index, handle.backend.name_hash)),
             )?,
             // A call with a routing rule bypasses pinning. Otherwise the rule's backends would attract all the
             // connection's other requests.
@@ -103,6 +103,15 @@ impl Router {
         Candidates::eligible(&view, call).iter().map(|(index, _)| view.handles[index].clone()).collect()
     }
 
+    /// Returns whether the backend is eligible, and the call's routing rule names no other that is.
+    pub fn is_preferred(&self, backend: &BackendHandle, call: &Call) -> bool {
+        let view = self.view.get();
+        Candidates::eligible(&view, call)
+            .prefer(|handle| call.routing_rule().is_none_or(|rule| is_named(handle, rule)))
+            .iter()
+            .any(|(_, handle)| handle.backend.id == backend.backend.id)
+    }
+
     fn least_busy(&self, call: &Call, candidates: Candidates<'_>, now: Instant) -> Option<usize> {
         // Kubernetes releases differ in API discovery and in object fields, so a client should not alternate between
         // two.
@@ -115,7 +124,7 @@ impl Router {
         let index = self.least_loaded(candidates, load, call.info.kind != RequestKind::Watch, now)?;
         let release = candidates.view.handles[index].state().release();
         if Candidates::all(candidates.view)
-            .filter(|t| t.state().usable && t.state().release() == pinned)
+            .filter(|handle| handle.state().usable && handle.state().release() == pinned)
             .backends
             == 0
         {

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Request, StatusCode};
+use http::{Request, Response, StatusCode};
 use tokio::time::{Instant, timeout};
 
 use crate::auth::{Caller, TokenCache, TokenHash, TokenStatus};
@@ -65,10 +65,11 @@ impl Sender {
         handle: &BackendHandle,
         call: &Call,
         request: Request<()>,
-    ) -> Option<(StatusCode, Bytes)> {
+    ) -> Option<Response<Bytes>> {
         let fetch = async {
             let mut answer = self.send(handle, call, request, &mut Upload::none()).await.ok()?;
-            Some((answer.head.status, answer.body.read_limited().await?))
+            let body = answer.body.read_limited().await?;
+            Some(Response::from_parts(answer.head, body))
         };
         Box::pin(fetch).await
     }

@@ -37,11 +37,13 @@ pub async fn open(
         if watch.request.table && handle.state().release() != watch.release {
             return Err(AttemptError::Incompatible);
         }
-        if attempt.checks_for_restore || watch.request.is_sharded {
-            Box::pin(check_backend(&watch, &handle, attempt)).await?;
-        }
         let queues = watch.watches.queues(attempt.backend);
-        let request = || send(&watch, &handle, attempt.from, deadline);
+        let request = || async {
+            if attempt.checks_for_restore || watch.request.is_sharded {
+                Box::pin(check_backend(&watch, &handle, attempt)).await?;
+            }
+            send(&watch, &handle, attempt.from, deadline).await
+        };
         let body = queues.in_turn(watch.user_key(), watch.priority_level, request).await?;
         Box::pin(read_first_item(&watch, Stream::new(&watch, body, in_flight), attempt.from)).await
     };
@@ -55,12 +57,10 @@ async fn check_backend(
     attempt: Attempt,
 ) -> Result<(), AttemptError> {
     // A server that does not know `shardSelector` ignores it, and would send every shard's events.
-    if watch.request.is_sharded {
-        match lookup::honours_shard_selector(watch, handle).await {
-            Ok(true) => {}
-            Ok(false) | Err(LookupError::Permanent) => return Err(AttemptError::Incompatible),
-            Err(LookupError::Transient) => return Err(AttemptError::NoAnswer),
-        }
+    if watch.request.is_sharded
+        && !lookup::honours_shard_selector(watch, handle).await.map_err(attempt_error)?
+    {
+        return Err(AttemptError::Incompatible);
     }
     let (true, OpenFrom::After(cursor)) = (attempt.checks_for_restore, attempt.from) else { return Ok(()) };
     match lookup::current_version(watch, handle, cursor).await {
@@ -72,9 +72,19 @@ async fn check_backend(
                 watch.encoding.map(|encoding| encoding.error_event(&Status::new(StatusCode::GONE, message)));
             Err(AttemptError::Status { code: StatusCode::GONE, retry_after: None, event })
         }
-        Err(LookupError::Transient) => Err(AttemptError::NoAnswer),
         // A caller that has no way to learn the version goes on unchecked.
         Ok(_) | Err(LookupError::Permanent) => Ok(()),
+        Err(error) => Err(attempt_error(error)),
+    }
+}
+
+fn attempt_error(error: LookupError) -> AttemptError {
+    match error {
+        LookupError::Transient => AttemptError::NoAnswer,
+        LookupError::Busy(wait) => {
+            AttemptError::Status { code: StatusCode::TOO_MANY_REQUESTS, retry_after: Some(wait), event: None }
+        }
+        LookupError::Permanent => AttemptError::Incompatible,
     }
 }
 

@@ -58,6 +58,7 @@ impl Cluster for WatchView<'_> {
         let state = handle.state();
         BackendStatus {
             is_eligible: is_eligible(&handle, &self.watch.call),
+            is_preferred: self.watch.watches.router.is_preferred(&handle, &self.watch.call),
             keeps_watches: state.keeps_its_watches(),
             is_exiting: state.condition == Condition::Down(DialError::Refused),
             is_stuck: state.abandon != Abandon::Nothing,

@@ -9,7 +9,7 @@ use http::StatusCode;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::machine::Finding;
-use super::queues::{IdenticalWatches, SharedResult};
+use super::queues::{BackendQueues, IdenticalWatches, SharedResult};
 use super::session::{Watch, hash};
 use super::stream::{Item, Stream};
 use crate::balance::BackendId;
@@ -44,6 +44,9 @@ pub async fn run(
         Lookup::Refresh { floor, is_urgent } => {
             let result = refresh(&watch, &own, cursor, floor, is_urgent).await;
             count(if result.is_ok_and(|span| span.to >= floor) { "fresh" } else { "stale" });
+            if let Err(LookupError::Busy(wait)) = result {
+                Box::pin(sleep(wait)).await;
+            }
             result.map(Finding::NoEvents)
         }
         Lookup::FailbackTurn(origin) => {
@@ -141,25 +144,39 @@ async fn refresh(
     let lowest = || group.lowest_cursor.take().map_or(cursor, |lowest| lowest.min(cursor));
     group.lowest_cursor.set(Some(lowest()));
 
-    let mut last = group.span.lock().await;
-    if let Some(span) = last.filter(|span| span.from <= cursor && span.to >= floor) {
+    // The wait is outside the group's lock, so that no watch depends on the length of another user's queue.
+    let is_enough = |span: &QuietSpan| span.from <= cursor && span.to >= floor;
+    let mut results = group.span.subscribe();
+    tokio::select! {
+        biased;
+        _ = results.wait_for(|span| span.as_ref().is_some_and(is_enough)) => {}
+        () = wait_for_refresh_turn(watch, &queues, is_urgent) => {}
+    }
+    let _only_one = group.refreshing.lock().await;
+    if let Some(span) = group.span.borrow().filter(is_enough) {
         return Ok(span);
     }
-    let rate = watch.watches.share_of(watch.watches.view.snapshot().config.watches.refresh_rate);
-    if !is_urgent {
-        queues.idle_refreshes.wait(watch.user_key(), rate / IDLE_REFRESH_SLOWDOWN).await;
-    }
-    queues.refreshes.wait(watch.user_key(), rate).await;
     let from = lowest();
     let ask = async {
         timeout(REFRESH_TIMEOUT, first_item(watch, own, &WatchRequest::refresh_target(uri, from))).await
     };
     match Box::pin(ask).await.unwrap_or(Err(LookupError::Transient)).and_then(Opening::bookmark) {
-        Ok(to) => Ok(*last.insert(QuietSpan { from, to })),
+        Ok(to) => {
+            group.span.send_replace(Some(QuietSpan { from, to }));
+            Ok(QuietSpan { from, to })
+        }
         // The fault may lie with another watch's cursor.
-        Err(_) if from < cursor => Err(LookupError::Transient),
+        Err(LookupError::Permanent) if from < cursor => Err(LookupError::Transient),
         Err(error) => Err(error),
     }
+}
+
+async fn wait_for_refresh_turn(watch: &Watch, queues: &BackendQueues, is_urgent: bool) {
+    let rate = watch.watches.share_of(watch.watches.view.snapshot().config.watches.refresh_rate);
+    if !is_urgent {
+        queues.idle_refreshes.wait(watch.user_key(), rate / IDLE_REFRESH_SLOWDOWN).await;
+    }
+    queues.refreshes.wait(watch.user_key(), rate).await;
 }
 
 /// Only a cache sends bookmarks, and they are only as new as that cache.
@@ -228,7 +245,8 @@ impl Opening {
         match self {
             Self::Bookmark(version) => Ok(version),
             Self::Expired(_) => Err(LookupError::Permanent),
-            Self::Change | Self::Busy(_) | Self::End => Err(LookupError::Transient),
+            Self::Busy(wait) => Err(LookupError::Busy(wait)),
+            Self::Change | Self::End => Err(LookupError::Transient),
         }
     }
 }
@@ -276,16 +294,20 @@ async fn list_one(watch: &Watch, handle: &BackendHandle) -> Result<Option<Bytes>
     let request = watch.call.head.internal_get(&target, METADATA).filter(|_| watch.is_caller_valid());
     let response =
         watch.watches.sender.fetch(handle, &watch.call, request.ok_or(LookupError::Permanent)?).await;
-    match response.ok_or(LookupError::Transient)? {
-        (StatusCode::OK, list) => Ok(Some(list)),
-        (StatusCode::FORBIDDEN, _) => Ok(None),
-        (status, _) => Err(error_for(status)),
+    let (head, list) = response.ok_or(LookupError::Transient)?.into_parts();
+    match head.status {
+        StatusCode::OK => Ok(Some(list)),
+        StatusCode::FORBIDDEN => Ok(None),
+        StatusCode::TOO_MANY_REQUESTS => {
+            Err(LookupError::Busy(responses::retry_after(&head.headers).unwrap_or(BUSY_PAUSE)))
+        }
+        status => Err(error_for(status)),
     }
 }
 
 /// A definition reaches each server a moment apart, so a 404 may pass.
 fn error_for(status: StatusCode) -> LookupError {
-    if matches!(status.as_u16(), 404 | 429 | 500..) { LookupError::Transient } else { LookupError::Permanent }
+    if matches!(status.as_u16(), 404 | 500..) { LookupError::Transient } else { LookupError::Permanent }
 }
 
 /// This many watches go back to one backend each second. A third of 10,000 are back within 7 s.

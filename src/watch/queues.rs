@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::{Mutex, Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::kube::version::ResourceVersion;
@@ -39,8 +39,10 @@ pub struct SharedResult {
 pub struct IdenticalWatches {
     /// The lowest cursor of those that have arrived since the last refresh began.
     pub lowest_cursor: Cell<Option<ResourceVersion>>,
-    /// This holds the last refresh's result, and is locked during a refresh.
-    pub span: Mutex<Option<QuietSpan>>,
+    /// The result of the last refresh that succeeded.
+    pub span: watch::Sender<Option<QuietSpan>>,
+    /// It is locked during a refresh.
+    pub refreshing: Mutex<()>,
 }
 
 /// Lets requests go at a steady rate, and serves the users that are waiting in turn.

@@ -137,10 +137,7 @@ async fn a_refresh_that_an_event_has_made_needless_is_not_made() {
 
     // This watch's refresh would wait 100 s behind the others', if they were made.
     cluster.store.create(CONFIG_MAPS, named("a"));
-    cluster.servers[1].kill().await;
-    gateway.until_usable(1).await;
     let _late = open("/api/v1/pods?watch=1".into()).await;
-    cluster.revive(1);
     lab::until("the late watch is refreshed", async || {
         cluster.servers[0].count("GET /api/v1/pods?watch=1&resourceVersion=2&timeoutSeconds=3&") > 0
     })

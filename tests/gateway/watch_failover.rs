@@ -61,9 +61,11 @@ async fn a_user_whose_priority_level_is_full_holds_up_nobody_elses_watches() {
     plane.servers[1].client().create(CONFIG_MAPS, &named("second")).await;
     assert_eq!(other.change().await.name, "second");
     println!("the other user's watch resumed {:?} after the kill", killed.elapsed());
-    // Priority and Fairness gives up on a queued request after 15 s, and none has waited that long.
+    // The busy user's watches are sent 16 a second, and this one has not waited for them. Nor has it waited for
+    // Priority and Fairness to give up on any.
     let metrics = plane.servers[1].metrics().await;
-    assert!(metrics.sum("apiserver_flowcontrol_current_inqueue_requests", &small) > 1.0);
+    let queued = metrics.sum("apiserver_flowcontrol_current_inqueue_requests", &small);
+    assert!((2.0..100.0).contains(&queued), "{queued}");
     assert_eq!(metrics.try_sum("apiserver_flowcontrol_rejected_requests_total", &small), None);
 }
 
@@ -291,4 +293,45 @@ async fn a_move_back_that_fails_leaves_the_watch_where_it_is() {
     lab::until("it has tried to go back", async || resumes(0) == 3).await;
     events.send_replace(6);
     assert_eq!((watch.change().await.name, resumes(1)), ("a".into(), 1));
+}
+
+#[tokio::test]
+async fn a_watch_does_not_go_back_from_a_backend_that_its_rule_names() {
+    let mut cluster = sim::SimCluster::start(2);
+    let addresses = cluster.addresses();
+    let rule = format!("{{name: pods, match: {{resources: [pods]}}, backends: ['{}']}}", addresses[1]);
+    cluster.servers[1].kill().await;
+    let config = format!("workers: 1\nbalance: {{slowStart: 0s}}\nrules: [{rule}]");
+    let gateway = crate::rig::gateway_for_sims(&cluster).config(&config).listening().await;
+    gateway.until_usable(1).await;
+    let client = gateway.client();
+    let open = |path: &str| client.call("GET", &format!("{path}?watch=1&resourceVersion=1")).watch();
+    let _watches = (open("/api/v1/pods").await, open(CONFIG_MAPS).await);
+    cluster.revive(1);
+    gateway.until_usable(2).await;
+    cluster.servers[0].kill().await;
+    let moves = async |reason: &[_]| gateway.metric("watch_moves_total", reason).await;
+    lab::until("both have moved", async || moves(&[]).await == 2.0).await;
+    cluster.revive(0);
+    lab::until("one has gone back", async || moves(&[("reason", "failback")]).await > 0.0).await;
+    assert_eq!(gateway.watches(&addresses).await, [1.0, 1.0]);
+}
+
+#[tokio::test]
+async fn a_watch_on_a_drained_backend_is_given_time_to_refresh_its_cursor() {
+    let mut cluster = sim::SimCluster::start(2);
+    cluster.servers[1].kill().await;
+    let gateway = crate::rig::gateway_for_sims(&cluster).listening().await;
+    gateway.until_usable(1).await;
+    cluster.store.create("/elsewhere", named("first"));
+    let target = format!("{CONFIG_MAPS}?watch=1&resourceVersion=2");
+    let mut watch = gateway.client().call("GET", &target).watch().await;
+    cluster.store.create("/elsewhere", named("second"));
+    cluster.revive(1);
+    gateway.until_usable(2).await;
+    // A refresh takes a second, and the drain interrupts the first one.
+    let (drained, admin) = (cluster.addresses()[0].to_string(), gateway.admin_address().to_string());
+    crate::rig::evenkeel(&cluster.sandbox, &["drain", &drained, "--admin-listen", &admin]).await.ok();
+    cluster.store.create(CONFIG_MAPS, named("a"));
+    assert_eq!(watch.change().await.name, "a");
 }

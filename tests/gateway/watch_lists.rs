@@ -52,6 +52,25 @@ async fn a_rule_about_lists_covers_a_watch_list_until_its_initial_events_are_ove
 }
 
 #[tokio::test]
+async fn a_watch_list_counts_as_in_flight_during_its_initial_events() {
+    let rig = Scripted::new(1, async |_, _| {
+        let (answer, feed) = sim::feed("application/json");
+        tokio::spawn(async move {
+            feed.event("ADDED", &object("a", 3)).await;
+            feed.closed().await;
+        });
+        answer
+    });
+    let rules =
+        "rules: [{name: heavy-lists, match: {verbs: [list], unpaginated: true}, limit: {inFlight: 1}}]";
+    let gateway = rig.launch().config(rules).start().await;
+    let (client, target) = (gateway.client(), format!("{CONFIG_MAPS}?{WATCH_LIST}"));
+    let mut first = client.call("GET", &target).watch().await;
+    assert_eq!(first.change().await.name, "a");
+    assert_eq!(client.call("GET", &target).send().await.unwrap().status(), 429);
+}
+
+#[tokio::test]
 async fn initial_events_never_share_a_connection_with_other_watches_live_events() {
     let connections = Arc::new(Mutex::new(Vec::new()));
     let log = connections.clone();

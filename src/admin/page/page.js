@@ -1,7 +1,7 @@
 // Draws /status and /history. Whatever a client or a backend wrote goes in as a text node, never as markup.
 "use strict";
 
-const LONGEST_SPAN = 600;
+const MAX_SPAN = 600;
 const COLOURS = 6;
 const MARGIN = { left: 44, right: 6, top: 8, bottom: 18 };
 const FAILOVERS = [["moves", "watches moved"], ["replays", "replays"], ["goaways", "GOAWAYs"]];
@@ -139,7 +139,7 @@ async function refresh() {
   let trouble;
   try {
     const [status, history] = await Promise.all([get("status"), get(`history?after=${samples.at(-1)?.time ?? 0}`)]);
-    [current, changes, samples] = [status, history.changes, [...samples, ...history.samples].slice(-LONGEST_SPAN)];
+    [current, changes, samples] = [status, history.changes, [...samples, ...history.samples].slice(-MAX_SPAN)];
     trouble = status.trouble && `The gateway is not ready: ${status.trouble}`;
     document.body.className = "";
     draw();

@@ -94,9 +94,9 @@ impl WatchRequest {
         self.timeout_seconds.map(|seconds| Duration::from_secs(seconds.get().into()))
     }
 
+    /// Bookmarks make no difference here, because the gateway adds them where the client has not asked.
     pub fn is_watch_list(uri: &Uri) -> bool {
-        let query = Query::of(uri);
-        query.flag("sendInitialEvents") == Some(true) && query.flag("allowWatchBookmarks") == Some(true)
+        Query::of(uri).flag("sendInitialEvents") == Some(true)
     }
 
     /// Whether this is a watch-list whose initial events can be as large as any list.

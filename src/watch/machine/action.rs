@@ -16,7 +16,7 @@ pub type Actions = SmallVec<[Action; 2]>;
 pub enum Action {
     /// Send the input's bytes to the client. Without this action they are dropped.
     Forward,
-    /// A watch-list's initial events are over.
+    /// The initial events are over.
     InitialEventsDone,
     CloseStream,
     /// Open a second stream. This cancels any attempt or lookup that is under way.

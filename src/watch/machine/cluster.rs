@@ -42,6 +42,8 @@ pub trait Cluster {
 pub struct BackendStatus {
     /// Whether it could take this watch now.
     pub is_eligible: bool,
+    /// Whether it is eligible, and the watch's routing rule names no other backend that is.
+    pub is_preferred: bool,
     /// Whether the watches that it has may stay.
     pub keeps_watches: bool,
     /// Whether it refuses connections. A stopping apiserver waits a minute for its watches to leave.

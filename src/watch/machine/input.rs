@@ -106,6 +106,8 @@ pub struct QuietSpan {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LookupError {
     Transient,
+    /// The backend has answered 429, and asks for this much time.
+    Busy(Duration),
     /// The caller is not allowed, or the backend cannot give the answer.
     Permanent,
 }

@@ -11,6 +11,7 @@ mod object;
 mod refresh;
 mod search;
 mod state;
+mod upstream;
 
 #[cfg(test)]
 pub use self::action::EndReason;

@@ -47,8 +47,11 @@ impl WatchedObject {
     pub fn is_unchanged(&mut self, first: &FirstItem<'_>, cursor: ResourceVersion) -> bool {
         match first {
             FirstItem::Event(event) if event.kind == EventKind::Added => {
-                self.observe(event);
-                *self == Self::Present && event.version().is_some_and(|version| version <= cursor)
+                // What the old stream has shown may be newer than this event.
+                if matches!(self, Self::Unknown { .. }) {
+                    self.observe(event);
+                }
+                *self != Self::Many && event.version().is_some_and(|version| version <= cursor)
             }
             _ => {
                 // A name with no namespace cannot be known to stand for one object, even once it appears.

@@ -18,6 +18,8 @@ pub struct Refresher {
     /// The lookups that have finished since the last join or move.
     rounds: u8,
     have_floors_failed: bool,
+    /// Whether a backend has refused to tell this user its floor, so that asking again is of no use.
+    are_floors_refused: bool,
 }
 
 impl Refresher {
@@ -33,7 +35,7 @@ impl Refresher {
         let floors = floors();
         let is_stale = cursor < floors.highest;
         // One backend that does not tell its floor must not hold up the refresh that the others call for.
-        if !(floors.are_all_known || is_stale && self.have_floors_failed) {
+        if !(floors.are_all_known || self.are_floors_refused || is_stale && self.have_floors_failed) {
             return Some(Lookup::Floors);
         }
         // An object that a client watches nearly always exists, and then its watch needs no refresh.
@@ -46,9 +48,40 @@ impl Refresher {
     }
 
     pub fn finished(&mut self, lookup: Lookup, error: Option<LookupError>) {
-        self.have_floors_failed |= lookup == Lookup::Floors && error.is_some();
-        self.rounds = if error == Some(LookupError::Permanent) { MAX_ROUNDS } else { self.rounds + 1 };
+        self.rounds += 1;
+        match (lookup, error) {
+            (Lookup::Floors, Some(LookupError::Permanent)) => self.are_floors_refused = true,
+            (Lookup::Floors, Some(_)) => self.have_floors_failed = true,
+            (_, Some(LookupError::Permanent)) => self.rounds = MAX_ROUNDS,
+            _ => {}
+        }
     }
 }
 
 const MAX_ROUNDS: u8 = 10;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_floor_that_cannot_be_learned_does_not_stop_the_refresh_that_another_calls_for() {
+        let floor = ResourceVersion(10);
+        let refresh = Some(Lookup::Refresh { floor, is_urgent: true });
+        for (error, cursor, expected) in [
+            (LookupError::Transient, 5, refresh),
+            (LookupError::Transient, 10, Some(Lookup::Floors)),
+            (LookupError::Permanent, 5, refresh),
+            (LookupError::Permanent, 10, None),
+        ] {
+            let mut refresher = Refresher::default();
+            refresher.finished(Lookup::Floors, Some(error));
+            let floors = || Floors { highest: floor, are_all_known: false };
+            assert_eq!(
+                refresher.wanted(ResourceVersion(cursor), WatchedObject::Many, floors),
+                expected,
+                "{error:?} {cursor}"
+            );
+        }
+    }
+}

@@ -196,7 +196,8 @@ impl Search {
                 || self.has_history(*origin, need, cluster)
                 || !self.has_history(picked, need, cluster)
         };
-        Some(need.origin.filter(may_ask).filter(is_as_good).unwrap_or(picked))
+        let origin = need.origin.filter(|origin| may_ask(origin) && cluster.status(*origin).is_preferred);
+        Some(origin.filter(is_as_good).unwrap_or(picked))
     }
 
     fn end_round(&mut self, need: &Need, cluster: &impl Cluster, now: Instant) -> Next {

@@ -13,9 +13,10 @@ use super::input::{AttemptError, Finding, FirstItem, Input, LookupError, WatchSp
 use super::object::WatchedObject;
 use super::refresh::Refresher;
 use super::search::{Need, Next, Search, SearchError};
+use super::upstream::{Phase, SILENCE, StreamKind, UpstreamState};
 use crate::balance::BackendId;
 use crate::kube::version::ResourceVersion;
-use crate::kube::watch::{Event, EventKind, Start};
+use crate::kube::watch::{Event, EventKind};
 
 #[derive(Debug)]
 pub struct Machine {
@@ -53,7 +54,6 @@ struct Drain {
 /// The parts of the `WatchSpec` that stay of use.
 #[derive(Debug)]
 struct Traits {
-    is_watch_list: bool,
     is_of_events: bool,
     is_built_in: bool,
     is_readable: bool,
@@ -62,44 +62,6 @@ struct Traits {
     starts_on_bulk_lane: bool,
     has_timeout: bool,
     jitter: u8,
-}
-
-/// The current backend stream, or the last one.
-#[derive(Debug)]
-struct UpstreamState {
-    backend: BackendId,
-    phase: Phase,
-    kind: StreamKind,
-    opened_at: Instant,
-    /// When it last gave data, or the client last became able to take some.
-    active_at: Instant,
-    /// Whether the client has kept it waiting, and it has not been silent since.
-    was_client_slow: bool,
-    /// The low bits of the outage count when it was opened.
-    outages: u16,
-    had_event: bool,
-    is_on_bulk_lane: bool,
-    /// How often the watch has failed to leave a backend that is out of use.
-    failed_evacuations: u8,
-    /// How often it has failed to make a move that it can do without.
-    failed_optional_moves: u8,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Phase {
-    Open,
-    /// The backend has ended the stream, perhaps because it is stopping. If it is still healthy at `review_at`, the
-    /// watch ends for this reason, as it would on a direct connection.
-    Ending(EndReason),
-    Closed,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum StreamKind {
-    First,
-    Resumed,
-    /// It began with a snapshot of the one watched object, which the client did not ask for.
-    ResumedFromObject,
 }
 
 /// What one step works with.
@@ -140,7 +102,6 @@ impl Machine {
             short_streams: 0,
             is_mid_event: false,
             traits: Traits {
-                is_watch_list: spec.start == Start::WatchList,
                 is_of_events: spec.is_of_events,
                 is_built_in: spec.is_built_in,
                 is_readable: spec.unresumable != Some(Unresumable::Unparsed),
@@ -183,8 +144,7 @@ impl Machine {
             Input::StreamEnded => self.on_stream_ended(step)?,
             Input::StreamBroken => self.fail_over(MoveReason::Broken, step)?,
             Input::ClientUnblocked { waited } => {
-                self.stream.was_client_slow |= waited > SLOW_CLIENT;
-                self.stream.active_at = step.now;
+                self.stream.record_client_unblocked(waited, step.now);
                 return Ok(());
             }
             Input::ClientLeft => return Err(Ending { reason: EndReason::Client, finish: Finish::Nothing }),
@@ -207,7 +167,7 @@ impl Machine {
 
     fn on_event(&mut self, event: &Event<'_>, frame: &Bytes, step: &mut Step<'_, impl Cluster>) -> Flow {
         let is_first = !self.stream.had_event;
-        self.stream.note_data(step.now);
+        self.stream.record_data(step.now);
         if event.kind == EventKind::Error && is_first && self.cursor.resume().is_ok() {
             match event.status().map(|status| status.code) {
                 Some(StatusCode::GONE) => return self.on_expired(frame, step),
@@ -256,9 +216,7 @@ impl Machine {
         if self.object == (WatchedObject::Unknown { has_namespace: true }) {
             self.object = WatchedObject::Absent;
         }
-        if self.traits.is_watch_list {
-            step.actions.push(Action::InitialEventsDone);
-        }
+        step.actions.push(Action::InitialEventsDone);
         if self.stream.is_on_bulk_lane {
             // A client that wanted only the list has left by then.
             self.review_at = Some(step.now + LANE_CHANGE_DELAY.mul_f32(self.jitter()));
@@ -270,7 +228,7 @@ impl Machine {
         if self.cursor.expects_repeats() {
             return Err(self.forced_end(EndReason::Unresumable(Unresumable::NoCursor)));
         }
-        self.stream.note_data(step.now);
+        self.stream.record_data(step.now);
         self.cursor.skip();
         self.object = WatchedObject::Many;
         self.is_mid_event = !ends_event;
@@ -303,9 +261,8 @@ impl Machine {
             return Err(natural_end(EndReason::Unresumable(Unresumable::Errored)));
         }
         let age = step.now - self.stream.opened_at;
-        let is_silent = step.now - self.stream.active_at >= SILENCE;
         let is_complete = !self.cursor.may_be_midway()
-            || is_silent
+            || self.stream.is_silent(step.now)
             || age >= MAX_SNAPSHOT_TIME && !self.traits.is_of_events;
         if self.traits.has_timeout && step.now >= self.deadline {
             return Err(if is_complete {
@@ -314,8 +271,7 @@ impl Machine {
                 self.forced_end(EndReason::Timeout)
             });
         }
-        // An end that the client's slowness has caused arrives right behind the events that were waiting.
-        if self.stream.was_client_slow && !is_silent {
+        if self.stream.is_end_due_to_client(step.now) {
             return Err(self.forced_end(EndReason::SlowClient));
         }
         // Without a timeout of the client's, the apiserver draws one from its `--min-request-timeout`, which the
@@ -473,7 +429,7 @@ impl Machine {
     fn may_end_cleanly(&self, step: &Step<'_, impl Cluster>) -> bool {
         !self.cursor.may_be_midway()
             || self.stream.phase == Phase::Open
-                && step.now - self.stream.active_at >= SILENCE
+                && self.stream.is_silent(step.now)
                 && !step.cluster.may_have_unread_data()
                 && step.cluster.status(self.stream.backend).keeps_watches
     }
@@ -563,7 +519,7 @@ impl Machine {
         match next {
             Next::Wait => {}
             Next::Open(attempt) => step.actions.push(Action::Open(attempt)),
-            Next::GiveUp(_) if self.stream.phase == Phase::Open => self.stay(reason, step),
+            Next::GiveUp(error) if self.stream.phase == Phase::Open => self.stay(reason, &error, step),
             Next::GiveUp(SearchError::Expired(event)) => return Err(self.expired(event)),
             Next::GiveUp(SearchError::Refused) => return Err(self.forced_end(EndReason::Refused)),
             Next::GiveUp(SearchError::Unavailable) => return Err(self.forced_end(EndReason::NoBackend)),
@@ -573,13 +529,17 @@ impl Machine {
 
     /// A planned move has failed. The old stream still delivers, so there is time for a snapshot to end or for a
     /// cursor to be refreshed.
-    fn stay(&mut self, reason: MoveReason, step: &mut Step<'_, impl Cluster>) {
+    fn stay(&mut self, reason: MoveReason, error: &SearchError, step: &mut Step<'_, impl Cluster>) {
         let failures = match reason {
             MoveReason::Drained => &mut self.stream.failed_evacuations,
             _ => &mut self.stream.failed_optional_moves,
         };
         *failures = failures.saturating_add(1);
-        let pause = if *failures > MAX_FAILED_EVACUATIONS { LONG_RETRY_PAUSE } else { RETRY_PAUSE };
+        let pause = match error {
+            _ if *failures > MAX_FAILED_EVACUATIONS => LONG_RETRY_PAUSE,
+            SearchError::Expired(_) if step.cluster.settings().refresh => PAUSE_FOR_REFRESH,
+            SearchError::Expired(_) | SearchError::Refused | SearchError::Unavailable => RETRY_PAUSE,
+        };
         let retry_after = self.search.as_ref().and_then(|search| search.retry_after());
         self.review_at = Some(step.now + pause).max(retry_after);
         self.cancel_search(step);
@@ -587,19 +547,26 @@ impl Machine {
 
     fn need(&self, reason: MoveReason, cluster: &impl Cluster) -> Need {
         let cursor = self.cursor.resume_version();
-        let checks_for_restore = cluster.outages() as u16 != self.stream.outages;
-        // After a restore an object can have an old version again. A client whose own version is too old gets the
-        // 410 that it would get direct.
+        // A client whose own version is too old gets the 410 that it would get direct.
         let is_clients_version = reason == MoveReason::Expired && self.stream.kind == StreamKind::First;
-        let may_prove_object = cursor.is_some() && !checks_for_restore && !is_clients_version;
+        let may_prove_object = cursor.is_some() && !is_clients_version;
         Need {
             from: cursor
                 .map_or(OpenFrom::Start { adds_bookmarks: self.traits.adds_bookmarks }, OpenFrom::After),
-            object: if may_prove_object { self.object } else { WatchedObject::Many },
+            object: if may_prove_object { self.provable_object(cluster) } else { WatchedObject::Many },
             origin: cluster.settings().failback.then_some(self.origin),
-            checks_for_restore,
+            checks_for_restore: self.may_etcd_be_restored(cluster),
             jitter: self.jitter(),
         }
+    }
+
+    fn may_etcd_be_restored(&self, cluster: &impl Cluster) -> bool {
+        cluster.outages() as u16 != self.stream.outages
+    }
+
+    /// After a restore an object can have an old version again, so its version proves nothing.
+    fn provable_object(&self, cluster: &impl Cluster) -> WatchedObject {
+        if self.may_etcd_be_restored(cluster) { WatchedObject::Many } else { self.object }
     }
 
     /// Starts the lookup that is wanted now, and cancels one that no longer is.
@@ -610,9 +577,9 @@ impl Machine {
         };
         // Events are served from etcd, where an old version works until the next compaction.
         let refresh = match step.cluster.settings().refresh && !self.traits.is_of_events {
-            true => {
-                self.refresher.wanted(cursor, self.object, || step.cluster.other_floors(self.stream.backend))
-            }
+            true => self.refresher.wanted(cursor, self.provable_object(step.cluster), || {
+                step.cluster.other_floors(self.stream.backend)
+            }),
             false => None,
         };
         let wanted = match refresh {
@@ -640,13 +607,14 @@ impl Machine {
         {
             return None;
         }
-        let origin = Some(step.cluster.status(self.origin)).filter(|origin| origin.is_eligible)?;
+        let origin = Some(step.cluster.status(self.origin)).filter(|origin| origin.is_preferred)?;
         if origin.slow_start_ends.is_some_and(|end| step.now < end) {
             self.review_at = origin.slow_start_ends;
             return None;
         }
         let has_history = step.cluster.floor(self.origin).is_none_or(|floor| floor <= cursor);
-        (has_history || self.object.may_be_present()).then_some(Lookup::FailbackTurn(self.origin))
+        (has_history || self.provable_object(step.cluster).may_be_present())
+            .then_some(Lookup::FailbackTurn(self.origin))
     }
 
     fn close_stream(&mut self, step: &mut Step<'_, impl Cluster>) {
@@ -694,30 +662,6 @@ impl Machine {
     }
 }
 
-impl UpstreamState {
-    fn new(backend: BackendId, kind: StreamKind, is_on_bulk_lane: bool, outages: u64, now: Instant) -> Self {
-        Self {
-            backend,
-            phase: Phase::Open,
-            kind,
-            opened_at: now,
-            active_at: now,
-            was_client_slow: false,
-            outages: outages as u16,
-            had_event: false,
-            is_on_bulk_lane,
-            failed_evacuations: 0,
-            failed_optional_moves: 0,
-        }
-    }
-
-    fn note_data(&mut self, now: Instant) {
-        self.was_client_slow = self.was_client_slow && now - self.active_at < SILENCE;
-        self.active_at = now;
-        self.had_event = true;
-    }
-}
-
 /// The backend has ended the watch as it would on a direct connection, and the gateway adds nothing.
 fn natural_end(reason: EndReason) -> Ending {
     Ending { reason, finish: Finish::Clean { bookmark: None, is_early: false } }
@@ -729,10 +673,6 @@ const TIMEOUT_GRACE: Duration = Duration::from_secs(20);
 const MIN_DRAWN_TIMEOUT: Duration = Duration::from_millis(750);
 /// An apiserver that has ended a watch because it is stopping fails its probe within this time.
 const SHUTDOWN_NOTICE: Duration = Duration::from_millis(250);
-/// An apiserver ends the watch of a reader that keeps it waiting about this long.
-const SLOW_CLIENT: Duration = Duration::from_millis(100);
-/// A healthy apiserver does not pause this long within a snapshot, or among Events that expire together.
-const SILENCE: Duration = Duration::from_millis(500);
 /// A list gets no longer than this from an apiserver, so a snapshot is taken to be over by then.
 const MAX_SNAPSHOT_TIME: Duration = Duration::from_secs(60);
 const MAX_DRAIN_WAITS: u8 = 3;
@@ -740,6 +680,8 @@ const MAX_DRAIN_WAITS: u8 = 3;
 const PLANNED_MOVE_TIMEOUT: Duration = Duration::from_secs(5);
 const LANE_CHANGE_DELAY: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// A search cancels a refresh, which takes over a second.
+const PAUSE_FOR_REFRESH: Duration = Duration::from_secs(3);
 const LONG_RETRY_PAUSE: Duration = Duration::from_secs(30);
 const MAX_FAILED_EVACUATIONS: u8 = 5;
 const MAX_FAILED_OPTIONAL_MOVES: u8 = 3;

@@ -523,7 +523,7 @@ impl Run {
         match action {
             Action::Forward => return item.map_or(Ok(()), |item| self.client.receive(item, &self.history)),
             Action::InitialEventsDone => {
-                require(self.spec.start == Start::WatchList, "only a watch-list has initial events")?
+                require(!matches!(self.spec.start, Start::After(_)), "this watch has no initial events")?
             }
             Action::CloseStream => {
                 self.stream = None;

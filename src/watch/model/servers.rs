@@ -184,6 +184,7 @@ impl Cluster for Servers {
         let server = &self.all[index(backend)];
         BackendStatus {
             is_eligible: server.is_usable(),
+            is_preferred: server.is_usable(),
             keeps_watches: server.is_usable(),
             is_exiting: server.seen_health == Health::Dead,
             is_stuck: server.seen_health == Health::Frozen && self.has_eligible_backend(),
