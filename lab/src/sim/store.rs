@@ -29,8 +29,9 @@ impl Store {
         if seen.query("watch").is_some() {
             let (answer, feed) = feed("application/json");
             let number = |key| seen.query(key).map(|text| text.parse::<u64>().unwrap());
-            let (from, timeout) =
-                (number("resourceVersion").unwrap(), number("timeoutSeconds").unwrap_or(3600));
+            let from = number("resourceVersion").unwrap();
+            // An apiserver takes a timeout of 0 as none.
+            let timeout = number("timeoutSeconds").filter(|seconds| *seconds > 0).unwrap_or(3600);
             let bookmarks = seen.query("allowWatchBookmarks") == Some("true");
             tokio::spawn(self.clone().watch(feed, path.to_owned(), [from, floor, timeout], bookmarks));
             return answer;
