@@ -56,7 +56,7 @@ impl Worker {
             config: config.clone(),
             joins: 0,
             outages: 0,
-            all_failing: None,
+            all_failing_at: None,
         }));
         let view = CurrentView::new(snapshots.subscribe());
         let tokens = Rc::new(RefCell::new(TokenCache::new(Instant::now())));

@@ -163,7 +163,8 @@ impl Admin {
     fn unreadiness(&self) -> Option<String> {
         self.own_unreadiness().or_else(|| {
             let snapshot = self.serving.get()?.snapshot.borrow();
-            (!snapshot.may_serve()).then(|| format!("no backend can serve: {}", snapshot.why_unavailable()))
+            (!snapshot.can_serve_or_check_is_pending())
+                .then(|| format!("no backend can serve: {}", snapshot.why_unavailable()))
         })
     }
 

@@ -1,10 +1,13 @@
-//! The identity boundary. Whether a client can pass for another user is decided in this folder alone.
+//! The identity boundary. This folder holds every rule that keeps a client from passing for another user.
 //!
 //! - `proof_of_key` and `chain` verify a client's certificate, and only a verified chain makes a `User`.
 //! - `assertion` writes that user into a request. It first removes every identity header that the client has sent
 //!   (`strip`), and withholds headers that are not in `usual_headers` until `header_probe` has found them harmless.
 //! - `front_proxy_check` makes sure that a backend believes those headers before any client's request depends on it.
 //! - The gateway never vouches for a token. `token` and `token_cache` only choose a connection for it.
+//!
+//! `Sender::send` in `routing` applies these rules to each attempt, tunnels included. It cannot skip them, because the
+//! connections in `upstream::lanes` that carry the front-proxy certificate take only an `AssertedRequest`.
 
 mod asserted_user;
 mod assertion;

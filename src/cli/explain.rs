@@ -42,9 +42,9 @@ pub fn run(args: &Args) -> Outcome {
     let config = args.settings.sources().load().map_err(|invalid| invalid.problems)?;
     let method: Method =
         args.method.to_ascii_uppercase().parse().map_err(|_| format!("{:?} is not a method", args.method))?;
-    let call = RequestInfo::classify(&method, &args.url, &HeaderMap::new());
+    let info = RequestInfo::classify(&method, &args.url, &HeaderMap::new());
     let attributes =
-        RequestAttributes { call: &call, uri: &args.url, user_agent: &args.user_agent, source: args.source };
+        RequestAttributes { info: &info, uri: &args.url, user_agent: &args.user_agent, source: args.source };
     let user = UserInfo::authenticated(args.user.clone(), args.group.clone());
     let matched = Policy::new(&config.rules, &Policy::default()).matches(&attributes, &user);
     let (dry_runs, rule): (Vec<_>, Vec<_>) =
@@ -66,10 +66,10 @@ pub fn run(args: &Args) -> Outcome {
 }
 
 fn class(attributes: &RequestAttributes<'_>) -> String {
-    let call = attributes.call;
-    let mut parts = vec![call.verb.as_str().to_ascii_lowercase()];
-    match call.resource() {
-        None => parts.push(format!("path {:?}", call.path())),
+    let info = attributes.info;
+    let mut parts = vec![info.verb.as_str().to_ascii_lowercase()];
+    match info.resource() {
+        None => parts.push(format!("path {:?}", info.path())),
         Some(r) => {
             let named = [
                 ("resource", r.plural),
@@ -88,7 +88,7 @@ fn class(attributes: &RequestAttributes<'_>) -> String {
     }
     parts.extend(attributes.is_unpaginated().then(|| "unpaginated".into()));
     parts.extend(attributes.is_watch_list().then(|| "watch-list".into()));
-    parts.extend((call.kind != RequestKind::Plain).then(|| "long-running".into()));
+    parts.extend((info.kind != RequestKind::Plain).then(|| "long-running".into()));
     parts.join(", ")
 }
 

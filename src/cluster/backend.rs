@@ -32,7 +32,7 @@ pub struct Backend {
     pub probe_now: Notify,
     pub check_front_proxy_now: Notify,
     /// Whether the backend had a `FrontProxyTrust` after the last front-proxy check.
-    pub front_proxy_checked: watch::Sender<bool>,
+    pub front_proxy_trusted: watch::Sender<bool>,
 }
 
 impl Backend {
@@ -52,7 +52,7 @@ impl Backend {
             heartbeat: Heartbeat::default(),
             probe_now: Notify::new(),
             check_front_proxy_now: Notify::new(),
-            front_proxy_checked: watch::Sender::new(false),
+            front_proxy_trusted: watch::Sender::new(false),
         }
     }
 
@@ -63,6 +63,6 @@ impl Backend {
     /// Triggers a front-proxy check now. The returned receiver gets the result.
     pub fn recheck_front_proxy(&self) -> watch::Receiver<bool> {
         self.check_front_proxy_now.notify_one();
-        self.front_proxy_checked.subscribe()
+        self.front_proxy_trusted.subscribe()
     }
 }

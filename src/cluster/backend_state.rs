@@ -81,7 +81,7 @@ impl BackendState {
     }
 
     /// Whether the backend is usable and its last readiness probe succeeded, even if the response was late.
-    pub(super) fn passes(&self) -> bool {
+    pub(super) fn passes_probes(&self) -> bool {
         let answered_since = self.evidence.passed_at.is_some_and(|sent| self.since < sent);
         self.usable
             && (self.is_ready() || (self.condition == Condition::Slow && !self.is_silent() && answered_since))

@@ -20,6 +20,8 @@ pub type BackendStream = TlsStream<ReadAhead<TcpStream>>;
 pub enum DialError {
     #[error("it refuses connections")]
     Refused,
+    #[error("it has not passed the front-proxy check")]
+    NotTrusted,
     #[error("it does not answer")]
     TimedOut,
     #[error("it accepted a connection, and did not finish the handshake")]

@@ -29,22 +29,23 @@ pub async fn keep_discovering(cluster: &Cluster) {
             let _ = snapshot.changed().await;
             continue;
         };
+        // The answer is `None` after a failure that the API client has logged.
         let answer = match &discovery.source {
-            DiscoverySource::Dns(name) => resolve(name).await,
+            DiscoverySource::Dns(name) => Some(resolve(name).await),
             DiscoverySource::Slices { namespace, service } => {
                 let listed = api
                     .get(&slices_path(namespace, service))
                     .await
                     .map(|list| list.as_ref().map(ready_addresses).unwrap_or_default());
                 api.log_outcome(listed.as_ref().err());
-                listed.map_err(|_| None)
+                listed.ok().map(Ok)
             }
         };
         match answer {
-            Ok(addresses) if !addresses.is_empty() => (found, error) = (addresses, None),
-            Err(None) => {}
-            other => {
-                let reason = other.err().flatten().unwrap_or("the answer is empty".into());
+            Some(Ok(addresses)) if !addresses.is_empty() => (found, error) = (addresses, None),
+            None => {}
+            Some(other) => {
+                let reason = other.err().unwrap_or("the answer is empty".into());
                 if error.replace(reason.clone()).as_ref() != Some(&reason) {
                     tracing::warn!(
                         reason = reason.as_str(),
@@ -72,7 +73,7 @@ pub async fn keep_discovering(cluster: &Cluster) {
     }
 }
 
-pub async fn resolve(name: &Endpoint) -> Result<BTreeSet<SocketAddr>, Option<String>> {
+pub async fn resolve(name: &Endpoint) -> Result<BTreeSet<SocketAddr>, String> {
     match tokio::time::timeout(
         Duration::from_secs(10),
         tokio::net::lookup_host((name.host.as_str(), name.port)),
@@ -80,8 +81,8 @@ pub async fn resolve(name: &Endpoint) -> Result<BTreeSet<SocketAddr>, Option<Str
     .await
     {
         Ok(Ok(addresses)) => Ok(addresses.collect()),
-        Ok(Err(error)) => Err(Some(format!("{}: {error}", name.host))),
-        Err(_) => Err(Some(format!("{}: the resolver does not answer", name.host))),
+        Ok(Err(error)) => Err(format!("{}: {error}", name.host)),
+        Err(_) => Err(format!("{}: the resolver does not answer", name.host)),
     }
 }
 

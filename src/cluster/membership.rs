@@ -44,7 +44,7 @@ impl Cluster {
             backends: Vec::new(),
             joins: 0,
             outages: 0,
-            all_failing: None,
+            all_failing_at: None,
         };
         let published = watch::Sender::new(Arc::new(draft.clone()));
         let publisher = SnapshotPublisher {
@@ -144,7 +144,7 @@ impl Cluster {
             if draft.backends.iter().all(|state| state.backend.config != *wanted) {
                 let backend = Arc::new(Backend::new(wanted.clone(), &publisher.metrics));
                 let mut tasks = JoinSet::new();
-                tasks.spawn_local(probes::keep_probing(publisher.clone(), backend.clone()));
+                tasks.spawn_local(probes::keep_checking_readiness(publisher.clone(), backend.clone()));
                 tasks.spawn_local(probes::keep_checking_liveness(publisher.clone(), backend.clone()));
                 tasks.spawn_local(probes::keep_resolving(publisher.clone(), backend.clone()));
                 tasks.spawn_local(probes::keep_checking_front_proxy(publisher.clone(), backend.clone()));

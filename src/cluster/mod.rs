@@ -1,6 +1,14 @@
 //! The cluster as the control thread knows it: its backends, their health, and the gateway's own API client.
 //!
 //! The control thread probes the backends and publishes an immutable snapshot, which the workers read.
+//!
+//! | A backend is | If |
+//! |---|---|
+//! | Ready | It is not silent, and its last `/readyz` probe passed in time |
+//! | Usable | It may get new requests. It is ready, or no better backend exists |
+//! | Trusted | It has passed the front-proxy check, so it can serve users with certificates |
+//! | Serving | It is usable, trusted and not silent |
+//! | Eligible | It could take one given request: it is usable, and trusted if the caller has a certificate |
 
 mod address;
 mod api_client;

@@ -26,7 +26,7 @@ pub struct ClusterSnapshot {
     /// during such an outage.
     pub outages: u64,
     /// The last moment at which backends were in use although none passed its probes.
-    pub all_failing: Option<Instant>,
+    pub all_failing_at: Option<Instant>,
 }
 
 impl ClusterSnapshot {
@@ -41,7 +41,7 @@ impl ClusterSnapshot {
 
     /// Like `can_serve`, but also counts a usable backend whose front-proxy check is still pending. A slow backend is
     /// slow for all gateways, so it must not make one of them look unhealthy.
-    pub fn may_serve(&self) -> bool {
+    pub fn can_serve_or_check_is_pending(&self) -> bool {
         self.backends.iter().any(|state| state.usable && !matches!(state.trust, Err(NoTrust::Refused(_))))
     }
 
@@ -70,9 +70,10 @@ impl ClusterSnapshot {
 
     /// Decides which backends are usable, drops removed backends that are no longer needed, and updates the counters.
     pub fn update_eligibility(&mut self, before: &Self, now: Instant) {
-        let is_relieved = self.backends.iter().any(|state| state.removed.is_none() && state.is_serving());
-        self.backends.retain(|state| state.removed.is_none_or(|at| !is_relieved && now - at < MAX_HANDOVER));
-        let recovering = self.all_failing.is_some_and(|at| now - at < RECOVERY);
+        let has_replacement = self.backends.iter().any(|state| state.removed.is_none() && state.is_serving());
+        self.backends
+            .retain(|state| state.removed.is_none_or(|at| !has_replacement && now - at < MAX_HANDOVER));
+        let recovering = self.all_failing_at.is_some_and(|at| now - at < RECOVERY);
         let health: Vec<_> = self.backends.iter().map(BackendState::health).collect();
         let decisions = eligibility::decide(&health, recovering, now);
         for (state, decision) in self.backends.iter_mut().zip(decisions) {
@@ -84,11 +85,13 @@ impl ClusterSnapshot {
             }
             (state.usable, state.abandon) = (decision.usable, decision.abandon);
             let earlier = before.state_of(state.backend.id);
-            let reach = |state: &BackendState| (state.usable, state.accepts_all_callers());
-            self.joins += u64::from(reach(state) > earlier.map_or((false, false), reach));
+            let served_callers = |state: &BackendState| (state.usable, state.accepts_all_callers());
+            self.joins += u64::from(served_callers(state) > earlier.map_or((false, false), served_callers));
         }
-        if self.backends.iter().any(|state| state.usable) && !self.backends.iter().any(BackendState::passes) {
-            self.all_failing = Some(now);
+        if self.backends.iter().any(|state| state.usable)
+            && !self.backends.iter().any(BackendState::passes_probes)
+        {
+            self.all_failing_at = Some(now);
         }
         let any_usable = |snapshot: &Self| snapshot.backends.iter().any(|state| state.usable);
         self.outages += u64::from(any_usable(before) && !any_usable(self));

@@ -12,7 +12,7 @@ use crate::config::{Config, Endpoint};
 
 pub async fn readiness(mut check: Check, servers: &mut [Server]) -> Vec<Finding> {
     let answers = join_all(servers.iter().map(async |server| {
-        let certificate = server.open(&server.pki.plain.http1).await?.certificate;
+        let certificate = server.open(&server.pki.without_certificate.http1).await?.certificate;
         Ok::<_, DialError>((certificate, server.readyz().await?))
     }));
     for (answer, server) in answers.await.into_iter().zip(servers.iter_mut()) {
@@ -105,7 +105,8 @@ pub async fn service_endpoints(
         check.warn(SERVICE, "it has no endpoints, so pods cannot reach the API", remedy);
     }
     let others: Vec<_> = listed.iter().map(|address| server_at((*address).into())).collect();
-    let connections = join_all(others.iter().map(|other| other.open(&other.pki.plain.http1))).await;
+    let connections =
+        join_all(others.iter().map(|other| other.open(&other.pki.without_certificate.http1))).await;
     for (other, connection) in others.iter().zip(connections) {
         let backends = servers.iter().map(|server| &server.backend.config.endpoint);
         if let Err(error) = connection {

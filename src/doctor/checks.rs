@@ -66,7 +66,7 @@ pub async fn run_checks(installation: &Installation) -> prometheus::Result<Vec<F
 async fn discover(check: &mut Check, config: &Config, seeds: &[Server]) -> Vec<BackendConfig> {
     let Some(discovery) = &config.discovery else { return Vec::new() };
     let found = match &discovery.source {
-        DiscoverySource::Dns(name) => resolve(name).await.map_err(Option::unwrap_or_default),
+        DiscoverySource::Dns(name) => resolve(name).await,
         DiscoverySource::Slices { namespace, service } => {
             first_answer(seeds, &slices_path(namespace, service)).await.map(|list| ready_addresses(&list))
         }

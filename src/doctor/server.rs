@@ -59,7 +59,7 @@ impl Server {
             self.call(&self.pki.front_proxy.http1, Some(User::gateway()), request.clone(), "").await?;
         match answer.status() {
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
-                self.call(&self.pki.plain.http1, None, request, "").await
+                self.call(&self.pki.without_certificate.http1, None, request, "").await
             }
             _ => Ok(answer),
         }
@@ -113,7 +113,7 @@ impl Server {
     /// a handshake.
     pub async fn acceptable_issuers(&self) -> Result<Vec<String>, String> {
         let recorder = Arc::new(IssuerRecorder::default());
-        let mut tls = ClientConfig::clone(&self.pki.plain.http1);
+        let mut tls = ClientConfig::clone(&self.pki.without_certificate.http1);
         tls.client_auth_cert_resolver = recorder.clone();
         self.open(&Arc::new(tls)).await.map_err(|error| error.to_string())?;
         let mut issuers = recorder.0.lock().unwrap_or_else(PoisonError::into_inner).clone();

@@ -198,7 +198,7 @@ fn trial(authority: &Path, name: &str, servers: &[Server]) -> Option<Arc<ClientC
     let issued = authority.issue(name, Vec::new(), 1).ok()?;
     let chain = pem::certificates(issued.certificate.as_bytes()).ok()?;
     let identity = CertifiedKey::new(chain, pem::private_key(issued.key.as_bytes()).ok()?);
-    let mut tls = ClientConfig::clone(&servers.first()?.pki.plain.http1);
+    let mut tls = ClientConfig::clone(&servers.first()?.pki.without_certificate.http1);
     tls.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(identity));
     Some(Arc::new(tls))
 }

@@ -40,6 +40,7 @@ pub struct Client {
     /// The Kubernetes release that this client stays with while apiservers of two releases are in use.
     pub release: Cell<Option<Release>>,
     pub header_quota: Rc<Quota>,
+    /// Limits the request bodies and the responses that are buffered so that a request can be retried.
     pub replay_quota: Rc<Quota>,
     pub event_quota: Rc<Quota>,
     /// Limits how much of the HTTP/1.1 pools this client can occupy with requests that are anonymous or whose token the
@@ -48,6 +49,7 @@ pub struct Client {
     /// Limits how many of this client's watches start at once. It is used only while very many watches are starting on
     /// the worker.
     pub watch_start_permits: Semaphore,
+    /// The header sets of this client's open watches. Watches with equal headers share one copy.
     pub watch_headers: RefCell<Vec<Weak<HeaderMap>>>,
     pub(super) last_caller: LastCaller,
     /// Held while the user of a token is looked up for the rules, so that concurrent requests share one lookup.

@@ -47,17 +47,17 @@ impl Scanner {
         length
     }
 
-    fn count_idle(&mut self, mut bytes: &[u8]) -> usize {
-        let mut idle = 0;
+    fn count_overhead(&mut self, mut bytes: &[u8]) -> usize {
+        let mut overhead = 0;
         while !bytes.is_empty() {
             let (taken, header) = self.frames.take(bytes);
             bytes = &bytes[taken..];
-            idle += usize::from(header.is_some_and(|header| self.is_idle(header)));
+            overhead += usize::from(header.is_some_and(|header| self.is_overhead(header)));
         }
-        idle
+        overhead
     }
 
-    fn is_idle(&mut self, header: FrameHeader) -> bool {
+    fn is_overhead(&mut self, header: FrameHeader) -> bool {
         match header.kind {
             FrameHeader::DATA => header.length == 0 && header.flags & END_STREAM == 0,
             FrameHeader::HEADERS | FrameHeader::CONTINUATION => false,
@@ -76,10 +76,10 @@ impl<T: AsyncRead + Unpin> AsyncRead for FloodGuard<T> {
             return Poll::Pending;
         }
         ready!(Pin::new(io).poll_read(cx, into))?;
-        let idle_frames = scanner.count_idle(&into.filled()[before..]);
-        if idle_frames > 0 {
+        let overhead_frames = scanner.count_overhead(&into.filled()[before..]);
+        if overhead_frames > 0 {
             let now = Instant::now();
-            if !(0..idle_frames).all(|_| token_bucket.take(now)) {
+            if !(0..overhead_frames).all(|_| token_bucket.take(now)) {
                 alarm.take().inspect(|alarm| alarm.notify_one());
             }
         }
@@ -136,11 +136,15 @@ mod tests {
             frame(data, 0, 1, &ping),
             frame(data, END_STREAM, 1, b""),
         ];
-        let idle = [frame(4, 0, 0, b""), ping, frame(data, 0, 1, b""), frame(3, 0, 1, &[0; 4])];
-        let bytes = [vec![0; 24], useful.concat(), idle.concat()].concat();
+        let overhead = [frame(4, 0, 0, b""), ping, frame(data, 0, 1, b""), frame(3, 0, 1, &[0; 4])];
+        let bytes = [vec![0; 24], useful.concat(), overhead.concat()].concat();
         for step in 1..=bytes.len() {
             let mut scanner = Scanner::new();
-            assert_eq!(bytes.chunks(step).map(|chunk| scanner.count_idle(chunk)).sum::<usize>(), 4, "{step}");
+            assert_eq!(
+                bytes.chunks(step).map(|chunk| scanner.count_overhead(chunk)).sum::<usize>(),
+                4,
+                "{step}"
+            );
         }
     }
 }

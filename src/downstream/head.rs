@@ -44,9 +44,9 @@ impl Head {
         }
         // Clients seldom send a header that needs rewriting. One pass over the names is cheaper than a lookup for each
         // such header.
-        let is_unusual = info.kind == RequestKind::Upgrade || headers.keys().any(needs_rewriting);
-        let uri = absolute(uri, is_unusual.then(|| headers.remove(header::HOST)).flatten(), client)?;
-        if is_unusual {
+        let needs_cleaning = info.kind == RequestKind::Upgrade || headers.keys().any(needs_rewriting);
+        let uri = absolute(uri, needs_cleaning.then(|| headers.remove(header::HOST)).flatten(), client)?;
+        if needs_cleaning {
             clean(&mut headers, info.kind);
             if version == Version::HTTP_2 {
                 join_cookies(&mut headers);

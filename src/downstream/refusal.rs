@@ -31,9 +31,9 @@ pub enum Refusal {
 
 impl Refusal {
     /// client-go retries any verb that gets a `Retry-After`, so a write gets one only if it never ran.
-    pub fn response(&self, call: &RequestInfo) -> Response<Bytes> {
+    pub fn response(&self, info: &RequestInfo) -> Response<Bytes> {
         // A reflector relists after a 5xx, and only watches again after a 429.
-        let busy = if call.kind == RequestKind::Watch {
+        let busy = if info.kind == RequestKind::Watch {
             StatusCode::TOO_MANY_REQUESTS
         } else {
             StatusCode::SERVICE_UNAVAILABLE
@@ -67,7 +67,7 @@ impl Refusal {
                 format!("evenkeel: too many requests are open ({limit})"),
                 true,
             ),
-            Self::Lost if call.is_read() => {
+            Self::Lost if info.is_read() => {
                 (busy, "evenkeel: the apiserver failed before it answered".into(), true)
             }
             Self::Lost => (

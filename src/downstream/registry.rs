@@ -60,11 +60,15 @@ pub struct ConnectionLoad {
 /// Why a client is told to reconnect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GoawayReason {
+    /// The request was picked at random, as with `--goaway-chance`.
     Chance,
+    /// The backend that the connection is pinned to has more than its share of the load.
     Overload,
+    /// This gateway has more than its share of the clients of all gateways.
     Replicas,
     Certificate,
     Idle,
+    /// The gateway is stopping.
     Drain,
 }
 

@@ -33,7 +33,7 @@ pub struct Responder {
 
 /// Why a request goes no further.
 pub enum Stop {
-    Abandoned,
+    ClientGone,
     Refused(Refusal),
 }
 
@@ -49,7 +49,7 @@ impl Responder {
         mut work: Pin<&mut impl Future<Output = Result<T, Refusal>>>,
     ) -> impl Future<Output = Result<T, Stop>> {
         poll_fn(move |cx| match self.poll_gone(cx) {
-            Poll::Ready(()) => Poll::Ready(Err(Stop::Abandoned)),
+            Poll::Ready(()) => Poll::Ready(Err(Stop::ClientGone)),
             Poll::Pending => work.as_mut().poll(cx).map_err(Stop::Refused),
         })
     }
@@ -58,7 +58,7 @@ impl Responder {
         count_caller(call, None);
         match stop {
             Stop::Refused(refusal) => self.refuse(&call.client, &call.info, &refusal),
-            Stop::Abandoned => {
+            Stop::ClientGone => {
                 // nginx established 499 as the code for a request that its client has abandoned.
                 let code = StatusCode::from_u16(499).unwrap_or(StatusCode::BAD_REQUEST);
                 self.record.answered(&call.client.worker.unanswered, &call.info, code);
@@ -66,10 +66,10 @@ impl Responder {
         }
     }
 
-    pub fn refuse(self, client: &Client, call: &RequestInfo, refusal: &Refusal) {
+    pub fn refuse(self, client: &Client, info: &RequestInfo, refusal: &Refusal) {
         client.metrics().refusals.with_label_values(&[refusal.as_str()]).inc();
-        let (head, body) = refusal.response(call).into_parts();
-        if let (Some(mut sink), mut record) = self.send_head(&client.worker.unanswered, call, head, false) {
+        let (head, body) = refusal.response(info).into_parts();
+        if let (Some(mut sink), mut record) = self.send_head(&client.worker.unanswered, info, head, false) {
             record.sent(body.len() as u64);
             // A client that has gone needs no answer.
             let _ = sink.send(Chunk::Last(body));
@@ -98,11 +98,11 @@ impl Responder {
     fn send_head(
         mut self,
         series: &SeriesCache,
-        call: &RequestInfo,
+        info: &RequestInfo,
         mut head: response::Parts,
         without_body: bool,
     ) -> (Option<Sink>, Record) {
-        self.record.answered(series, call, head.status);
+        self.record.answered(series, info, head.status);
         let without_body = without_body || self.head_only;
         head.version = Version::HTTP_11;
         let sink = match self.reply {

@@ -45,9 +45,9 @@ pub fn shows_authentication(status: StatusCode, headers: &HeaderMap) -> bool {
 /// Whether an aggregated API server wrote the response. Each apiserver that a request passes through adds an
 /// `Audit-Id`, so such a response has two. A response through the mixed-version proxy has two as well, but
 /// that proxy carries only built-in resources.
-pub fn is_aggregated(call: &RequestInfo, headers: &HeaderMap) -> bool {
+pub fn is_aggregated(info: &RequestInfo, headers: &HeaderMap) -> bool {
     headers.get_all(AUDIT_ID).iter().nth(1).is_some()
-        && !call.resource().is_some_and(|resource| resource.is_built_in())
+        && !info.resource().is_some_and(|resource| resource.is_built_in())
 }
 
 /// Whether this is the response with which an apiserver rejects requests while it shuts down.

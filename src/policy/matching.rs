@@ -11,7 +11,7 @@ use crate::kube::watch::WatchRequest;
 
 /// Everything about a request that a rule can match on, except its user.
 pub struct RequestAttributes<'a> {
-    pub call: &'a RequestInfo,
+    pub info: &'a RequestInfo,
     pub uri: &'a Uri,
     pub user_agent: &'a str,
     pub source: IpAddr,
@@ -27,13 +27,13 @@ pub struct UserInfo {
 
 impl RequestAttributes<'_> {
     pub(super) fn matches(&self, rule: &Rule) -> bool {
-        let (matcher, resource) = (&rule.matcher, self.call.resource());
+        let (matcher, resource) = (&rule.matcher, self.info.resource());
         let about_resources = [&matcher.api_groups, &matcher.resources, &matcher.names, &matcher.namespaces];
         let fits_target = match resource {
             None => {
                 // A rule that lists both resources and paths matches a request that is in either list.
                 let wants_resources = about_resources.iter().any(|list| !list.is_empty());
-                (!wants_resources || !matcher.paths.is_empty()) && fits(&matcher.paths, [self.call.path()])
+                (!wants_resources || !matcher.paths.is_empty()) && fits(&matcher.paths, [self.info.path()])
             }
             Some(resource) => {
                 let full = [resource.plural, resource.subresource].join("/");
@@ -51,7 +51,7 @@ impl RequestAttributes<'_> {
         let is_watch_list = self.is_watch_list();
         // A watch-list sends a whole collection, and is how client-go lists from 1.35.
         let counts_as_list = is_watch_list && matcher.unpaginated == Some(true);
-        let verb = if counts_as_list { Verb::List } else { self.call.verb };
+        let verb = if counts_as_list { Verb::List } else { self.info.verb };
         fits_target
             && fits(&matcher.verbs, [&*verb.as_str().to_ascii_lowercase()])
             && matcher.watch_list.is_none_or(|wanted| wanted == is_watch_list)
@@ -63,7 +63,7 @@ impl RequestAttributes<'_> {
     }
 
     pub fn is_watch_list(&self) -> bool {
-        self.call.kind == RequestKind::Watch && WatchRequest::is_watch_list(self.uri)
+        self.info.kind == RequestKind::Watch && WatchRequest::is_watch_list(self.uri)
     }
 
     pub fn is_unpaginated(&self) -> bool {
@@ -73,13 +73,13 @@ impl RequestAttributes<'_> {
         // With `resourceVersion=0` the watch cache answers, and it ignores `limit`.
         let from_cache =
             Query::of(self.uri).first("resourceVersion").is_some_and(|version| *version == *b"0");
-        self.call.verb == Verb::List && (from_cache || limit.is_none_or(|limit| limit <= 0))
+        self.info.verb == Verb::List && (from_cache || limit.is_none_or(|limit| limit <= 0))
     }
 
     /// Whether the request is a heartbeat. Delaying one can cost a leader its Lease, or get a node's pods evicted.
     fn is_heartbeat(&self, group: &str, resource: &str) -> bool {
         matches!(
-            (group, resource, self.call.verb),
+            (group, resource, self.info.verb),
             ("coordination.k8s.io", "leases", Verb::Get | Verb::Create | Verb::Update | Verb::Patch)
                 | ("", "nodes/status", Verb::Update | Verb::Patch)
         )
@@ -142,9 +142,9 @@ mod tests {
             .split_once(' ')
             .map(|(method, uri)| (method.parse().unwrap(), uri.parse().unwrap()))
             .unwrap();
-        let call = RequestInfo::classify(&method, &uri, &http::HeaderMap::new());
+        let info = RequestInfo::classify(&method, &uri, &http::HeaderMap::new());
         let attributes = RequestAttributes {
-            call: &call,
+            info: &info,
             uri: &uri,
             user_agent: "operator/v1.2",
             source: [10, 1, 2, 3].into(),

@@ -33,18 +33,18 @@ impl RejectionDetector<'_> {
         if !response.buffered.is_whole() || responses::is_aggregated(&call.info, &head.headers) {
             return None;
         }
-        // If `marked` is true, a response without the Priority and Fairness header proves that no handler ran. For
-        // other kinds of request, a pod may have written the response and can forge any header.
+        // A response without the Priority and Fairness header proves that no handler ran. That holds only for these
+        // kinds of request. For the others, a pod may have written the response and can forge any header.
         let is_handled_here = matches!(call.info.kind, RequestKind::Plain | RequestKind::Watch);
-        let marked = is_handled_here && handle.state().marks_flow_control;
+        let can_prove_unhandled = is_handled_here && handle.state().marks_flow_control;
         match head.status {
             StatusCode::UNAUTHORIZED if responses::passed_flow_control(&head.headers) => None,
-            StatusCode::UNAUTHORIZED => self.detect_in_401(call, handle, marked).await,
+            StatusCode::UNAUTHORIZED => self.detect_in_401(call, handle, can_prove_unhandled).await,
             StatusCode::NOT_FOUND if is_handled_here => {
                 let not_found = NotFound::of(&response.buffered.to_vec());
                 self.lacks_api(call, handle, not_found).await.then_some(RetryReason::MissingApi)
             }
-            status if marked || call.info.is_read() => {
+            status if can_prove_unhandled || call.info.is_read() => {
                 responses::says_shutting_down(status, &head.headers, &response.buffered.to_vec())
                     .then_some(RetryReason::ShuttingDown)
             }
@@ -52,11 +52,16 @@ impl RejectionDetector<'_> {
         }
     }
 
-    /// Unless it is `certain` that the apiserver wrote the 401, this tests the credential with a separate request.
-    async fn detect_in_401(&self, call: &Call, handle: &BackendHandle, certain: bool) -> Option<RetryReason> {
+    /// Unless the apiserver itself is known to have written the 401, this tests the credential with a separate request.
+    async fn detect_in_401(
+        &self,
+        call: &Call,
+        handle: &BackendHandle,
+        is_from_apiserver: bool,
+    ) -> Option<RetryReason> {
         match call.caller {
             Caller::Anonymous => None,
-            Caller::Token(token) if certain => {
+            Caller::Token(token) if is_from_apiserver => {
                 self.tokens.borrow_mut().record(
                     token,
                     handle.backend.id,
@@ -69,11 +74,11 @@ impl RejectionDetector<'_> {
                 == TokenStatus::Rejected)
                 .then_some(RetryReason::Token(token)),
             Caller::Certificate(_) => {
-                let mut front_proxy_checked = handle.backend.recheck_front_proxy();
-                let closed =
-                    async { front_proxy_checked.changed().await.is_ok() && !*front_proxy_checked.borrow() };
-                let rejected =
-                    certain || tokio::time::timeout(FRONT_PROXY_CHECK_TIMEOUT, closed).await == Ok(true);
+                let mut front_proxy_trusted = handle.backend.recheck_front_proxy();
+                let check_failed =
+                    async { front_proxy_trusted.changed().await.is_ok() && !*front_proxy_trusted.borrow() };
+                let rejected = is_from_apiserver
+                    || tokio::time::timeout(FRONT_PROXY_CHECK_TIMEOUT, check_failed).await == Ok(true);
                 rejected.then_some(RetryReason::FrontProxy)
             }
         }

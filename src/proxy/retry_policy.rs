@@ -103,7 +103,7 @@ impl RetryPolicy {
             Failure::Refused => {
                 (Refusal::Unavailable("it refused the request".into()), Some(RetryReason::Refused))
             }
-            Failure::Abandoned => (Refusal::BadRequest("the request's body did not arrive"), None),
+            Failure::ClientAborted => (Refusal::BadRequest("the request's body did not arrive"), None),
             Failure::Malformed => (Refusal::BadRequest("the apiserver found the request malformed"), None),
             Failure::Lost if attempt.is_repeatable && self.read_replays.take(now) => {
                 // Only the connection may have failed, so a lone backend gets one more attempt.
@@ -181,7 +181,7 @@ mod tests {
             (Failure::Refused, true, true),
             (Failure::Lost, true, false),
             (Failure::Malformed, false, false),
-            (Failure::Abandoned, false, false),
+            (Failure::ClientAborted, false, false),
         ] {
             let retries = [true, false].map(|is_repeatable| {
                 let attempt = attempt(failure.clone(), is_repeatable);

@@ -25,7 +25,7 @@ impl RuleEnforcer {
             call.head.headers.get(header::USER_AGENT).map(|agent| String::from_utf8_lossy(agent.as_bytes()));
         let user_agent = agent.as_deref().unwrap_or("");
         let attributes = RequestAttributes {
-            call: &call.info,
+            info: &call.info,
             uri: &call.head.uri,
             user_agent,
             source: call.client.address.ip(),

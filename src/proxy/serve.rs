@@ -105,7 +105,8 @@ impl Service for Proxy {
 
 impl Proxy {
     /// Starts the relay for this kind of request. All three relays go through the `Dispatcher`, which has the `Router`
-    /// pick a backend and the `Sender` pick a connection to it.
+    /// pick a backend and the `Sender` pick a connection to it. For each attempt, `Sender::send` removes the client's
+    /// identity headers and writes the gateway's own.
     fn relay(&self, call: Call, body: RequestBody, responder: Responder) {
         let upload = Upload::new(body, &call.client.replay_quota);
         match call.info.kind {

@@ -47,7 +47,7 @@ impl WatchOpener {
             let waited = responder
                 .unless_client_gone(pin!(timeout(MAX_WAIT, client.watch_start_permits.acquire()).map(Ok)))
                 .await;
-            let Ok(permit) = waited else { return responder.stop(&call, Stop::Abandoned) };
+            let Ok(permit) = waited else { return responder.stop(&call, Stop::ClientGone) };
             let guards = (opener.starting.increment(), permit.ok().and_then(Result::ok));
             Box::pin(opener.open(call, responder, guards)).await;
         });

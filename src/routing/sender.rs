@@ -40,7 +40,7 @@ impl Sender {
     ) -> Result<BackendResponse, Failure> {
         let mut answer = match &call.caller {
             Caller::Certificate(user) => {
-                let trust = handle.state().trust.clone().map_err(|_| DialError::Refused)?;
+                let trust = handle.state().trust.clone().map_err(|_| DialError::NotTrusted)?;
                 let traffic = traffic(call, &request);
                 let outbound = Outbound::FrontProxy(trust.check.identity_headers.assert(user, request));
                 handle.send(outbound, traffic, upload, call.abandon_level()).await?
@@ -119,12 +119,12 @@ impl Sender {
             timeout(GATHER_TIMEOUT, upload.prefetch())
                 .await
                 .unwrap_or(Ok(()))
-                .map_err(|_| Failure::Abandoned)?;
+                .map_err(|_| Failure::ClientAborted)?;
         }
         // A stream or a slow upload would occupy an HTTP/1.1 connection until it ends. So its token is tested first,
         // which lets it use HTTP/2 if the token is accepted.
-        let lasts = call.info.kind != RequestKind::Plain || !upload.is_whole();
-        if let (Some(token), Some(TokenStatus::Unknown), true) = (token, status, lasts) {
+        let is_long_lived = call.info.kind != RequestKind::Plain || !upload.is_whole();
+        if let (Some(token), Some(TokenStatus::Unknown), true) = (token, status, is_long_lived) {
             status = Some(self.try_token(handle, call, token).await);
         }
         let (traffic, abandon_level) = (traffic(call, &request), call.abandon_level());
@@ -136,7 +136,7 @@ impl Sender {
             Box::pin(hold_permit_briefly(permit, sent)).await?
         } else {
             let sent = handle.send(Outbound::UnprovenAndSlow(request), traffic, upload, abandon_level);
-            timeout(SLOW_UPLOAD_TIMEOUT, sent).await.map_err(|_| Failure::Abandoned)??
+            timeout(SLOW_UPLOAD_TIMEOUT, sent).await.map_err(|_| Failure::ClientAborted)??
         };
         let seen = match answer.head.status {
             status if shows_authentication(status, &answer.head.headers) => Some(TokenStatus::Accepted),

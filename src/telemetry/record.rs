@@ -43,7 +43,7 @@ impl Record {
         client: SocketAddr,
         user: &str,
         method: &Method,
-        call: &RequestInfo,
+        info: &RequestInfo,
         headers: &HeaderMap,
     ) {
         let agent = headers.get(header::USER_AGENT).map(|agent| String::from_utf8_lossy(agent.as_bytes()));
@@ -53,8 +53,8 @@ impl Record {
             user: clipped(user),
             agent: clipped(&agent.unwrap_or_default()),
             method: method.clone(),
-            verb: call.verb.as_str(),
-            path: clipped(call.path()),
+            verb: info.verb.as_str(),
+            path: clipped(info.path()),
             code: 0,
             backend: String::new(),
             received: 0,
@@ -63,8 +63,8 @@ impl Record {
     }
 
     /// Counts the response and its latency. `cache` belongs to the backend that has answered.
-    pub fn answered(&mut self, cache: &SeriesCache, call: &RequestInfo, status: StatusCode) {
-        let series = self.series.insert(cache.get(call, status));
+    pub fn answered(&mut self, cache: &SeriesCache, info: &RequestInfo, status: StatusCode) {
+        let series = self.series.insert(cache.get(info, status));
         series.requests.inc();
         series.latency.observe(self.started.elapsed().as_secs_f64());
         if let Some(line) = &mut self.line {
@@ -73,8 +73,8 @@ impl Record {
     }
 
     /// Counts a watch's further bytes towards the backend that it has moved to.
-    pub fn moved(&mut self, cache: &SeriesCache, call: &RequestInfo) {
-        self.series = Some(cache.get(call, StatusCode::OK));
+    pub fn moved(&mut self, cache: &SeriesCache, info: &RequestInfo) {
+        self.series = Some(cache.get(info, StatusCode::OK));
     }
 
     pub fn received(&mut self, bytes: u64) {

@@ -120,28 +120,28 @@ impl SeriesCache {
         &self.series.backend
     }
 
-    pub(super) fn get(&self, call: &RequestInfo, status: StatusCode) -> Rc<Series> {
+    pub(super) fn get(&self, info: &RequestInfo, status: StatusCode) -> Rc<Series> {
         let mut label = self.scratch.borrow_mut();
-        write_resource_label(call, &mut label);
+        write_resource_label(info, &mut label);
         // A pod behind a proxy path can answer with any three-digit code, so unknown codes are rounded down to a
         // hundred.
         let known = status.canonical_reason().is_some() || status.as_u16() == 499;
         let code = if known { status.as_u16() } else { status.as_u16() / 100 * 100 };
 
         let mut by_resource = self.by_resource.borrow_mut();
-        let wanted = |entry: &&Entry| (entry.verb, entry.code) == (call.verb, code);
+        let wanted = |entry: &&Entry| (entry.verb, entry.code) == (info.verb, code);
         if let Some(entry) = by_resource.get(label.as_str()).and_then(|entries| entries.iter().find(wanted)) {
             return entry.series.clone();
         }
         let exists =
-            call.resource().is_none() || status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS;
+            info.resource().is_none() || status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS;
         let resource = if self.admit(&label, exists) { label.as_str() } else { OTHER };
         let entries = by_resource.entry(resource.into()).or_default();
         if let Some(entry) = entries.iter().find(wanted) {
             return entry.series.clone();
         }
-        let series = Rc::new(self.series.create(resource, call.verb, code));
-        entries.push(Entry { verb: call.verb, code, series: series.clone() });
+        let series = Rc::new(self.series.create(resource, info.verb, code));
+        entries.push(Entry { verb: info.verb, code, series: series.clone() });
         series
     }
 
@@ -165,12 +165,12 @@ impl SeriesCache {
 
 /// Writes the `resource` label, such as `pods` or `deployments.apps/scale`. A path that names no resource gets one of a
 /// few fixed labels, such as `/openapi`.
-fn write_resource_label(call: &RequestInfo, label: &mut String) {
+fn write_resource_label(info: &RequestInfo, label: &mut String) {
     const PATHS: [&str; 8] =
         ["/apis", "/api", "/healthz", "/livez", "/metrics", "/openapi", "/readyz", "/version"];
     label.clear();
-    match call.resource() {
-        None => label.push_str(PATHS.into_iter().find(|path| call.path().starts_with(path)).unwrap_or(OTHER)),
+    match info.resource() {
+        None => label.push_str(PATHS.into_iter().find(|path| info.path().starts_with(path)).unwrap_or(OTHER)),
         Some(resource) => {
             label.push_str(resource.plural);
             for (separator, part) in [('.', resource.group), ('/', resource.subresource)] {
@@ -195,9 +195,9 @@ mod tests {
         let metrics = Metrics::new().unwrap();
         let cache = SeriesCache::new(metrics.requests.of_backend("a:1"));
         for (path, code) in requests {
-            let call =
+            let info =
                 RequestInfo::classify(&http::Method::GET, &path.parse().unwrap(), &http::HeaderMap::new());
-            cache.get(&call, code.try_into().unwrap()).requests.inc();
+            cache.get(&info, code.try_into().unwrap()).requests.inc();
         }
         let text = String::from_utf8(metrics.render().unwrap()).unwrap();
         text.lines().filter(|line| line.starts_with("evenkeel_requests_total")).count()
@@ -206,7 +206,7 @@ mod tests {
     #[test]
     fn the_series_of_a_backend_go_with_the_last_holder_of_its_name() {
         let metrics = Metrics::new().unwrap();
-        let call = RequestInfo::classify(
+        let info = RequestInfo::classify(
             &http::Method::GET,
             &http::Uri::from_static("/api"),
             &http::HeaderMap::new(),
@@ -214,7 +214,7 @@ mod tests {
         let [first, second, other] =
             ["a:1", "a:1", "b:1"].map(|name| SeriesCache::new(metrics.requests.of_backend(name)));
         for cache in [&first, &other] {
-            cache.get(&call, StatusCode::OK).requests.inc();
+            cache.get(&info, StatusCode::OK).requests.inc();
         }
         let has = |name| String::from_utf8(metrics.render().unwrap()).unwrap().contains(name);
         drop(first);

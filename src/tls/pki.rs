@@ -30,7 +30,7 @@ pub struct Pki {
     /// The configuration for backend connections that present the front-proxy certificate.
     pub front_proxy: BackendTls,
     /// The configuration for backend connections that present no client certificate.
-    pub plain: BackendTls,
+    pub without_certificate: BackendTls,
     /// A hash of the backend CA and the front-proxy certificate and key. When it changes, backend connections have to
     /// be replaced.
     pub backend_fingerprint: Fingerprint,
@@ -95,7 +95,7 @@ impl<'a> KeyFiles<'a> {
                 serving: ServerConfigs::new(&self.names.tls, serving, named, &clients.0)?,
                 client_authorities: Arc::new(clients.0),
                 front_proxy: BackendTls::new(verifier.clone(), Some(front_proxy))?,
-                plain: BackendTls::new(verifier, None)?,
+                without_certificate: BackendTls::new(verifier, None)?,
                 backend_fingerprint: fingerprint(&self.contents[3..6]),
                 expiries,
             })

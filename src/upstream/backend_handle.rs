@@ -21,6 +21,7 @@ pub struct BackendHandle {
     lanes: Lanes,
     pub series: SeriesCache,
     pub(super) in_flight: Cell<u64>,
+    /// The router's counter when it last picked this backend. It breaks ties in round-robin order.
     pub last_turn: Cell<u64>,
     abandon: Cell<Abandon>,
     on_abandon: Notify,

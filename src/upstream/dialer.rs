@@ -15,7 +15,7 @@ use crate::tls::{BackendTls, Pki};
 
 pub struct Dialer {
     pub backend: Arc<Backend>,
-    plain: RefCell<Arc<Pki>>,
+    without_certificate: RefCell<Arc<Pki>>,
     /// The keys that have passed this backend's front-proxy check, if any.
     front_proxy: RefCell<Option<Arc<Pki>>>,
     timeout: Cell<Duration>,
@@ -32,14 +32,14 @@ pub enum Credential {
 
 pub struct ChangedKeys {
     pub front_proxy: bool,
-    pub plain: bool,
+    pub without_certificate: bool,
 }
 
 impl Dialer {
     pub fn new(backend: Arc<Backend>, snapshot: &ClusterSnapshot) -> Self {
         Self {
             backend,
-            plain: RefCell::new(snapshot.pki.clone()),
+            without_certificate: RefCell::new(snapshot.pki.clone()),
             front_proxy: RefCell::default(),
             timeout: Cell::new(snapshot.config.timeouts.dial),
             ping_timeout: Cell::new(snapshot.config.health.timeout),
@@ -50,13 +50,15 @@ impl Dialer {
     pub fn update(&self, snapshot: &ClusterSnapshot, trust: Option<&FrontProxyTrust>) -> ChangedKeys {
         self.timeout.set(snapshot.config.timeouts.dial);
         self.ping_timeout.set(snapshot.config.health.timeout);
-        let front_proxy_checked = trust.map(|trust| trust.pki.clone());
-        let (old_plain, old_checked) =
-            (self.plain.replace(snapshot.pki.clone()), self.front_proxy.replace(front_proxy_checked.clone()));
+        let trusted_keys = trust.map(|trust| trust.pki.clone());
+        let (old_keys, old_trusted_keys) = (
+            self.without_certificate.replace(snapshot.pki.clone()),
+            self.front_proxy.replace(trusted_keys.clone()),
+        );
         ChangedKeys {
-            front_proxy: old_checked.as_ref().map(|pki| &pki.backend_fingerprint)
-                != front_proxy_checked.as_ref().map(|pki| &pki.backend_fingerprint),
-            plain: old_plain.backend_fingerprint != snapshot.pki.backend_fingerprint,
+            front_proxy: old_trusted_keys.as_ref().map(|pki| &pki.backend_fingerprint)
+                != trusted_keys.as_ref().map(|pki| &pki.backend_fingerprint),
+            without_certificate: old_keys.backend_fingerprint != snapshot.pki.backend_fingerprint,
         }
     }
 
@@ -68,9 +70,10 @@ impl Dialer {
         handshake: impl AsyncFnOnce(BackendStream) -> Result<T, DialError>,
     ) -> Result<T, DialError> {
         let tls = match credential {
-            Credential::None => protocol(&self.plain.borrow().plain).clone(),
+            Credential::None => protocol(&self.without_certificate.borrow().without_certificate).clone(),
             Credential::FrontProxy => {
-                protocol(&self.front_proxy.borrow().as_ref().ok_or(DialError::Refused)?.front_proxy).clone()
+                protocol(&self.front_proxy.borrow().as_ref().ok_or(DialError::NotTrusted)?.front_proxy)
+                    .clone()
             }
         };
         let connected = tokio::select! {

@@ -80,7 +80,7 @@ async fn while_uploading(
     let mut response = pin!(response);
     let answered = poll_fn(|cx| {
         if let Some(open) = &mut sink
-            && upload.poll_send(cx, open).map_err(|Broken| Failure::Abandoned)?.is_ready()
+            && upload.poll_send(cx, open).map_err(|Broken| Failure::ClientAborted)?.is_ready()
         {
             sink = None;
         }

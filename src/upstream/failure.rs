@@ -16,7 +16,7 @@ pub enum Failure {
     /// The backend rejected the request as malformed, and any other backend would too.
     Malformed,
     /// The client aborted its own request.
-    Abandoned,
+    ClientAborted,
 }
 
 pub type ResponseResult = Result<Response<Source>, Failure>;

@@ -136,9 +136,9 @@ impl Http1Pool {
     }
 
     fn should_dial(&self, waiting_since: Instant) -> bool {
-        let is_alone = self.permits.available_permits() >= MAX_AWAITING - 1;
+        let is_only_request = self.permits.available_permits() >= MAX_AWAITING - 1;
         let is_due = self.last_dial.get().is_none_or(|at| at.elapsed() >= DIAL_GAP);
-        is_alone || (is_due && waiting_since.elapsed() >= DIAL_GAP)
+        is_only_request || (is_due && waiting_since.elapsed() >= DIAL_GAP)
     }
 }
 

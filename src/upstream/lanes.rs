@@ -75,7 +75,7 @@ impl Lanes {
         if unusable || changed.front_proxy {
             self.front_proxy.iter().for_each(|pool| pool.retire_all());
         }
-        if unusable || changed.plain {
+        if unusable || changed.without_certificate {
             self.proven.iter().for_each(|pool| pool.retire_all());
             self.unproven.close_idle();
         }

@@ -15,11 +15,11 @@ use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::attempt::Opened;
 use super::client_stream::ClientStream;
-use super::cluster_view::WatchView;
 use super::machine::Finding;
 use super::registry::{Command, Registration};
 use super::session::{Watch, hash};
 use super::stream::{Item, Stream};
+use super::watch_view::WatchView;
 use super::watches::Watches;
 use super::{attempt, lookup};
 use crate::downstream::{Call, Responder};
@@ -77,7 +77,7 @@ pub fn relay_watch(watches: Rc<Watches>, opened: OpenedWatch, responder: Respond
     let (Some(sink), record) = responder.begin(&call, &in_flight.handle.series, head, false) else { return };
 
     let resource = call.info.resource().unwrap_or_default();
-    let drawn = || DRAWN_TIMEOUT.mul_f32(1.0 + fastrand::f32());
+    let random_timeout = || RANDOM_TIMEOUT_BASE.mul_f32(1.0 + fastrand::f32());
     let spec = WatchSpec {
         backend: in_flight.handle.backend.id,
         start: request.start,
@@ -89,7 +89,7 @@ pub fn relay_watch(watches: Rc<Watches>, opened: OpenedWatch, responder: Respond
         adds_bookmarks: added_bookmarks,
         starts_on_bulk_lane: WatchRequest::lists_a_collection(&call.head.uri, &resource),
         has_timeout: request.timeout().is_some(),
-        deadline: started + request.timeout().unwrap_or_else(drawn),
+        deadline: started + request.timeout().unwrap_or_else(random_timeout),
         jitter: fastrand::u8(..),
     };
     if let (None, Some(grant)) = (encoding, &call.grant) {
@@ -217,14 +217,14 @@ impl Driver {
     fn take_one_input(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Flow<bool> {
         let input = if let Poll::Ready(command) = self.registration.poll_command(cx) {
             match command {
-                Command::Drain(at) => Input::Drain(at),
+                Command::Drain(at) => Input::GatewayDraining(at),
                 Command::ClusterChanged => Input::ClusterChanged,
                 Command::Rebalance => Input::Rebalance,
             }
         } else if let Some(Poll::Ready(output)) = self.task.as_mut().map(|task| task.as_mut().poll(cx)) {
             self.drop_task();
             match output {
-                TaskOutput::Attempt(Ok(opened)) => return self.offer(opened).map(|()| true),
+                TaskOutput::Attempt(Ok(opened)) => return self.on_attempt_opened(opened).map(|()| true),
                 TaskOutput::Attempt(Err(error)) => Input::AttemptFailed(error),
                 TaskOutput::Lookup(result) => Input::LookupDone(result),
             }
@@ -241,7 +241,7 @@ impl Driver {
         self.step(input, Instant::now()).map(|()| true)
     }
 
-    fn offer(&mut self, Opened { stream, first }: Opened) -> Flow<()> {
+    fn on_attempt_opened(&mut self, Opened { stream, first }: Opened) -> Flow<()> {
         let first_item = match &first {
             None => FirstItem::Silence,
             Some(Item::Event(frame)) => {
@@ -304,7 +304,7 @@ impl Driver {
         Ok(())
     }
 
-    /// During an attempt the watch counts on the backend that it is moving to, so that those behind it see the new loads.
+    /// The watch counts against its target from now on, so that later picks see the new load.
     fn open(&mut self, attempt: Attempt) {
         if let Some(stream) = &mut self.stream {
             stream.in_flight.stop_counting();
@@ -347,9 +347,8 @@ impl Driver {
     }
 }
 
-/// By default an apiserver gives a watch with no timeout between once and twice this. No series of moves makes one
-/// last longer.
-const DRAWN_TIMEOUT: Duration = Duration::from_mins(30);
+/// An apiserver's default timeout for a watch is a random 30 to 60 minutes. Moves never extend it.
+const RANDOM_TIMEOUT_BASE: Duration = Duration::from_mins(30);
 
 #[cfg(test)]
 mod tests {

@@ -41,8 +41,8 @@ pub async fn run(
             }
             result.map(|()| Finding::Floors)
         }
-        Lookup::Refresh { floor, is_urgent } => {
-            let result = refresh(&watch, &own, cursor, floor, is_urgent).await;
+        Lookup::Refresh { floor, is_speculative } => {
+            let result = refresh(&watch, &own, cursor, floor, is_speculative).await;
             count(if result.is_ok_and(|span| span.to >= floor) { "fresh" } else { "stale" });
             if let Err(LookupError::Busy(wait)) = result {
                 Box::pin(sleep(wait)).await;
@@ -98,7 +98,7 @@ async fn learn_floor(watch: &Watch, handle: &Rc<BackendHandle>) -> Result<(), Lo
         sleep(wait).await;
     };
     let known = || cache.is_probed().then_some(ResourceVersion(0));
-    shared(watch, handle, "floor", known, probe).await.map(drop)
+    single_flight(watch, handle, "floor", known, probe).await.map(drop)
 }
 
 /// Returns the backend's version as of now, or an earlier finding if that is at least `enough`. The consistent list
@@ -120,7 +120,7 @@ pub async fn current_version(
         cache.note_listed(version);
         Ok(version)
     };
-    shared(watch, handle, "version", || cache.listed().filter(|listed| *listed >= enough), ask).await
+    single_flight(watch, handle, "version", || cache.listed().filter(|listed| *listed >= enough), ask).await
 }
 
 /// A server that applies a `shardSelector` says so in the metadata of a list.
@@ -135,7 +135,7 @@ async fn refresh(
     own: &Rc<BackendHandle>,
     cursor: ResourceVersion,
     floor: ResourceVersion,
-    is_urgent: bool,
+    is_speculative: bool,
 ) -> Result<QuietSpan, LookupError> {
     Box::pin(prepare_refresh(watch, own, floor)).await?;
     let (queues, uri) = (watch.watches.queues(own.backend.id), &watch.call.head.uri);
@@ -150,7 +150,7 @@ async fn refresh(
     tokio::select! {
         biased;
         _ = results.wait_for(|span| span.as_ref().is_some_and(is_enough)) => {}
-        () = wait_for_refresh_turn(watch, &queues, is_urgent) => {}
+        () = wait_for_refresh_turn(watch, &queues, is_speculative) => {}
     }
     let _only_one = group.refreshing.lock().await;
     if let Some(span) = group.span.borrow().filter(is_enough) {
@@ -171,10 +171,10 @@ async fn refresh(
     }
 }
 
-async fn wait_for_refresh_turn(watch: &Watch, queues: &BackendQueues, is_urgent: bool) {
+async fn wait_for_refresh_turn(watch: &Watch, queues: &BackendQueues, is_speculative: bool) {
     let rate = watch.watches.share_of(watch.watches.view.snapshot().config.watches.refresh_rate);
-    if !is_urgent {
-        queues.idle_refreshes.wait(watch.user_key(), rate / IDLE_REFRESH_SLOWDOWN).await;
+    if is_speculative {
+        queues.speculative_refreshes.wait(watch.user_key(), rate / SPECULATIVE_REFRESH_SLOWDOWN).await;
     }
     queues.refreshes.wait(watch.user_key(), rate).await;
 }
@@ -197,7 +197,7 @@ async fn prepare_refresh(
 
 /// Lets one of the watches that want the same answer ask, and gives the others its result. A refusal is not shared,
 /// because it may be about that watch's user.
-async fn shared(
+async fn single_flight(
     watch: &Watch,
     handle: &BackendHandle,
     question: &str,
@@ -305,14 +305,14 @@ async fn list_one(watch: &Watch, handle: &BackendHandle) -> Result<Option<Bytes>
     }
 }
 
-/// A definition reaches each server a moment apart, so a 404 may pass.
+/// A new CustomResourceDefinition reaches the apiservers at different times, so a 404 may be temporary.
 fn error_for(status: StatusCode) -> LookupError {
     if matches!(status.as_u16(), 404 | 500..) { LookupError::Transient } else { LookupError::Permanent }
 }
 
 /// This many watches go back to one backend each second. A third of 10,000 are back within 7 s.
 const FAILBACKS_PER_SECOND: u32 = 500;
-const IDLE_REFRESH_SLOWDOWN: f64 = 10.0;
+const SPECULATIVE_REFRESH_SLOWDOWN: f64 = 10.0;
 /// This is a little more than kubeadm's interval.
 const ETCD_PROGRESS_INTERVAL: Duration = Duration::from_secs(6);
 const TIMEOUT: Duration = Duration::from_secs(10);

@@ -5,7 +5,6 @@
 
 mod attempt;
 mod client_stream;
-mod cluster_view;
 mod driver;
 mod gzip;
 mod lookup;
@@ -17,6 +16,7 @@ mod rebalance;
 mod registry;
 mod session;
 mod stream;
+mod watch_view;
 mod watches;
 
 pub use self::driver::{OpenedWatch, relay_watch};

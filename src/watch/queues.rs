@@ -18,8 +18,8 @@ pub struct BackendQueues {
     user_turns: WeakMap<u64, Semaphore>,
     level_turns: WeakMap<u64, Semaphore>,
     pub refreshes: Pacer,
-    /// Refreshes that are probably not needed pass this one first.
-    pub idle_refreshes: Pacer,
+    /// Refreshes that are probably not needed wait in this slower queue first.
+    pub speculative_refreshes: Pacer,
     pub failbacks: Pacer,
     /// Watches of one priority level share the lookups of one resource, which are keyed by a hash of the level, the question
     /// and the resource.

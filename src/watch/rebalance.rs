@@ -1,4 +1,4 @@
-//! With `--rebalance-watches`, refills a backend that has come back.
+//! With `--rebalance-watches`, evens out the counts of watches across the backends.
 
 use std::time::Duration;
 

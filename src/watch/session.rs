@@ -28,7 +28,7 @@ pub struct Watch {
     pub release: Option<Release>,
     /// A hash of the Priority and Fairness level that the first request was given.
     pub priority_level: u64,
-    /// What a bookmark of the gateway's own has to say, if the client wants bookmarks.
+    /// The `apiVersion` and `kind` for the bookmarks that the gateway writes, if the client wants bookmarks.
     pub object_type: OnceCell<Option<ObjectType>>,
     pub started: Instant,
 }

@@ -134,14 +134,14 @@ async fn what_kubectl_get_watches_survives_a_kill_after_the_caches_have_moved_on
     let target = format!("{CONFIG_MAPS}?watch=1&labelSelector=quiet");
     let from_version = format!("{target}&resourceVersion={}", admin.version_of(CONFIG_MAPS).await);
     // Each kind has one watch on each server.
-    let (mut tables, mut snapshots) = (Vec::new(), Vec::new());
+    let (mut tables, mut unversioned) = (Vec::new(), Vec::new());
     for _ in 0..2 {
         tables.push(client.call("GET", &from_version).header("accept", TABLE).watch().await);
     }
     for accept in [TABLE, TABLE, "application/json", "application/json"] {
         let mut watch = client.call("GET", &target).header("accept", accept).watch().await;
         assert_eq!(watch.change().await.name, "first");
-        snapshots.push(watch);
+        unversioned.push(watch);
     }
 
     // A cache of 100 events that is full drops its oldest if that is 75 s old, and grows otherwise.
@@ -164,14 +164,14 @@ async fn what_kubectl_get_watches_survives_a_kill_after_the_caches_have_moved_on
         assert_eq!((&*event.kind, &*event.name), ("ADDED", "second"));
         assert_eq!(event.object["columnDefinitions"][0]["name"], "Name");
     }
-    for watch in &mut snapshots {
+    for watch in &mut unversioned {
         let event = watch.next().await.unwrap().unwrap();
         assert_eq!((&*event.kind, &*event.name), ("ADDED", "second"));
     }
 }
 
 #[tokio::test]
-async fn a_snapshot_is_asked_for_again_without_bookmarks_if_the_server_cannot_give_them() {
+async fn initial_events_are_asked_for_again_without_bookmarks_if_the_server_cannot_give_them() {
     let rig = Scripted::new(1, async |_, seen: Seen| {
         let (answer, feed) = sim::feed("application/json");
         tokio::spawn(async move {

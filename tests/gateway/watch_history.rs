@@ -25,7 +25,7 @@ struct Case {
     protobuf: bool,
     bookmarks: bool,
     plural: &'static str,
-    snapshot: Vec<Change>,
+    initial_events: Vec<Change>,
     history: Vec<Change>,
     faults: Mutex<Faults>,
 }
@@ -33,7 +33,7 @@ struct Case {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Start {
     Version,
-    Snapshot,
+    InitialEvents,
     WatchList,
 }
 
@@ -81,10 +81,12 @@ async fn the_client_gets_the_true_history_or_a_prefix_and_a_safe_end() {
 impl Case {
     fn new(mut random: Rng) -> Self {
         let plural = if random.u8(..4) == 0 { "events" } else { "configmaps" };
-        let start = [Start::Version, Start::Version, Start::Snapshot, Start::WatchList][random.usize(..4)];
+        let start =
+            [Start::Version, Start::Version, Start::InitialEvents, Start::WatchList][random.usize(..4)];
         let objects = if start == Start::Version { 0 } else { random.usize(..6) };
         let change = |kind: &str, name, version| Change { kind: kind.into(), name, version };
-        let snapshot = (0..objects).map(|n| change("ADDED", format!("s{n}"), random.u64(1..=BASE))).collect();
+        let initial_events =
+            (0..objects).map(|n| change("ADDED", format!("s{n}"), random.u64(1..=BASE))).collect();
         let mut history: Vec<Change> = Vec::new();
         for n in 0..random.usize(5..30) {
             let kind = ["ADDED", "MODIFIED", "DELETED", "DELETED"][random.usize(..4)];
@@ -101,7 +103,7 @@ impl Case {
             protobuf,
             bookmarks,
             plural,
-            snapshot,
+            initial_events,
             history,
             faults: Mutex::new(Faults { random, streams: 0, sent_410: false }),
         }
@@ -111,7 +113,7 @@ impl Case {
     async fn check(&self, client: &Client, index: usize) -> bool {
         let position = match self.start {
             Start::Version => format!("resourceVersion={BASE}"),
-            Start::Snapshot => "resourceVersion=0".into(),
+            Start::InitialEvents => "resourceVersion=0".into(),
             Start::WatchList => "sendInitialEvents=true&resourceVersionMatch=NotOlderThan".into(),
         };
         let target = format!(
@@ -123,7 +125,7 @@ impl Case {
             return false;
         }
         let (mut watch, truth) =
-            (lab::client::Watch::new(response), [&self.snapshot[..], &self.history].concat());
+            (lab::client::Watch::new(response), [&self.initial_events[..], &self.history].concat());
         let what = format!("case {index}, {:?} of {}", self.start, self.plural);
         let (mut got, mut last_version, mut synced) = (0, None, self.start != Start::WatchList);
         while got < truth.len() {
@@ -132,9 +134,9 @@ impl Case {
             let Some(event) = next else {
                 // A reflector starts an unfinished watch-list again; any other client goes on from its last version.
                 let missed = |change: &Change| last_version.is_some_and(|last| change.version <= last);
-                let in_snapshot = (1..self.snapshot.len()).contains(&got);
+                let in_initial_events = (1..self.initial_events.len()).contains(&got);
                 assert!(
-                    !synced || !(in_snapshot || truth[got..].iter().any(missed)),
+                    !synced || !(in_initial_events || truth[got..].iter().any(missed)),
                     "{what}: an unsafe end after {got}"
                 );
                 return false;
@@ -142,7 +144,7 @@ impl Case {
             match &*event.kind {
                 "ERROR" => {
                     let had_cause = self.faults.lock().unwrap().sent_410
-                        || self.start == Start::Snapshot
+                        || self.start == Start::InitialEvents
                         || self.plural == "events";
                     assert!(event.code == 410 && had_cause, "{what}: {event:?}");
                     return false;
@@ -153,8 +155,11 @@ impl Case {
                         truth[got..].iter().all(|change| change.version > event.version),
                         "{what}: a bookmark ran ahead"
                     );
-                    assert!(!(synced && event.ends_snapshot), "{what}: a second end of the snapshot");
-                    synced |= event.ends_snapshot;
+                    assert!(
+                        !(synced && event.ends_initial_events),
+                        "{what}: a second end of the initial events"
+                    );
+                    synced |= event.ends_initial_events;
                 }
                 _ => {
                     assert_eq!(
@@ -195,9 +200,10 @@ impl Case {
         let from: u64 = seen.query("resourceVersion").map_or(0, |text| text.parse().unwrap());
         let (bookmarks, marked) =
             (seen.query("allowWatchBookmarks") == Some("true"), seen.query("sendInitialEvents").is_some());
-        let snapshot = self.snapshot.iter().filter(|_| from == 0 || marked);
-        let mut frames: Vec<_> =
-            snapshot.map(|change| self.encode(&change.kind, &change.name, change.version, false)).collect();
+        let initial_events = self.initial_events.iter().filter(|_| from == 0 || marked);
+        let mut frames: Vec<_> = initial_events
+            .map(|change| self.encode(&change.kind, &change.name, change.version, false))
+            .collect();
         frames.extend(marked.then(|| self.encode("BOOKMARK", "", BASE, true)));
         let mut at = from.max(BASE);
         for change in self.history.iter().filter(|change| change.version > from) {
@@ -210,10 +216,13 @@ impl Case {
         frames
     }
 
-    fn encode(&self, kind: &str, name: &str, version: u64, ends_snapshot: bool) -> Vec<u8> {
+    fn encode(&self, kind: &str, name: &str, version: u64, ends_initial_events: bool) -> Vec<u8> {
         const DECOY: &str = "}\"resourceVersion\":\"999999\"\\";
-        let annotation =
-            if ends_snapshot { ("k8s.io/initial-events-end", "true") } else { ("resourceVersion", DECOY) };
+        let annotation = if ends_initial_events {
+            ("k8s.io/initial-events-end", "true")
+        } else {
+            ("resourceVersion", DECOY)
+        };
         if !self.protobuf {
             let metadata = json!({"annotations": {annotation.0: annotation.1}, "name": name, "uid": name, "resourceVersion": version.to_string()});
             let object = json!({"apiVersion": "v1", "data": {"metadata": {"resourceVersion": "999999"}}, "kind": "Thing", "metadata": metadata});

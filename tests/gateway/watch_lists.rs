@@ -46,7 +46,7 @@ async fn a_rule_about_lists_covers_a_watch_list_until_its_initial_events_are_ove
     for _ in 0..3 {
         let mut watch = client.call("GET", &format!("{CONFIG_MAPS}?{WATCH_LIST}")).watch().await;
         assert_eq!(watch.change().await.name, "a");
-        assert!(watch.next().await.unwrap().unwrap().ends_snapshot);
+        assert!(watch.next().await.unwrap().unwrap().ends_initial_events);
         open.push(watch);
     }
 }

@@ -95,7 +95,7 @@ async fn a_version_that_one_server_has_lost_is_served_by_another_and_one_that_al
 
 #[tokio::test]
 async fn when_a_watch_cannot_go_on_it_ends_in_the_way_that_loses_nothing() {
-    // Without that feature, as before 1.34, nothing marks the end of a snapshot.
+    // Without that feature, as before 1.34, nothing marks the end of the initial events.
     let mut plane = ControlPlane::start_with(1, &["--feature-gates=WatchList=false"]).await;
     let gateway = gateway_for(&plane).start().await;
     let admin = plane.direct();
@@ -105,15 +105,15 @@ async fn when_a_watch_cannot_go_on_it_ends_in_the_way_that_loses_nothing() {
         client.call("GET", &format!("{CONFIG_MAPS}?watch=1&{query}")).header("accept", accept).watch().await
     };
     let (json, protobuf) = ("application/json", "application/vnd.kubernetes.protobuf");
-    let mut snapshots = [open("", json).await, open("resourceVersion=0", protobuf).await];
-    for snapshot in &mut snapshots {
-        assert_eq!(snapshot.change().await.name, "a");
+    let mut unversioned = [open("", json).await, open("resourceVersion=0", protobuf).await];
+    for watch in &mut unversioned {
+        assert_eq!(watch.change().await.name, "a");
     }
     let timed = open(&format!("resourceVersion={version}&timeoutSeconds=4"), json).await;
 
     plane.servers[0].kill();
-    for snapshot in snapshots {
-        assert_eq!(snapshot.rest().await.iter().map(|event| event.code).collect::<Vec<_>>(), [410]);
+    for watch in unversioned {
+        assert_eq!(watch.rest().await.iter().map(|event| event.code).collect::<Vec<_>>(), [410]);
     }
     assert_eq!(timed.rest().await, []);
     for (reason, count) in [("in_snapshot", 2.0), ("timeout", 1.0)] {

@@ -18,7 +18,7 @@ pub fn watch_framing(input: &[u8]) {
         assert_eq!(frames, split(encoding, stream, usize::from(*step) + 1));
         for frame in frames.iter().chain([&stream]) {
             let Some(event) = Event::parse(encoding, frame) else { continue };
-            let _ = (event.uid(), event.status(), event.ends_snapshot());
+            let _ = (event.uid(), event.status(), event.ends_initial_events());
             if let (Some(object_type), Some(version)) = (event.object_type(), event.version()) {
                 let bookmark = encoding.bookmark_event(&object_type, version);
                 assert_eq!(

@@ -19,7 +19,7 @@ pub struct Event {
     pub version: u64,
     /// The status code of an `ERROR` event.
     pub code: u16,
-    pub ends_snapshot: bool,
+    pub ends_initial_events: bool,
     /// The event's object. It is `Null` if the watch uses protobuf.
     pub object: Value,
 }
@@ -81,7 +81,7 @@ fn from_json(line: &[u8]) -> Event {
         name: named["metadata"]["name"].as_str().unwrap_or("").into(),
         version: object["metadata"]["resourceVersion"].as_str().map_or(0, |text| text.parse().unwrap_or(0)),
         code: object["code"].as_u64().unwrap_or(0) as u16,
-        ends_snapshot: named["metadata"]["annotations"]["k8s.io/initial-events-end"] == "true",
+        ends_initial_events: named["metadata"]["annotations"]["k8s.io/initial-events-end"] == "true",
         object,
     }
 }
@@ -97,7 +97,7 @@ fn from_protobuf(event: &[u8]) -> Event {
     Event {
         name: text(field(metadata, 1).1),
         version: text(field(metadata, 6).1).parse().unwrap(),
-        ends_snapshot: field(field(metadata, 12).1, 1).1 == b"k8s.io/initial-events-end",
+        ends_initial_events: field(field(metadata, 12).1, 1).1 == b"k8s.io/initial-events-end",
         kind,
         ..Event::default()
     }

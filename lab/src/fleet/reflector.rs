@@ -142,7 +142,7 @@ impl Reflector {
     fn apply(&self, event: &Event, store: &mut Store) {
         let Some(version) = &mut store.version else {
             store.objects += usize::from(number(&event.name).is_some());
-            store.version = event.ends_snapshot.then_some(event.version);
+            store.version = event.ends_initial_events.then_some(event.version);
             return;
         };
         *version = event.version;

@@ -50,7 +50,7 @@ async fn renew(publisher: &SnapshotPublisher, state: &BackendState, last_error: 
         outcome = FrontProxyTrust::establish(backend, &config, &earlier.pki, Some(earlier)).await;
     }
     let settled = outcome.as_ref().is_ok_and(|trust| trust.check.is_complete);
-    let open = publisher.update_backend(backend, |current| {
+    let is_trusted = publisher.update_backend(backend, |current| {
         // The answer may have come from a process that has since been replaced.
         if current.restarts == state.restarts {
             record(&mut current.trust, outcome);
@@ -58,12 +58,12 @@ async fn renew(publisher: &SnapshotPublisher, state: &BackendState, last_error: 
         current.trust.is_ok()
     });
     publisher.publish();
-    backend.front_proxy_checked.send_replace(open == Some(true));
+    backend.front_proxy_trusted.send_replace(is_trusted == Some(true));
 
     // If the backend has become unusable in the meantime, that has been logged already.
     if error != *last_error && publisher.state_of(backend).is_some_and(|state| state.usable) {
         let backend = &*backend.name;
-        match (error.as_deref(), open) {
+        match (error.as_deref(), is_trusted) {
             (None, _) => tracing::info!(backend, "backend accepts the front-proxy certificate"),
             (Some(reason), Some(true)) => {
                 tracing::warn!(

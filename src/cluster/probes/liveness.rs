@@ -20,12 +20,12 @@ use crate::config::Config;
 use crate::telemetry::GaugeGuard;
 
 pub async fn keep_checking_liveness(publisher: Rc<SnapshotPublisher>, backend: Arc<Backend>) {
-    tokio::join!(keep_pinging(&publisher, &backend), keep_listening(&publisher, &backend));
+    tokio::join!(keep_pinging(&publisher, &backend), keep_detecting_silence(&publisher, &backend));
 }
 
 /// Marks the backend as silent when no connection has received anything from it for `health.timeout`. It counts sleeps
 /// instead of elapsed time, so that a stall of the gateway itself is not blamed on the backend.
-async fn keep_listening(publisher: &SnapshotPublisher, backend: &Backend) {
+async fn keep_detecting_silence(publisher: &SnapshotPublisher, backend: &Backend) {
     let (mut last_heard, mut quiet_steps) = (Instant::now(), 0u32);
     loop {
         sleep(ping_interval(&publisher.settings().0)).await;
@@ -64,7 +64,9 @@ async fn ping_until_failure(
 ) -> Option<()> {
     let (config, pki) = publisher.settings();
     let stream =
-        within(MAX_WAIT, open_tls(backend, pki.plain.http2.clone(), config.timeouts.dial)).await?.ok()?;
+        within(MAX_WAIT, open_tls(backend, pki.without_certificate.http2.clone(), config.timeouts.dial))
+            .await?
+            .ok()?;
     let _counted = GaugeGuard::new(&backend.metrics.connections);
     let (_sender, mut connection) = h2::client::handshake(stream).await.ok()?;
     let mut pings = connection.ping_pong()?;

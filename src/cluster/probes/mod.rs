@@ -12,4 +12,4 @@ mod readiness;
 pub use self::dns::keep_resolving;
 pub use self::front_proxy::keep_checking_front_proxy;
 pub use self::liveness::keep_checking_liveness;
-pub use self::readiness::{PROBE_HEADER, keep_probing};
+pub use self::readiness::{PROBE_HEADER, keep_checking_readiness};

@@ -20,7 +20,7 @@ use crate::config::Config;
 use crate::kube::responses;
 use crate::tls::Pki;
 
-pub async fn keep_probing(publisher: Rc<SnapshotPublisher>, backend: Arc<Backend>) {
+pub async fn keep_checking_readiness(publisher: Rc<SnapshotPublisher>, backend: Arc<Backend>) {
     let mut prober = Prober { backend: &backend, connection: None, anonymous: false };
     let mut findings =
         Findings { publisher: &publisher, backend: &backend, condition: Condition::Unknown, passes: 0 };
@@ -179,7 +179,7 @@ impl Prober<'_> {
             self.connection = Some((connection, keys));
             return Ok(answer);
         }
-        let tls = if self.anonymous { &pki.plain } else { &pki.front_proxy };
+        let tls = if self.anonymous { &pki.without_certificate } else { &pki.front_proxy };
         let mut connection =
             ControlConnection::open(self.backend, tls.http1.clone(), config.timeouts.dial).await?;
         let answer = connection.call(request(), "").await?;

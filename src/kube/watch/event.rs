@@ -127,7 +127,7 @@ impl<'a> Event<'a> {
 
     /// Whether this is the bookmark that ends a watch-list's initial events. A bookmark holds nothing that a
     /// user wrote, so it is safe to search its bytes for the annotation, in either encoding.
-    pub fn ends_snapshot(&self) -> bool {
+    pub fn ends_initial_events(&self) -> bool {
         self.kind == EventKind::Bookmark
             && memchr::memmem::find(self.object, b"k8s.io/initial-events-end").is_some()
     }
@@ -180,9 +180,9 @@ mod tests {
     }
 
     #[test]
-    fn an_object_cannot_pose_as_the_end_of_a_snapshot() {
+    fn an_object_cannot_pose_as_the_end_of_the_initial_events() {
         let frame =
             br#"{"type":"ADDED","object":{"metadata":{"annotations":{"k8s.io/initial-events-end":"true"}}}}"#;
-        assert!(!Event::parse(Encoding::Json, frame).unwrap().ends_snapshot());
+        assert!(!Event::parse(Encoding::Json, frame).unwrap().ends_initial_events());
     }
 }

@@ -31,8 +31,8 @@ pub enum Start {
     After(ResourceVersion),
     /// The watch begins with an `ADDED` event for each object. These are not ordered by version, and nothing
     /// marks their end.
-    Snapshot,
-    /// The watch begins as `Snapshot` does, but a bookmark marks the end of the initial events.
+    InitialEvents,
+    /// The watch begins as `InitialEvents` does, but a bookmark marks the end of the initial events.
     WatchList,
     /// The watch begins with the next event, at a version that the client is not told.
     Live,
@@ -59,11 +59,11 @@ impl WatchRequest {
         let text = query.first("resourceVersion").unwrap_or_default();
         let start = match (query.flag("sendInitialEvents"), ResourceVersion::parse(&text)) {
             (Some(true), _) if bookmarks => Start::WatchList,
-            (Some(true), _) => Start::Snapshot,
+            (Some(true), _) => Start::InitialEvents,
             (_, Some(version)) => Start::After(version),
             _ if !matches!(&*text, b"" | b"0") => Start::Opaque,
             (Some(false), None) => Start::Live,
-            (None, None) => Start::Snapshot,
+            (None, None) => Start::InitialEvents,
         };
         let seconds =
             query.first("timeoutSeconds").and_then(|text| str::from_utf8(&text).ok()?.parse::<u64>().ok());
@@ -116,7 +116,7 @@ impl WatchRequest {
 
     /// Returns the path and query for the first attempt, with bookmarks turned on, or `None` if the client's
     /// own are to be used. Bookmarks keep a quiet watch's cursor fresh, and from 1.34 one of them marks the
-    /// end of a snapshot.
+    /// end of the initial events.
     pub fn first_target(&self, uri: &Uri) -> Option<String> {
         (self.filterable && !self.bookmarks && self.start != Start::Opaque)
             .then(|| rewrite(uri.path(), uri, &["allowWatchBookmarks"], "allowWatchBookmarks=true"))
@@ -257,12 +257,12 @@ mod tests {
     #[test]
     fn the_start_follows_version_and_initial_events() {
         for (query, start) in [
-            ("", Start::Snapshot),
-            ("resourceVersion=0", Start::Snapshot),
+            ("", Start::InitialEvents),
+            ("resourceVersion=0", Start::InitialEvents),
             ("resourceVersion=7&resourceVersion=9", Start::After(ResourceVersion(7))),
             ("resourceVersion=7&sendInitialEvents=false", Start::After(ResourceVersion(7))),
             ("resourceVersion=7&sendInitialEvents=true&allowWatchBookmarks=true", Start::WatchList),
-            ("resourceVersion=7&sendInitialEvents=true", Start::Snapshot),
+            ("resourceVersion=7&sendInitialEvents=true", Start::InitialEvents),
             ("sendInitialEvents=false", Start::Live),
             ("resourceVersion=abc", Start::Opaque),
         ] {

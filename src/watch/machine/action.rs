@@ -60,24 +60,30 @@ pub enum OpenFrom {
 pub enum Lookup {
     /// Learn the oldest version that each other backend can serve.
     Floors,
-    /// Find out from the watch's own backend that no event lies between the cursor and `floor`.
-    Refresh { floor: ResourceVersion, is_urgent: bool },
+    /// Find out from the watch's own backend that no event lies between the cursor and `floor`. A speculative refresh
+    /// is needed only if the one watched object turns out to be absent.
+    Refresh { floor: ResourceVersion, is_speculative: bool },
     /// Wait for a turn to move back to this backend.
     FailbackTurn(BackendId),
 }
 
+/// A move is planned if the old stream stays open until the new one works. A planned move is optional if the watch
+/// could also stay where it is: `Rebalance`, `Failback` and `LaneChange`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MoveReason {
     /// The stream broke.
     Broken,
     /// The backend ended the stream early.
     Ended,
-    /// The backend is stopping or frozen, so the stream was given up before another was open.
-    Unready,
-    /// The backend is out of use, and its stream was kept until another was open.
-    Drained,
+    /// The stream was closed before another was open. Its backend refuses connections, is silent or fails `/readyz`,
+    /// or five evacuations have failed.
+    ForcedOff,
+    /// The stream was kept until another was open. Its backend has been drained by an operator or removed, or is in
+    /// its shutdown delay.
+    Evacuated,
     /// The backend lacks the history that the watch asks for.
     Expired,
+    /// The rebalancer has found a backend with fewer watches, or in `source` mode the client's own.
     Rebalance,
     /// The watch goes back to the backend that it started on.
     Failback,
@@ -110,12 +116,19 @@ pub enum EndReason {
     Timeout,
     /// An aggregated server, or one that serves a custom resource, has ended the watch.
     Backend,
-    Drain,
+    /// The gateway is stopping.
+    GatewayDrain,
+    /// The backend has ended the watch because the client had fallen behind.
     SlowClient,
+    /// No backend has the history after the cursor.
     Expired,
+    /// The caller is no longer allowed, the resource is gone, or no backend can give the same watch.
     Refused,
+    /// No backend has answered within `watches.resumeWindow`.
     NoBackend,
+    /// Too many streams in a row have failed as soon as they were opened.
     Unstable,
+    /// A backend has ignored the version that it was asked to resume from.
     Rewound,
     Unresumable(Unresumable),
 }
@@ -126,8 +139,8 @@ impl MoveReason {
         match self {
             Self::Broken => "broken",
             Self::Ended => "ended",
-            Self::Unready => "unready",
-            Self::Drained => "drained",
+            Self::ForcedOff => "unready",
+            Self::Evacuated => "drained",
             Self::Expired => "expired",
             Self::Rebalance => "rebalance",
             Self::Failback => "failback",
@@ -143,7 +156,7 @@ impl EndReason {
             Self::Client => "client",
             Self::Timeout => "timeout",
             Self::Backend => "backend",
-            Self::Drain => "drain",
+            Self::GatewayDrain => "drain",
             Self::SlowClient => "slow_client",
             Self::Expired => "expired",
             Self::Refused => "refused",

@@ -48,8 +48,9 @@ pub struct BackendStatus {
     pub keeps_watches: bool,
     /// Whether it refuses connections. A stopping apiserver waits a minute for its watches to leave.
     pub is_exiting: bool,
-    /// Whether its open requests are being given up, because it is frozen.
-    pub is_stuck: bool,
+    /// Whether its open requests are being given up, because it is silent or fails `/readyz`.
+    pub is_abandoned: bool,
+    /// Whether an operator has drained it.
     pub is_drained: bool,
     pub is_configured: bool,
     pub slow_start_ends: Option<Instant>,

@@ -17,13 +17,13 @@ pub struct Cursor {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Position {
-    /// A snapshot is to come and none of it has.
-    BeforeSnapshot {
-        marked: bool,
+    /// The watch begins with initial events, and none has arrived yet.
+    BeforeInitialEvents {
+        has_end_bookmark: bool,
     },
     /// Its events carry their objects' versions, in no order, so none of them is a cursor.
-    InSnapshot {
-        marked: bool,
+    InInitialEvents {
+        has_end_bookmark: bool,
     },
     /// The position is unknown until the next event.
     Unknown,
@@ -70,8 +70,10 @@ pub enum Resume {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unresumable {
-    InSnapshot,
+    InInitialEvents,
+    /// The position is unknown, or the versions are not numbers in order.
     NoCursor,
+    /// The stream is in a format that the gateway does not read, such as CBOR.
     Unparsed,
     /// Its server may count versions in any way, or not at all.
     Aggregated,
@@ -83,8 +85,8 @@ impl Cursor {
     pub fn new(start: Start, of_events: bool) -> Self {
         let position = match start {
             Start::After(version) => Position::At(version),
-            Start::Snapshot => Position::BeforeSnapshot { marked: false },
-            Start::WatchList => Position::BeforeSnapshot { marked: true },
+            Start::InitialEvents => Position::BeforeInitialEvents { has_end_bookmark: false },
+            Start::WatchList => Position::BeforeInitialEvents { has_end_bookmark: true },
             Start::Live | Start::Opaque => Position::Unknown,
         };
         let unresumable = (start == Start::Opaque).then_some(Unresumable::NoCursor);
@@ -98,9 +100,13 @@ impl Cursor {
             return Disposition::Forward;
         }
         let version = event.version();
-        if let Position::BeforeSnapshot { marked } | Position::InSnapshot { marked } = self.position {
-            let is_over = if marked { event.ends_snapshot() } else { event.kind != EventKind::Added };
-            self.position = if is_over { Position::Unknown } else { Position::InSnapshot { marked } };
+        if let Position::BeforeInitialEvents { has_end_bookmark }
+        | Position::InInitialEvents { has_end_bookmark } = self.position
+        {
+            let is_over =
+                if has_end_bookmark { event.ends_initial_events() } else { event.kind != EventKind::Added };
+            self.position =
+                if is_over { Position::Unknown } else { Position::InInitialEvents { has_end_bookmark } };
             if !is_over {
                 return Disposition::Forward;
             }
@@ -121,15 +127,16 @@ impl Cursor {
                 }
                 Disposition::Forward
             }
-            (Some(version), _) => self.change(event, version),
+            (Some(version), _) => self.advance_past_change(event, version),
         }
     }
 
     /// Takes note of an event that went by without being read.
     pub fn skip(&mut self) {
         self.position = match self.position {
-            Position::BeforeSnapshot { marked } | Position::InSnapshot { marked } => {
-                Position::InSnapshot { marked }
+            Position::BeforeInitialEvents { has_end_bookmark }
+            | Position::InInitialEvents { has_end_bookmark } => {
+                Position::InInitialEvents { has_end_bookmark }
             }
             Position::Unknown | Position::At(_) => Position::Unknown,
         };
@@ -155,14 +162,14 @@ impl Cursor {
     pub fn resume(&self) -> Result<Resume, Unresumable> {
         self.unresumable.map_or(Ok(()), Err)?;
         match (self.position, self.batch.as_deref()) {
-            (Position::BeforeSnapshot { .. }, _) => Ok(Resume::Afresh),
-            (Position::InSnapshot { .. }, _) => Err(Unresumable::InSnapshot),
+            (Position::BeforeInitialEvents { .. }, _) => Ok(Resume::Afresh),
+            (Position::InInitialEvents { .. }, _) => Err(Unresumable::InInitialEvents),
             (Position::Unknown, _) | (_, Some(Batch { is_untracked: true, .. })) => {
                 Err(Unresumable::NoCursor)
             }
             (Position::At(ResourceVersion(cursor)), Some(batch)) if !batch.deleted.is_empty() => match cursor
             {
-                // ResourceVersion 0 would ask for a snapshot.
+                // ResourceVersion 0 would ask for initial events.
                 1 => Err(Unresumable::NoCursor),
                 _ => Ok(Resume::After(ResourceVersion(cursor - 1))),
             },
@@ -179,13 +186,15 @@ impl Cursor {
         match self.stream {
             StreamStart::Original => false,
             // It has started just before a batch that the client has part of.
-            StreamStart::After(start) => self.may_be_midway() && self.resume_version() == Some(start),
+            StreamStart::After(start) => {
+                self.clean_end_may_lose_events() && self.resume_version() == Some(start)
+            }
             StreamStart::Repeating(_) => true,
         }
     }
 
-    pub fn awaits_end_of_snapshot(&self) -> bool {
-        matches!(self.position, Position::BeforeSnapshot { .. } | Position::InSnapshot { .. })
+    pub fn awaits_end_of_initial_events(&self) -> bool {
+        matches!(self.position, Position::BeforeInitialEvents { .. } | Position::InInitialEvents { .. })
     }
 
     /// The version after which a new stream would start.
@@ -194,11 +203,11 @@ impl Cursor {
     }
 
     /// Whether a client that watched again from the last version it saw might miss something: the rest
-    /// of a snapshot whose end is not marked, or of a batch.
-    pub fn may_be_midway(&self) -> bool {
+    /// of initial events whose end is not marked, or of a batch.
+    pub fn clean_end_may_lose_events(&self) -> bool {
         let in_batch =
             self.batch.as_ref().is_some_and(|batch| batch.is_untracked || !batch.deleted.is_empty());
-        (self.position == Position::InSnapshot { marked: false } || in_batch)
+        (self.position == Position::InInitialEvents { has_end_bookmark: false } || in_batch)
             && self.unresumable != Some(Unresumable::Errored)
     }
 
@@ -211,7 +220,7 @@ impl Cursor {
         if let Position::At(version) = self.position { Some(version) } else { None }
     }
 
-    fn change(&mut self, event: &Event<'_>, version: ResourceVersion) -> Disposition {
+    fn advance_past_change(&mut self, event: &Event<'_>, version: ResourceVersion) -> Disposition {
         match self.stream {
             StreamStart::After(start) if version <= start => return Disposition::Rewound,
             StreamStart::Repeating(through) if version <= through => return Disposition::Drop,
@@ -241,7 +250,7 @@ impl Unresumable {
     /// The metric label.
     pub fn as_str(self) -> &'static str {
         match self {
-            Self::InSnapshot => "in_snapshot",
+            Self::InInitialEvents => "in_snapshot",
             Self::NoCursor => "no_cursor",
             Self::Unparsed => "unparsed",
             Self::Aggregated => "aggregated",
@@ -284,11 +293,11 @@ mod tests {
             (five, &["ADDED 3"], Err(Unresumable::NoCursor)),
             (five, &["ADDED x", "ADDED 7"], Err(Unresumable::NoCursor)),
             (five, &["ADDED 7", "ERROR 0"], Err(Unresumable::Errored)),
-            (Start::Snapshot, &[], Ok(Resume::Afresh)),
-            (Start::Snapshot, &["ADDED 9", "ADDED 3"], Err(Unresumable::InSnapshot)),
-            (Start::Snapshot, &["ADDED 9", "ADDED 3", "MODIFIED 11", "ADDED 12"], after(12)),
-            (Start::Snapshot, &["ADDED 9", "BOOKMARK 10"], after(10)),
-            (Start::WatchList, &["ADDED 9", "BOOKMARK 10"], Err(Unresumable::InSnapshot)),
+            (Start::InitialEvents, &[], Ok(Resume::Afresh)),
+            (Start::InitialEvents, &["ADDED 9", "ADDED 3"], Err(Unresumable::InInitialEvents)),
+            (Start::InitialEvents, &["ADDED 9", "ADDED 3", "MODIFIED 11", "ADDED 12"], after(12)),
+            (Start::InitialEvents, &["ADDED 9", "BOOKMARK 10"], after(10)),
+            (Start::WatchList, &["ADDED 9", "BOOKMARK 10"], Err(Unresumable::InInitialEvents)),
             (Start::WatchList, &["ADDED 9", "END 10"], after(10)),
             (Start::Live, &[], Err(Unresumable::NoCursor)),
             (Start::Live, &["ADDED 9"], after(9)),

@@ -26,7 +26,7 @@ pub struct WatchSpec {
     pub adds_bookmarks: bool,
     /// Whether the initial events travel on the connections for lists, which the watch should leave afterwards.
     pub starts_on_bulk_lane: bool,
-    /// Whether the client has set the deadline. Otherwise the gateway has drawn it.
+    /// Whether the client has set the deadline. Otherwise the gateway has chosen one at random.
     pub has_timeout: bool,
     pub deadline: Instant,
     /// A random number, with which watches that failed together spread their retries.
@@ -60,7 +60,7 @@ pub enum Input<'a> {
     Alarm,
     ClusterChanged,
     /// The gateway is draining, and this watch's turn to end comes at that time.
-    Drain(Instant),
+    GatewayDraining(Instant),
     /// The rebalancer asks whether the watch would be better on another backend.
     Rebalance,
     /// The attempt has opened a stream. That stream is dropped unless the actions include `Switch`.

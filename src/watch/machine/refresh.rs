@@ -39,7 +39,7 @@ impl Refresher {
             return Some(Lookup::Floors);
         }
         // An object that a client watches nearly always exists, and then its watch needs no refresh.
-        is_stale.then_some(Lookup::Refresh { floor: floors.highest, is_urgent: !object.may_be_present() })
+        is_stale.then_some(Lookup::Refresh { floor: floors.highest, is_speculative: object.may_be_present() })
     }
 
     /// Later rounds wait longer, which gives a failing call about 20 s to come right.
@@ -67,7 +67,7 @@ mod tests {
     #[test]
     fn a_floor_that_cannot_be_learned_does_not_stop_the_refresh_that_another_calls_for() {
         let floor = ResourceVersion(10);
-        let refresh = Some(Lookup::Refresh { floor, is_urgent: true });
+        let refresh = Some(Lookup::Refresh { floor, is_speculative: false });
         for (error, cursor, expected) in [
             (LookupError::Transient, 5, refresh),
             (LookupError::Transient, 10, Some(Lookup::Floors)),

@@ -30,9 +30,9 @@ pub struct Search {
     lack_history: Vec<BackendId>,
     /// These have sent `Retry-After`.
     busy_until: Vec<(BackendId, Instant)>,
-    /// Whether a failure in this round was one that may pass.
+    /// Whether a failure in this round may be temporary.
     has_transient_failure: bool,
-    has_failed_to_prove_object: bool,
+    has_object_check_failed: bool,
     is_expired: bool,
     expired_event: Option<Bytes>,
     pause: Duration,
@@ -40,10 +40,10 @@ pub struct Search {
 }
 
 /// What a search has to know of its watch.
-pub struct Need {
+pub struct SearchContext {
     /// Where a new stream starts on a backend that has the history.
     pub from: OpenFrom,
-    /// It is `Many` if the object's version may not stand in for the history.
+    /// It is also `Many` if the watch must not resume from its one object's current version.
     pub object: WatchedObject,
     /// The backend that the watch would go back to later.
     pub origin: Option<BackendId>,
@@ -82,7 +82,7 @@ impl Search {
             lack_history: Vec::new(),
             busy_until: Vec::new(),
             has_transient_failure: false,
-            has_failed_to_prove_object: false,
+            has_object_check_failed: false,
             is_expired: false,
             expired_event: None,
             pause: FIRST_PAUSE,
@@ -118,7 +118,7 @@ impl Search {
         self.next_round_at = None;
     }
 
-    pub fn next(&mut self, need: &Need, cluster: &impl Cluster, now: Instant) -> Next {
+    pub fn next(&mut self, context: &SearchContext, cluster: &impl Cluster, now: Instant) -> Next {
         if now >= self.give_up_at {
             return Next::GiveUp(SearchError::Unavailable);
         }
@@ -127,25 +127,28 @@ impl Search {
         }
         self.next_round_at = None;
         self.busy_until.retain(|(_, until)| now < *until);
-        let Some(backend) = self.choose(need, cluster) else { return self.end_round(need, cluster, now) };
-        let from = match self.may_prove_object(need) && !self.has_history(backend, need, cluster) {
-            true => OpenFrom::CurrentObject,
-            false => need.from,
+        let Some(backend) = self.choose(context, cluster) else {
+            return self.end_round(context, cluster, now);
         };
-        let attempt = Attempt { backend, from, checks_for_restore: need.checks_for_restore };
+        let from = match self.may_resume_from_object(context) && !self.has_history(backend, context, cluster)
+        {
+            true => OpenFrom::CurrentObject,
+            false => context.from,
+        };
+        let attempt = Attempt { backend, from, checks_for_restore: context.checks_for_restore };
         self.asked.push(backend);
         self.attempt = Some((attempt, cluster.outages()));
         Next::Open(attempt)
     }
 
-    pub fn failed(&mut self, attempt: Attempt, error: AttemptError, need: &Need, now: Instant) {
+    pub fn failed(&mut self, attempt: Attempt, error: AttemptError, context: &SearchContext, now: Instant) {
         let backend = attempt.backend;
         match error {
             AttemptError::NoAnswer => self.has_transient_failure = true,
             AttemptError::Status { code: StatusCode::GONE, event, .. } => {
                 self.is_expired = true;
                 self.expired_event = event.or(self.expired_event.take());
-                if self.may_prove_object(need) && attempt.from != OpenFrom::CurrentObject {
+                if self.may_resume_from_object(context) && attempt.from != OpenFrom::CurrentObject {
                     self.lack_history.push(backend);
                     self.asked.retain(|asked| *asked != backend);
                     self.first_choice = Some(backend).filter(|_| !self.may_ask_others);
@@ -157,7 +160,7 @@ impl Search {
             AttemptError::Status { code: StatusCode::INTERNAL_SERVER_ERROR, event: Some(_), .. }
                 if attempt.from == OpenFrom::CurrentObject =>
             {
-                self.object_not_proved(backend)
+                self.object_check_failed(backend)
             }
             AttemptError::Status { code, retry_after, .. }
                 if code == StatusCode::TOO_MANY_REQUESTS || code.is_server_error() =>
@@ -170,13 +173,13 @@ impl Search {
     }
 
     /// The object has changed or is absent, which every other backend would show too.
-    pub fn object_not_proved(&mut self, backend: BackendId) {
-        self.has_failed_to_prove_object = true;
+    pub fn object_check_failed(&mut self, backend: BackendId) {
+        self.has_object_check_failed = true;
         self.is_expired = true;
         self.excluded.push(backend);
     }
 
-    fn choose(&mut self, need: &Need, cluster: &impl Cluster) -> Option<BackendId> {
+    fn choose(&mut self, context: &SearchContext, cluster: &impl Cluster) -> Option<BackendId> {
         let busy = self.busy_until.iter().map(|(backend, _)| backend);
         let skipped: Vec<_> = self.asked.iter().chain(&self.excluded).chain(busy).copied().collect();
         let may_ask =
@@ -187,20 +190,21 @@ impl Search {
         if !self.may_ask_others {
             return None;
         }
-        let needs_history = !(need.object == WatchedObject::Present && self.may_prove_object(need));
-        let cursor = if let OpenFrom::After(cursor) = need.from { Some(cursor) } else { None };
+        let needs_history =
+            !(context.object == WatchedObject::Present && self.may_resume_from_object(context));
+        let cursor = if let OpenFrom::After(cursor) = context.from { Some(cursor) } else { None };
         let picked = cluster.pick(&skipped, cursor.filter(|_| needs_history))?;
         // Going straight to the origin saves the move back.
         let is_as_good = |origin: &BackendId| {
             !needs_history
-                || self.has_history(*origin, need, cluster)
-                || !self.has_history(picked, need, cluster)
+                || self.has_history(*origin, context, cluster)
+                || !self.has_history(picked, context, cluster)
         };
-        let origin = need.origin.filter(|origin| may_ask(origin) && cluster.status(*origin).is_preferred);
+        let origin = context.origin.filter(|origin| may_ask(origin) && cluster.status(*origin).is_preferred);
         Some(origin.filter(is_as_good).unwrap_or(picked))
     }
 
-    fn end_round(&mut self, need: &Need, cluster: &impl Cluster, now: Instant) -> Next {
+    fn end_round(&mut self, context: &SearchContext, cluster: &impl Cluster, now: Instant) -> Next {
         let has_hope =
             self.has_transient_failure || !self.busy_until.is_empty() || !cluster.has_eligible_backend();
         if !has_hope {
@@ -212,7 +216,7 @@ impl Search {
         if !self.is_persistent {
             return Next::GiveUp(SearchError::Unavailable);
         }
-        let after_pause = now + self.pause.mul_f32(need.jitter);
+        let after_pause = now + self.pause.mul_f32(context.jitter);
         self.next_round_at =
             Some(self.busy_until.iter().map(|(_, until)| *until).fold(after_pause, Instant::min));
         self.pause = (self.pause * 2).min(MAX_PAUSE);
@@ -222,13 +226,13 @@ impl Search {
     }
 
     /// A backend whose floor is unknown is taken to have the history.
-    fn has_history(&self, backend: BackendId, need: &Need, cluster: &impl Cluster) -> bool {
-        let OpenFrom::After(cursor) = need.from else { return true };
+    fn has_history(&self, backend: BackendId, context: &SearchContext, cluster: &impl Cluster) -> bool {
+        let OpenFrom::After(cursor) = context.from else { return true };
         !self.lack_history.contains(&backend) && cluster.floor(backend).is_none_or(|floor| floor <= cursor)
     }
 
-    fn may_prove_object(&self, need: &Need) -> bool {
-        need.object.may_be_present() && !self.has_failed_to_prove_object
+    fn may_resume_from_object(&self, context: &SearchContext) -> bool {
+        context.object.may_be_present() && !self.has_object_check_failed
     }
 }
 

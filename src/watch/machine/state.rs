@@ -12,7 +12,7 @@ use super::cursor::{Cursor, Disposition, Resume, StreamStart, Unresumable};
 use super::input::{AttemptError, Finding, FirstItem, Input, LookupError, WatchSpec};
 use super::object::WatchedObject;
 use super::refresh::Refresher;
-use super::search::{Need, Next, Search, SearchError};
+use super::search::{Next, Search, SearchContext, SearchError};
 use super::upstream::{Phase, SILENCE, StreamKind, UpstreamState};
 use crate::balance::BackendId;
 use crate::kube::version::ResourceVersion;
@@ -30,7 +30,7 @@ pub struct Machine {
     /// The backend that the watch started on, or that the rebalancer has given it.
     origin: BackendId,
     deadline: Instant,
-    drain: Option<Box<Drain>>,
+    gateway_drain: Option<Box<GatewayDrain>>,
     /// When to look again at a move that had to wait, or at a stream that is `Ending`.
     review_at: Option<Instant>,
     /// The low bits of the join count at the last review. Another value means that a backend has joined since.
@@ -39,12 +39,12 @@ pub struct Machine {
     short_streams: u8,
     /// Whether the client holds part of an event, after which nothing else can be sent.
     is_mid_event: bool,
-    traits: Traits,
+    options: WatchOptions,
 }
 
 /// The gateway is draining.
 #[derive(Debug)]
-struct Drain {
+struct GatewayDrain {
     /// When this watch is to end.
     at: Instant,
     /// How often that has been put off to wait for the stream to fall silent.
@@ -53,7 +53,7 @@ struct Drain {
 
 /// The parts of the `WatchSpec` that stay of use.
 #[derive(Debug)]
-struct Traits {
+struct WatchOptions {
     is_of_events: bool,
     is_built_in: bool,
     is_readable: bool,
@@ -96,12 +96,12 @@ impl Machine {
             object: if spec.is_of_events { WatchedObject::Many } else { WatchedObject::new(spec.scope) },
             origin: spec.backend,
             deadline: spec.deadline,
-            drain: None,
+            gateway_drain: None,
             review_at: None,
             joins: cluster.joins() as u16,
             short_streams: 0,
             is_mid_event: false,
-            traits: Traits {
+            options: WatchOptions {
                 is_of_events: spec.is_of_events,
                 is_built_in: spec.is_built_in,
                 is_readable: spec.unresumable != Some(Unresumable::Unparsed),
@@ -125,7 +125,7 @@ impl Machine {
     /// When the machine wants `Input::Alarm`. Any step can change it.
     pub fn alarm(&self) -> Option<Instant> {
         let search = self.search.as_ref().map(|search| search.alarm());
-        let drain = self.drain.as_ref().map(|drain| drain.at);
+        let drain = self.gateway_drain.as_ref().map(|drain| drain.at);
         [self.time_limit(), drain, self.review_at, search].into_iter().flatten().min()
     }
 
@@ -154,8 +154,8 @@ impl Machine {
                     search.cluster_changed();
                 }
             }
-            Input::Drain(at) => {
-                self.drain.get_or_insert_with(|| Box::new(Drain { at, waits: 0 }));
+            Input::GatewayDraining(at) => {
+                self.gateway_drain.get_or_insert_with(|| Box::new(GatewayDrain { at, waits: 0 }));
             }
             Input::Rebalance => self.on_rebalance(step),
             Input::AttemptOpened(first) => self.on_attempt_opened(&first, step),
@@ -171,21 +171,22 @@ impl Machine {
         if event.kind == EventKind::Error && is_first && self.cursor.resume().is_ok() {
             match event.status().map(|status| status.code) {
                 Some(StatusCode::GONE) => return self.on_expired(frame, step),
-                // An apiserver whose etcd cannot report its progress refuses a snapshot with bookmarks in this way.
+                // An apiserver whose etcd cannot report its progress refuses initial events with bookmarks in this way.
                 Some(StatusCode::INTERNAL_SERVER_ERROR)
-                    if self.traits.adds_bookmarks && self.cursor.awaits_end_of_snapshot() =>
+                    if self.options.adds_bookmarks && self.cursor.awaits_end_of_initial_events() =>
                 {
-                    self.traits.adds_bookmarks = false;
+                    self.options.adds_bookmarks = false;
                     self.fail_over(MoveReason::Ended, step)?;
                     return self.review(step);
                 }
                 _ => {}
             }
         }
-        let (was_in_snapshot, before) = (self.cursor.awaits_end_of_snapshot(), self.milestones());
+        let (was_in_initial_events, before) =
+            (self.cursor.awaits_end_of_initial_events(), self.lookup_triggers());
         let is_hidden = event.kind == EventKind::Bookmark
-            && (!self.traits.wants_bookmarks
-                || self.stream.kind == StreamKind::ResumedFromObject && event.ends_snapshot());
+            && (!self.options.wants_bookmarks
+                || self.stream.kind == StreamKind::ResumedFromObject && event.ends_initial_events());
         match self.cursor.advance(event) {
             Disposition::Rewound => return Err(self.forced_end(EndReason::Rewound)),
             Disposition::Drop => {}
@@ -195,24 +196,24 @@ impl Machine {
                 step.actions.push(Action::Forward);
             }
         }
-        if was_in_snapshot && !self.cursor.awaits_end_of_snapshot() {
-            self.on_snapshot_end(step);
+        if was_in_initial_events && !self.cursor.awaits_end_of_initial_events() {
+            self.on_initial_events_end(step);
         }
         // A review is too costly for every event. A bookmark may be what a failback is waiting for.
-        if event.kind == EventKind::Bookmark || self.milestones() != before {
+        if event.kind == EventKind::Bookmark || self.lookup_triggers() != before {
             return self.review(step);
         }
         Ok(())
     }
 
     /// The facts about the cursor whose change can start or cancel a lookup.
-    fn milestones(&self) -> (bool, bool, WatchedObject) {
+    fn lookup_triggers(&self) -> (bool, bool, WatchedObject) {
         let cursor = self.cursor.resume_version();
         let is_fresh = matches!(self.lookup, Some(Lookup::Refresh { floor, .. }) if cursor >= Some(floor));
         (cursor.is_some(), is_fresh, self.object)
     }
 
-    fn on_snapshot_end(&mut self, step: &mut Step<'_, impl Cluster>) {
+    fn on_initial_events_end(&mut self, step: &mut Step<'_, impl Cluster>) {
         if self.object == (WatchedObject::Unknown { has_namespace: true }) {
             self.object = WatchedObject::Absent;
         }
@@ -238,18 +239,18 @@ impl Machine {
 
     /// A version that has truly expired gets its 410 after one look at each other backend.
     fn on_expired(&mut self, frame: &Bytes, step: &mut Step<'_, impl Cluster>) -> Flow {
-        if self.is_unstable(step.now) {
+        if self.record_failed_stream(step.now) {
             return Err(self.expired(Some(frame.clone())));
         }
         self.close_stream(step);
         self.cancel_search(step);
         let mut search = Search::new(MoveReason::Expired, None, step.now);
         search.persist_until(step.now + PLANNED_MOVE_TIMEOUT);
-        let need = self.need(MoveReason::Expired, step.cluster);
-        let own = Attempt { backend: self.stream.backend, from: need.from, checks_for_restore: false };
+        let context = self.search_context(MoveReason::Expired, step.cluster);
+        let own = Attempt { backend: self.stream.backend, from: context.from, checks_for_restore: false };
         let error =
             AttemptError::Status { code: StatusCode::GONE, retry_after: None, event: Some(frame.clone()) };
-        search.failed(own, error, &need, step.now);
+        search.failed(own, error, &context, step.now);
         self.search = Some(search);
         self.review(step)
     }
@@ -261,10 +262,10 @@ impl Machine {
             return Err(natural_end(EndReason::Unresumable(Unresumable::Errored)));
         }
         let age = step.now - self.stream.opened_at;
-        let is_complete = !self.cursor.may_be_midway()
+        let is_complete = !self.cursor.clean_end_may_lose_events()
             || self.stream.is_silent(step.now)
-            || age >= MAX_SNAPSHOT_TIME && !self.traits.is_of_events;
-        if self.traits.has_timeout && step.now >= self.deadline {
+            || age >= MAX_INITIAL_EVENTS_TIME && !self.options.is_of_events;
+        if self.options.has_timeout && step.now >= self.deadline {
             return Err(if is_complete {
                 natural_end(EndReason::Timeout)
             } else {
@@ -274,15 +275,15 @@ impl Machine {
         if self.stream.is_end_due_to_client(step.now) {
             return Err(self.forced_end(EndReason::SlowClient));
         }
-        // Without a timeout of the client's, the apiserver draws one from its `--min-request-timeout`, which the
-        // gateway cannot know. A clean end from a healthy backend is then taken for that.
+        // Without `timeoutSeconds` the apiserver picks a random timeout, which the gateway cannot know. So a clean end
+        // from a healthy backend counts as that timeout.
         let reason = match resume {
-            _ if is_complete && !self.traits.has_timeout && age >= MIN_DRAWN_TIMEOUT => EndReason::Timeout,
+            _ if is_complete && !self.options.has_timeout && age >= MIN_SERVER_TIMEOUT => EndReason::Timeout,
             Err(Unresumable::Aggregated) => EndReason::Backend,
-            Err(_) if is_complete && !self.traits.is_built_in => EndReason::Backend,
+            Err(_) if is_complete && !self.options.is_built_in => EndReason::Backend,
             _ => return self.fail_over(MoveReason::Ended, step),
         };
-        if self.search.as_ref().is_some_and(|search| search.reason == MoveReason::Drained) {
+        if self.search.as_ref().is_some_and(|search| search.reason == MoveReason::Evacuated) {
             return self.fail_over(MoveReason::Ended, step);
         }
         self.close_stream(step);
@@ -316,7 +317,7 @@ impl Machine {
             (OpenFrom::CurrentObject, Ok(Resume::After(cursor))) if self.object != WatchedObject::Many => {
                 if !self.object.is_unchanged(first, cursor) {
                     search.attempt = None;
-                    return search.object_not_proved(attempt.backend);
+                    return search.object_check_failed(attempt.backend);
                 }
                 (StreamStart::Repeating(cursor), StreamKind::ResumedFromObject)
             }
@@ -326,7 +327,7 @@ impl Machine {
         if search.reason == MoveReason::Rebalance {
             self.origin = attempt.backend;
         }
-        let is_on_bulk_lane = self.traits.starts_on_bulk_lane && start == StreamStart::Original;
+        let is_on_bulk_lane = self.options.starts_on_bulk_lane && start == StreamStart::Original;
         self.stream = UpstreamState::new(attempt.backend, kind, is_on_bulk_lane, outages, step.now);
         self.cursor.switch_stream(start);
         self.refresher = Refresher::default();
@@ -342,9 +343,9 @@ impl Machine {
                 AttemptError::Status { code: StatusCode::INTERNAL_SERVER_ERROR, event: Some(_), .. },
             ) = (attempt.from, &error)
             {
-                self.traits.adds_bookmarks = false;
+                self.options.adds_bookmarks = false;
             }
-            search.failed(attempt, error, &self.need(search.reason, step.cluster), step.now);
+            search.failed(attempt, error, &self.search_context(search.reason, step.cluster), step.now);
         }
         self.search = Some(search);
     }
@@ -367,7 +368,7 @@ impl Machine {
     /// Works out what the watch should be doing now. It runs after every input but an ordinary event.
     fn review(&mut self, step: &mut Step<'_, impl Cluster>) -> Flow {
         self.check_time_limit(step)?;
-        self.check_drain(step)?;
+        self.check_gateway_drain(step)?;
         if self.joins != step.cluster.joins() as u16 {
             self.joins = step.cluster.joins() as u16;
             self.refresher = Refresher::default();
@@ -390,11 +391,11 @@ impl Machine {
         Ok(())
     }
 
-    /// The apiserver is left to end the first stream. After a move, only the gateway knows when the watch began.
+    /// The apiserver times out the first stream. After a move, the gateway enforces the original deadline.
     fn time_limit(&self) -> Option<Instant> {
         match (self.stream.kind, self.stream.phase) {
             (StreamKind::First, Phase::Open | Phase::Ending(_)) => {
-                self.traits.has_timeout.then(|| self.deadline + TIMEOUT_GRACE)
+                self.options.has_timeout.then(|| self.deadline + TIMEOUT_GRACE)
             }
             _ => Some(self.deadline),
         }
@@ -412,22 +413,22 @@ impl Machine {
         }
     }
 
-    fn check_drain(&mut self, step: &Step<'_, impl Cluster>) -> Flow {
-        let Some(mut drain) = self.drain.take_if(|drain| step.now >= drain.at) else { return Ok(()) };
+    fn check_gateway_drain(&mut self, step: &Step<'_, impl Cluster>) -> Flow {
+        let Some(mut drain) = self.gateway_drain.take_if(|drain| step.now >= drain.at) else { return Ok(()) };
         if self.may_end_cleanly(step) {
-            return Err(self.clean_end(EndReason::Drain, true));
+            return Err(self.clean_end(EndReason::GatewayDrain, true));
         }
         if drain.waits == MAX_DRAIN_WAITS {
-            return Err(self.forced_end(EndReason::Drain));
+            return Err(self.forced_end(EndReason::GatewayDrain));
         }
-        *drain = Drain { at: step.now + SILENCE, waits: drain.waits + 1 };
-        self.drain = Some(drain);
+        *drain = GatewayDrain { at: step.now + SILENCE, waits: drain.waits + 1 };
+        self.gateway_drain = Some(drain);
         Ok(())
     }
 
-    /// Where a clean end might lose something, a moment of silence from a healthy backend has to show that it would not.
+    /// If initial events or a batch may be incomplete, a clean end is safe only after `SILENCE` from a healthy backend.
     fn may_end_cleanly(&self, step: &Step<'_, impl Cluster>) -> bool {
-        !self.cursor.may_be_midway()
+        !self.cursor.clean_end_may_lose_events()
             || self.stream.phase == Phase::Open
                 && self.stream.is_silent(step.now)
                 && !step.cluster.may_have_unread_data()
@@ -444,18 +445,18 @@ impl Machine {
         let is_overdue = own.is_configured
             && self.stream.failed_evacuations >= MAX_FAILED_EVACUATIONS
             && self.review_at.is_none();
-        if own.is_exiting || own.is_stuck || is_overdue {
-            return self.fail_over(MoveReason::Unready, step);
+        if own.is_exiting || own.is_abandoned || is_overdue {
+            return self.fail_over(MoveReason::ForcedOff, step);
         }
         if self.search.is_none() && (self.stream.failed_evacuations == 0 || self.review_at.is_none()) {
-            self.search = Some(Search::new(MoveReason::Drained, None, step.now + PLANNED_MOVE_TIMEOUT));
+            self.search = Some(Search::new(MoveReason::Evacuated, None, step.now + PLANNED_MOVE_TIMEOUT));
         }
         Ok(())
     }
 
     /// Gives the stream up, and looks for another for as long as `watches.resumeWindow` allows.
     fn fail_over(&mut self, reason: MoveReason, step: &mut Step<'_, impl Cluster>) -> Flow {
-        if self.is_unstable(step.now) {
+        if self.record_failed_stream(step.now) {
             return Err(self.forced_end(EndReason::Unstable));
         }
         match self.cursor.resume() {
@@ -476,7 +477,7 @@ impl Machine {
         }
         // Only the connection may have failed, and then the watch stays where it was.
         let search = self.search.get_or_insert_with(|| Search::new(reason, Some(own), step.now));
-        if search.reason != MoveReason::Drained {
+        if search.reason != MoveReason::Evacuated {
             search.reason = reason;
         }
         search.persist_until(step.now + step.cluster.settings().resume_window);
@@ -484,7 +485,7 @@ impl Machine {
     }
 
     /// Counts a stream that has failed. Returns whether too many in a row have failed as soon as they were opened.
-    fn is_unstable(&mut self, now: Instant) -> bool {
+    fn record_failed_stream(&mut self, now: Instant) -> bool {
         self.short_streams =
             if now - self.stream.opened_at < SHORT_STREAM { self.short_streams + 1 } else { 0 };
         self.short_streams > MAX_SHORT_STREAMS
@@ -504,22 +505,22 @@ impl Machine {
     fn may_make_optional_move(&self) -> bool {
         self.cursor.resume_version().is_some()
             && self.review_at.is_none()
-            && self.drain.is_none()
+            && self.gateway_drain.is_none()
             && self.stream.failed_optional_moves < MAX_FAILED_OPTIONAL_MOVES
     }
 
     fn continue_search(&mut self, step: &mut Step<'_, impl Cluster>) -> Flow {
         let Some(reason) = self.search.as_ref().map(|search| search.reason) else { return Ok(()) };
         self.cancel_lookup(step);
-        let need = self.cursor.resume().is_ok().then(|| self.need(reason, step.cluster));
-        let next = match (&mut self.search, need) {
-            (Some(search), Some(need)) => search.next(&need, step.cluster, step.now),
+        let context = self.cursor.resume().is_ok().then(|| self.search_context(reason, step.cluster));
+        let next = match (&mut self.search, context) {
+            (Some(search), Some(context)) => search.next(&context, step.cluster, step.now),
             _ => Next::GiveUp(SearchError::Unavailable),
         };
         match next {
             Next::Wait => {}
             Next::Open(attempt) => step.actions.push(Action::Open(attempt)),
-            Next::GiveUp(error) if self.stream.phase == Phase::Open => self.stay(reason, &error, step),
+            Next::GiveUp(error) if self.stream.phase == Phase::Open => self.abort_move(reason, &error, step),
             Next::GiveUp(SearchError::Expired(event)) => return Err(self.expired(event)),
             Next::GiveUp(SearchError::Refused) => return Err(self.forced_end(EndReason::Refused)),
             Next::GiveUp(SearchError::Unavailable) => return Err(self.forced_end(EndReason::NoBackend)),
@@ -527,11 +528,11 @@ impl Machine {
         Ok(())
     }
 
-    /// A planned move has failed. The old stream still delivers, so there is time for a snapshot to end or for a
+    /// A planned move has failed. The old stream still delivers, so there is time for the initial events to end or for a
     /// cursor to be refreshed.
-    fn stay(&mut self, reason: MoveReason, error: &SearchError, step: &mut Step<'_, impl Cluster>) {
+    fn abort_move(&mut self, reason: MoveReason, error: &SearchError, step: &mut Step<'_, impl Cluster>) {
         let failures = match reason {
-            MoveReason::Drained => &mut self.stream.failed_evacuations,
+            MoveReason::Evacuated => &mut self.stream.failed_evacuations,
             _ => &mut self.stream.failed_optional_moves,
         };
         *failures = failures.saturating_add(1);
@@ -545,15 +546,15 @@ impl Machine {
         self.cancel_search(step);
     }
 
-    fn need(&self, reason: MoveReason, cluster: &impl Cluster) -> Need {
+    fn search_context(&self, reason: MoveReason, cluster: &impl Cluster) -> SearchContext {
         let cursor = self.cursor.resume_version();
         // A client whose own version is too old gets the 410 that it would get direct.
         let is_clients_version = reason == MoveReason::Expired && self.stream.kind == StreamKind::First;
-        let may_prove_object = cursor.is_some() && !is_clients_version;
-        Need {
+        let may_resume_from_object = cursor.is_some() && !is_clients_version;
+        SearchContext {
             from: cursor
-                .map_or(OpenFrom::Start { adds_bookmarks: self.traits.adds_bookmarks }, OpenFrom::After),
-            object: if may_prove_object { self.provable_object(cluster) } else { WatchedObject::Many },
+                .map_or(OpenFrom::Start { adds_bookmarks: self.options.adds_bookmarks }, OpenFrom::After),
+            object: if may_resume_from_object { self.checkable_object(cluster) } else { WatchedObject::Many },
             origin: cluster.settings().failback.then_some(self.origin),
             checks_for_restore: self.may_etcd_be_restored(cluster),
             jitter: self.jitter(),
@@ -565,7 +566,7 @@ impl Machine {
     }
 
     /// After a restore an object can have an old version again, so its version proves nothing.
-    fn provable_object(&self, cluster: &impl Cluster) -> WatchedObject {
+    fn checkable_object(&self, cluster: &impl Cluster) -> WatchedObject {
         if self.may_etcd_be_restored(cluster) { WatchedObject::Many } else { self.object }
     }
 
@@ -576,14 +577,14 @@ impl Machine {
             return self.cancel_lookup(step);
         };
         // Events are served from etcd, where an old version works until the next compaction.
-        let refresh = match step.cluster.settings().refresh && !self.traits.is_of_events {
-            true => self.refresher.wanted(cursor, self.provable_object(step.cluster), || {
+        let refresh = match step.cluster.settings().refresh && !self.options.is_of_events {
+            true => self.refresher.wanted(cursor, self.checkable_object(step.cluster), || {
                 step.cluster.other_floors(self.stream.backend)
             }),
             false => None,
         };
         let wanted = match refresh {
-            None | Some(Lookup::Refresh { is_urgent: false, .. }) if own.keeps_watches => {
+            None | Some(Lookup::Refresh { is_speculative: true, .. }) if own.keeps_watches => {
                 self.failback(cursor, step).or(refresh)
             }
             _ => refresh,
@@ -613,7 +614,7 @@ impl Machine {
             return None;
         }
         let has_history = step.cluster.floor(self.origin).is_none_or(|floor| floor <= cursor);
-        (has_history || self.provable_object(step.cluster).may_be_present())
+        (has_history || self.checkable_object(step.cluster).may_be_present())
             .then_some(Lookup::FailbackTurn(self.origin))
     }
 
@@ -640,16 +641,18 @@ impl Machine {
     /// A reflector relists after a reset and not after a clean end. So the end is clean unless a client that watched
     /// again from the last version that it saw might miss something.
     fn forced_end(&self, reason: EndReason) -> Ending {
-        match self.cursor.may_be_midway() {
+        match self.cursor.clean_end_may_lose_events() {
             false => self.clean_end(reason, true),
-            true if self.is_mid_event || !self.traits.is_readable => Ending { reason, finish: Finish::Reset },
+            true if self.is_mid_event || !self.options.is_readable => {
+                Ending { reason, finish: Finish::Reset }
+            }
             true => Ending { reason, finish: Finish::Gone(None) },
         }
     }
 
     /// The last bookmark tells the client the cursor, which may be newer than anything that it has seen.
     fn clean_end(&self, reason: EndReason, is_early: bool) -> Ending {
-        let bookmark = self.cursor.bookmark().filter(|_| self.traits.wants_bookmarks && !self.is_mid_event);
+        let bookmark = self.cursor.bookmark().filter(|_| self.options.wants_bookmarks && !self.is_mid_event);
         Ending { reason, finish: Finish::Clean { bookmark, is_early } }
     }
 
@@ -658,7 +661,7 @@ impl Machine {
     }
 
     fn jitter(&self) -> f32 {
-        0.5 + f32::from(self.traits.jitter) / 256.0
+        0.5 + f32::from(self.options.jitter) / 256.0
     }
 }
 
@@ -670,13 +673,13 @@ fn natural_end(reason: EndReason) -> Ending {
 /// An apiserver may end a watch this long after its timeout, because Priority and Fairness may have queued it.
 const TIMEOUT_GRACE: Duration = Duration::from_secs(20);
 /// `--min-request-timeout` is a second at least, and the apiserver starts its clock a little before the gateway.
-const MIN_DRAWN_TIMEOUT: Duration = Duration::from_millis(750);
+const MIN_SERVER_TIMEOUT: Duration = Duration::from_millis(750);
 /// An apiserver that has ended a watch because it is stopping fails its probe within this time.
 const SHUTDOWN_NOTICE: Duration = Duration::from_millis(250);
-/// A list gets no longer than this from an apiserver, so a snapshot is taken to be over by then.
-const MAX_SNAPSHOT_TIME: Duration = Duration::from_secs(60);
+/// A list gets no longer than this from an apiserver, so the initial events are taken to be over by then.
+const MAX_INITIAL_EVENTS_TIME: Duration = Duration::from_secs(60);
 const MAX_DRAIN_WAITS: u8 = 3;
-/// This bounds a move when the client has another way forward.
+/// The time limit for a move while the old stream still works, and for trying other backends after a 410.
 const PLANNED_MOVE_TIMEOUT: Duration = Duration::from_secs(5);
 const LANE_CHANGE_DELAY: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);

@@ -16,7 +16,7 @@ pub struct UpstreamState {
     pub opened_at: Instant,
     /// When it last gave data, or the client last became able to take some.
     active_at: Instant,
-    /// Up to this age in seconds, a clean end is blamed on a client that has kept the stream waiting.
+    /// Until the stream is this many seconds old, a clean end counts as caused by a slow client.
     blames_client_until: u32,
     /// The low bits of the outage count when it was opened.
     pub outages: u16,
@@ -24,7 +24,7 @@ pub struct UpstreamState {
     pub is_on_bulk_lane: bool,
     /// How often the watch has failed to leave a backend that is out of use.
     pub failed_evacuations: u8,
-    /// How often it has failed to make a move that it can do without.
+    /// How often a rebalance, a failback or a lane change has failed.
     pub failed_optional_moves: u8,
 }
 
@@ -41,7 +41,7 @@ pub enum Phase {
 pub enum StreamKind {
     First,
     Resumed,
-    /// It began with a snapshot of the one watched object, which the client did not ask for.
+    /// It began with the current state of the one watched object, which the client did not ask for.
     ResumedFromObject,
 }
 
@@ -93,11 +93,11 @@ impl UpstreamState {
     }
 }
 
-/// A healthy apiserver does not pause this long within a snapshot, or among Events that expire together.
+/// A healthy apiserver does not pause this long within the initial events, or among Events that expire together.
 pub const SILENCE: Duration = Duration::from_millis(500);
 /// An apiserver ends the watch of a reader that keeps it waiting about this long.
 const SLOW_CLIENT: Duration = Duration::from_millis(100);
-/// A client that reads freely has caught up within two seconds. The third allows for rounding down.
+/// A client needs two seconds to catch up. One more is added because the stream's age is rounded down.
 const BLAME_PERIOD: Duration = Duration::from_secs(3);
 
 #[cfg(test)]

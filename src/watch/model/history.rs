@@ -68,8 +68,8 @@ impl History {
         &self.changes[end_of(from)..end_of(to.max(from))]
     }
 
-    /// A snapshot is in the order of its objects' names, and each event has its object's own version.
-    pub fn snapshot(&self, at: u64) -> Vec<Change> {
+    /// Initial events are in the order of their objects' names, and each has its object's own version.
+    pub fn initial_events(&self, at: u64) -> Vec<Change> {
         let last_change = |object| self.between(0, at).iter().rfind(|change| change.object == object);
         let existing =
             (0..self.objects.len()).filter_map(last_change).filter(|change| change.kind != "DELETED");
@@ -92,7 +92,7 @@ impl History {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Item {
     Change(Change),
-    Bookmark { version: u64, ends_snapshot: bool },
+    Bookmark { version: u64, ends_initial_events: bool },
     Error(u16),
     End,
     Broken,
@@ -108,8 +108,8 @@ impl Item {
                     r#"{{"metadata":{{"resourceVersion":"{version}","uid":"{object}","namespace":"n"}}}}"#
                 ),
             ),
-            Self::Bookmark { version, ends_snapshot } => {
-                let mark = if ends_snapshot { "k8s.io/initial-events-end" } else { "" };
+            Self::Bookmark { version, ends_initial_events } => {
+                let mark = if ends_initial_events { "k8s.io/initial-events-end" } else { "" };
                 event(
                     "BOOKMARK",
                     format!(

@@ -36,11 +36,11 @@ fn check(faults: Faults, cases: u64, required: &str) {
 fn under_any_faults_a_watch_loses_nothing_and_resumes_wherever_it_can() {
     let required = "move:broken move:ended move:unready move:drained move:expired move:rebalance move:failback \
         move:lane_change end:timeout end:drain end:slow_client end:expired end:no_backend end:in_snapshot end:no_cursor \
-        finish:reset finish:gone refreshed proved_object dropped_repeat retry_after survived";
+        finish:reset finish:gone refreshed found_unchanged dropped_repeat retry_after survived";
     check(Faults::Any, 6000, required);
 }
 
 #[test]
 fn a_watch_outlives_a_rolling_restart_and_goes_back_to_its_origin() {
-    check(Faults::RollingRestart, 1500, "move:failback refreshed proved_object survived");
+    check(Faults::RollingRestart, 1500, "move:failback refreshed found_unchanged survived");
 }

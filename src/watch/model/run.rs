@@ -88,7 +88,7 @@ impl Run {
         let is_rough = faults == Faults::Any;
         let after =
             Start::After(ResourceVersion(history.revision - if is_rough { random.u64(..8) } else { 0 }));
-        let start = [after, after, Start::Snapshot, Start::WatchList][random.usize(..4)];
+        let start = [after, after, Start::InitialEvents, Start::WatchList][random.usize(..4)];
         let wants_bookmarks = start == Start::WatchList || random.bool();
         let mut floor = || {
             if is_rough && history.subject != Subject::Events && random.u8(..4) == 0 {
@@ -109,7 +109,7 @@ impl Run {
             },
             joins: 0,
             outages: 0,
-            mark_snapshots: start == Start::WatchList || !is_rough || random.bool(),
+            mark_end_of_initial_events: start == Start::WatchList || !is_rough || random.bool(),
             is_client_blocked: false,
             preference: 0,
         };
@@ -235,7 +235,7 @@ impl Run {
             }
             return Ok(());
         }
-        // Faults favour the start, where the snapshot is, and the watch's own server.
+        // Faults favour the start, where the initial events are, and the watch's own server.
         let is_starting = self.now < self.began + 4 * TICK;
         if !self.chance(if is_starting { 150 } else { self.fault_rate }) {
             return Ok(());
@@ -257,7 +257,7 @@ impl Run {
             39 => {
                 self.observed.is_draining = true;
                 let at = self.within(0..2000);
-                return self.step(Input::Drain(at));
+                return self.step(Input::GatewayDraining(at));
             }
             _ => {}
         }
@@ -331,7 +331,7 @@ impl Run {
         self.step(Input::ClusterChanged)
     }
 
-    /// A stream delivers a few items in each tick, so that a fault can fall within a snapshot or a batch.
+    /// A stream delivers a few items in each tick, so that a fault can fall within the initial events or a batch.
     fn deliver(&mut self) -> Check {
         if let Some(stream) = &mut self.stream {
             stream.fill(&self.servers.all[stream.server], &self.history, self.now);
@@ -369,8 +369,8 @@ impl Run {
 
     fn deliver_item(&mut self, item: Item) -> Check {
         let Some(stream) = &mut self.stream else { return Ok(()) };
-        if let (Item::Change(_) | Item::Bookmark { .. }, Some(at)) = (item, stream.snapshot_at) {
-            self.client.begin_snapshot(at, &self.history);
+        if let (Item::Change(_) | Item::Bookmark { .. }, Some(at)) = (item, stream.initial_events_at) {
+            self.client.begin_initial_events(at, &self.history);
         }
         let shown = match item {
             Item::End => {
@@ -446,7 +446,7 @@ impl Run {
                             Event::parse(Encoding::Json, &frame).map_or(FirstItem::Silence, FirstItem::Event);
                         self.step(Input::AttemptOpened(first))?;
                         if self.offered.take().is_none() && from == OpenFrom::CurrentObject {
-                            self.outcomes.insert("proved_object".into());
+                            self.outcomes.insert("found_unchanged".into());
                         }
                         return Ok(());
                     }
@@ -589,10 +589,10 @@ impl Run {
             EndReason::NoBackend => !could_serve(self.now - Duration::from_secs(8)),
             EndReason::Timeout if self.spec.has_timeout => self.now >= self.spec.deadline,
             EndReason::Timeout => self.observed.was_ended_cleanly,
-            EndReason::Drain => self.observed.is_draining,
+            EndReason::GatewayDrain => self.observed.is_draining,
             EndReason::SlowClient => self.observed.was_blocked,
             EndReason::Unstable => self.observed.lost_streams >= 8,
-            EndReason::Unresumable(Unresumable::InSnapshot) => {
+            EndReason::Unresumable(Unresumable::InInitialEvents) => {
                 position.is_none() || self.observed.had_oversized_event
             }
             EndReason::Unresumable(Unresumable::NoCursor) => self.observed.had_oversized_event,
@@ -614,7 +614,7 @@ impl Run {
                 }
                 if let Some(version) = bookmark {
                     self.client.receive(
-                        Item::Bookmark { version: version.0, ends_snapshot: false },
+                        Item::Bookmark { version: version.0, ends_initial_events: false },
                         &self.history,
                     )?;
                 }

@@ -47,8 +47,8 @@ pub struct Servers {
     pub settings: config::Watches,
     pub joins: u64,
     pub outages: u64,
-    /// Whether a snapshot with bookmarks ends in one, as it does from 1.34.
-    pub mark_snapshots: bool,
+    /// Whether initial events with bookmarks end in one, as they do from 1.34.
+    pub mark_end_of_initial_events: bool,
     pub is_client_blocked: bool,
     /// This stands for the loads, which decide among backends that are otherwise equal.
     pub preference: usize,
@@ -58,8 +58,8 @@ pub struct Servers {
 pub struct Stream {
     pub server: usize,
     pub queue: VecDeque<Item>,
-    /// The version of the snapshot that it began with.
-    pub snapshot_at: Option<u64>,
+    /// The version of the initial events that it began with.
+    pub initial_events_at: Option<u64>,
     /// The events up to here are in the queue, or have been.
     position: u64,
     next_bookmark: Option<Instant>,
@@ -90,7 +90,7 @@ impl Server {
 }
 
 impl Servers {
-    /// Opens a watch after a version, or with a snapshot.
+    /// Opens a watch after a version, or with initial events.
     pub fn open(
         &self,
         server: usize,
@@ -103,7 +103,7 @@ impl Servers {
         let mut stream = Stream {
             server,
             queue: VecDeque::new(),
-            snapshot_at: after.is_none().then_some(applied),
+            initial_events_at: after.is_none().then_some(applied),
             position: after.unwrap_or(applied),
             next_bookmark: bookmarks.then_some(now + BOOKMARK_INTERVAL),
             is_over: false,
@@ -115,9 +115,9 @@ impl Servers {
             }
             Some(_) => {}
             None => {
-                stream.queue.extend(history.snapshot(applied).into_iter().map(Item::Change));
-                if bookmarks && self.mark_snapshots {
-                    stream.queue.push_back(Item::Bookmark { version: applied, ends_snapshot: true });
+                stream.queue.extend(history.initial_events(applied).into_iter().map(Item::Change));
+                if bookmarks && self.mark_end_of_initial_events {
+                    stream.queue.push_back(Item::Bookmark { version: applied, ends_initial_events: true });
                 }
             }
         }
@@ -138,7 +138,7 @@ impl Stream {
         self.queue.extend(history.between(self.position, server.applied).iter().copied().map(Item::Change));
         // A cache that has not reached the watch's start sends no bookmark.
         if server.applied >= self.position && self.next_bookmark.is_some_and(|at| now >= at) {
-            self.queue.push_back(Item::Bookmark { version: server.applied, ends_snapshot: false });
+            self.queue.push_back(Item::Bookmark { version: server.applied, ends_initial_events: false });
             self.next_bookmark = Some(now + BOOKMARK_INTERVAL);
         }
         self.position = self.position.max(server.applied);
@@ -187,7 +187,7 @@ impl Cluster for Servers {
             is_preferred: server.is_usable(),
             keeps_watches: server.is_usable(),
             is_exiting: server.seen_health == Health::Dead,
-            is_stuck: server.seen_health == Health::Frozen && self.has_eligible_backend(),
+            is_abandoned: server.seen_health == Health::Frozen && self.has_eligible_backend(),
             is_drained: server.is_drained,
             is_configured: true,
             slow_start_ends: server.joined.map(|joined| joined + Duration::from_secs(5)),

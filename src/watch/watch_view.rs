@@ -61,7 +61,7 @@ impl Cluster for WatchView<'_> {
             is_preferred: self.watch.watches.router.is_preferred(&handle, &self.watch.call),
             keeps_watches: state.keeps_its_watches(),
             is_exiting: state.condition == Condition::Down(DialError::Refused),
-            is_stuck: state.abandon != Abandon::Nothing,
+            is_abandoned: state.abandon != Abandon::Nothing,
             is_drained: state.drained,
             is_configured: state.removed.is_none(),
             slow_start_ends: state.joined.map(|joined| joined + self.snapshot().config.balance.slow_start),
@@ -78,7 +78,8 @@ impl Cluster for WatchView<'_> {
 
     fn pick_for_rebalance(&self, own: BackendId, cursor: ResourceVersion) -> Option<BackendId> {
         let other = self.route(PickConstraints { excluded: &[], cursor: Some(cursor), rebalancing: true })?;
-        // In `source` mode each watch has one right backend. Otherwise a gap of one could only be swapped about.
+        // In `source` mode each watch has one right backend. Otherwise the counts must differ by two or more, or
+        // the move would only reverse the imbalance.
         let is_better = self.snapshot().config.balance.mode == Mode::Source
             || other.backend.watch_count() + 1 < self.handle(own)?.backend.watch_count();
         (other.backend.id != own && is_better).then_some(other.backend.id)
