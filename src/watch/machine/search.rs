@@ -194,9 +194,10 @@ impl Search {
             !(context.object == WatchedObject::Present && self.may_resume_from_object(context));
         let cursor = if let OpenFrom::After(cursor) = context.from { Some(cursor) } else { None };
         let picked = cluster.pick(&skipped, cursor.filter(|_| needs_history))?;
-        // Going straight to the origin saves the move back.
+        // Going straight to the origin saves the move back. That is worth an attempt without history even for an object
+        // that may turn out to be absent.
         let is_as_good = |origin: &BackendId| {
-            !needs_history
+            self.may_resume_from_object(context)
                 || self.has_history(*origin, context, cluster)
                 || !self.has_history(picked, context, cluster)
         };
