@@ -125,8 +125,12 @@ impl Client {
         !matches!(caller, Caller::Certificate(_)) || self.certificate.as_ref().is_some_and(is_good)
     }
 
-    pub fn count_request(&self, balance: &Balance) {
+    pub fn count_request(&self) {
         self.handle.count_request();
+    }
+
+    /// Implements `--goaway-chance`.
+    pub fn send_goaway_by_chance(&self, balance: &Balance) {
         if fastrand::f64() < balance.goaway_chance && self.handle.is_goaway_eligible(balance.goaway_clients) {
             self.handle.retire(GoawayReason::Chance);
         }

@@ -52,7 +52,8 @@ impl Service for Proxy {
             true => Err(Refusal::NotAnApiserver),
             false => client.identify(&request.headers, pki),
         };
-        client.count_request(&config.balance);
+        client.count_request();
+        client.send_goaway_by_chance(&config.balance);
 
         // Start its record, which reaches the access log when it is dropped.
         let mut record = Record::start(Instant::now());

@@ -47,7 +47,8 @@ struct Driver {
     machine: Machine,
     client: ClientStream,
     stream: Option<Stream>,
-    /// The attempt or the lookup. It is polled for as long as it exists, so it cannot sit on a lock that others need.
+    /// The attempt or the lookup. It is polled for as long as it exists, because it may hold a turn in a queue that
+    /// other watches wait in.
     task: Option<LocalBoxFuture<'static, TaskOutput>>,
     registration: Registration,
 }
@@ -318,6 +319,7 @@ impl Driver {
         });
     }
 
+    /// The watch counts against its own backend again, which undoes what `open` did.
     fn drop_task(&mut self) {
         self.task = None;
         if let Some(stream) = &mut self.stream {

@@ -7,7 +7,7 @@ use crate::balance::rebalance::next_moves;
 use crate::config::Mode;
 
 pub async fn keep_rebalancing(watches: &Watches) {
-    let (mut joins_swept, mut unswept) = (0, 0);
+    let (mut joins_seen, mut left_to_ask) = (0, 0);
     loop {
         if !watches.view.snapshot().config.watches.rebalance {
             watches.registry.changed.notified().await;
@@ -16,7 +16,7 @@ pub async fn keep_rebalancing(watches: &Watches) {
         tokio::time::sleep(ROUND).await;
         let snapshot = watches.view.snapshot();
         let usable: Vec<_> = snapshot.backends.iter().filter(|state| state.usable).collect();
-        // By the end of a slow start the cursors have been refreshed, and can go to the newcomer.
+        // A backend that has just joined would answer old cursors with 410. They are refreshed during its slow start.
         if usable
             .iter()
             .any(|state| state.joined.is_some_and(|at| at.elapsed() < snapshot.config.balance.slow_start))
@@ -25,11 +25,11 @@ pub async fn keep_rebalancing(watches: &Watches) {
         }
         if snapshot.config.balance.mode == Mode::Source {
             // Each watch has one right place, and goes there once after every join.
-            if std::mem::replace(&mut joins_swept, snapshot.joins) != snapshot.joins {
-                unswept = watches.registry.len();
+            if std::mem::replace(&mut joins_seen, snapshot.joins) != snapshot.joins {
+                left_to_ask = watches.registry.len();
             }
-            watches.registry.ask_to_move(None, unswept.min(SWEPT_PER_ROUND));
-            unswept = unswept.saturating_sub(SWEPT_PER_ROUND);
+            watches.registry.ask_to_move(None, left_to_ask.min(ASKED_PER_ROUND));
+            left_to_ask = left_to_ask.saturating_sub(ASKED_PER_ROUND);
         } else if let Some((from, count)) =
             next_moves(&usable.iter().map(|state| state.backend.watch_count()).collect::<Vec<_>>())
         {
@@ -39,4 +39,4 @@ pub async fn keep_rebalancing(watches: &Watches) {
 }
 
 const ROUND: Duration = Duration::from_millis(100);
-const SWEPT_PER_ROUND: usize = 20;
+const ASKED_PER_ROUND: usize = 20;

@@ -24,7 +24,7 @@ async fn watches_of_single_objects_go_through_a_rolling_restart_with_no_relist()
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "needs both cores for three minutes; scripts/soak runs it"]
+#[ignore = "needs both cores for a minute; scripts/soak runs it"]
 async fn soak_ten_thousand_watches_of_single_objects() {
     let requests = single_objects_through_a_rolling_restart(10_000).await;
     assert!(requests <= 32_000);

@@ -85,7 +85,7 @@ pub enum MoveReason {
     Expired,
     /// The rebalancer has found a backend with fewer watches, or in `source` mode the client's own.
     Rebalance,
-    /// The watch goes back to the backend that it started on.
+    /// The watch goes back to its origin: the backend that it started on, or that the rebalancer gave it.
     Failback,
     /// A watch-list leaves the connections for lists, and stays on its backend.
     LaneChange,

@@ -21,7 +21,7 @@ enum Position {
     BeforeInitialEvents {
         has_end_bookmark: bool,
     },
-    /// Its events carry their objects' versions, in no order, so none of them is a cursor.
+    /// Initial events carry their objects' versions, in no order, so none of them is a cursor.
     InInitialEvents {
         has_end_bookmark: bool,
     },
@@ -114,7 +114,7 @@ impl Cursor {
         match (version, event.kind) {
             (None, EventKind::Bookmark) => Disposition::Forward,
             (None, _) => {
-                self.give_up(Unresumable::NoCursor);
+                self.mark_unresumable(Unresumable::NoCursor);
                 Disposition::Forward
             }
             (Some(version), EventKind::Bookmark) if self.version().is_some_and(|cursor| version < cursor) => {
@@ -155,7 +155,7 @@ impl Cursor {
         }
     }
 
-    pub fn give_up(&mut self, why: Unresumable) {
+    pub fn mark_unresumable(&mut self, why: Unresumable) {
         self.unresumable.get_or_insert(why);
     }
 
@@ -228,7 +228,7 @@ impl Cursor {
             StreamStart::After(_) | StreamStart::Original => {}
         }
         if self.version().is_some_and(|cursor| version < cursor) {
-            self.give_up(Unresumable::NoCursor);
+            self.mark_unresumable(Unresumable::NoCursor);
         }
         let follows_unread_event =
             self.position == Position::Unknown && self.batch.as_ref().is_some_and(|batch| batch.is_untracked);

@@ -9,8 +9,8 @@ use crate::kube::watch::{Event, EventKind, Scope};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WatchedObject {
-    /// The watch can match several objects.
-    Many,
+    /// No object's version can stand in for the history. Usually that is because the watch can match several objects.
+    Uncheckable,
     /// It matches one name, and no event has shown whether that exists. If the request has no namespace, the name
     /// stands for one object only if the resource is cluster-scoped.
     Unknown {
@@ -23,7 +23,7 @@ pub enum WatchedObject {
 impl WatchedObject {
     pub fn new(scope: Scope) -> Self {
         match scope {
-            Scope::Collection => Self::Many,
+            Scope::Collection => Self::Uncheckable,
             Scope::Name => Self::Unknown { has_namespace: false },
             Scope::NamespacedName => Self::Unknown { has_namespace: true },
         }
@@ -31,8 +31,8 @@ impl WatchedObject {
 
     pub fn observe(&mut self, event: &Event<'_>) {
         *self = match (*self, event.kind) {
-            (Self::Many, _) | (_, EventKind::Bookmark | EventKind::Error) => return,
-            (Self::Unknown { has_namespace: false }, _) if event.has_namespace() => Self::Many,
+            (Self::Uncheckable, _) | (_, EventKind::Bookmark | EventKind::Error) => return,
+            (Self::Unknown { has_namespace: false }, _) if event.has_namespace() => Self::Uncheckable,
             (_, EventKind::Deleted) => Self::Absent,
             (_, EventKind::Added | EventKind::Modified) => Self::Present,
         };
@@ -51,12 +51,15 @@ impl WatchedObject {
                 if matches!(self, Self::Unknown { .. }) {
                     self.observe(event);
                 }
-                *self != Self::Many && event.version().is_some_and(|version| version <= cursor)
+                *self != Self::Uncheckable && event.version().is_some_and(|version| version <= cursor)
             }
             _ => {
                 // A name with no namespace cannot be known to stand for one object, even once it appears.
-                *self =
-                    if *self == (Self::Unknown { has_namespace: false }) { Self::Many } else { Self::Absent };
+                *self = if *self == (Self::Unknown { has_namespace: false }) {
+                    Self::Uncheckable
+                } else {
+                    Self::Absent
+                };
                 false
             }
         }

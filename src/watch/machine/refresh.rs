@@ -78,7 +78,7 @@ mod tests {
             refresher.finished(Lookup::Floors, Some(error));
             let floors = || Floors { highest: floor, are_all_known: false };
             assert_eq!(
-                refresher.wanted(ResourceVersion(cursor), WatchedObject::Many, floors),
+                refresher.wanted(ResourceVersion(cursor), WatchedObject::Uncheckable, floors),
                 expected,
                 "{error:?} {cursor}"
             );

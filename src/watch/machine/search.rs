@@ -33,7 +33,7 @@ pub struct Search {
     /// Whether a failure in this round may be temporary.
     has_transient_failure: bool,
     has_object_check_failed: bool,
-    is_expired: bool,
+    is_history_missing: bool,
     expired_event: Option<Bytes>,
     pause: Duration,
     next_round_at: Option<Instant>,
@@ -43,7 +43,7 @@ pub struct Search {
 pub struct SearchContext {
     /// Where a new stream starts on a backend that has the history.
     pub from: OpenFrom,
-    /// It is also `Many` if the watch must not resume from its one object's current version.
+    /// It is `Uncheckable` whenever the watch must not resume from its one object's current version.
     pub object: WatchedObject,
     /// The backend that the watch would go back to later.
     pub origin: Option<BackendId>,
@@ -83,7 +83,7 @@ impl Search {
             busy_until: Vec::new(),
             has_transient_failure: false,
             has_object_check_failed: false,
-            is_expired: false,
+            is_history_missing: false,
             expired_event: None,
             pause: FIRST_PAUSE,
             next_round_at: None,
@@ -146,7 +146,7 @@ impl Search {
         match error {
             AttemptError::NoAnswer => self.has_transient_failure = true,
             AttemptError::Status { code: StatusCode::GONE, event, .. } => {
-                self.is_expired = true;
+                self.is_history_missing = true;
                 self.expired_event = event.or(self.expired_event.take());
                 if self.may_resume_from_object(context) && attempt.from != OpenFrom::CurrentObject {
                     self.lack_history.push(backend);
@@ -175,7 +175,7 @@ impl Search {
     /// The object has changed or is absent, which every other backend would show too.
     pub fn object_check_failed(&mut self, backend: BackendId) {
         self.has_object_check_failed = true;
-        self.is_expired = true;
+        self.is_history_missing = true;
         self.excluded.push(backend);
     }
 
@@ -194,8 +194,8 @@ impl Search {
             !(context.object == WatchedObject::Present && self.may_resume_from_object(context));
         let cursor = if let OpenFrom::After(cursor) = context.from { Some(cursor) } else { None };
         let picked = cluster.pick(&skipped, cursor.filter(|_| needs_history))?;
-        // Going straight to the origin saves the move back. That is worth an attempt without history even for an object
-        // that may turn out to be absent.
+        // Going straight to the origin saves the move back. A watch of one object tries it even if it lacks the history.
+        // If the object turns out to be absent, that attempt fails, and the search goes on to a backend with the history.
         let is_as_good = |origin: &BackendId| {
             self.may_resume_from_object(context)
                 || self.has_history(*origin, context, cluster)
@@ -209,7 +209,7 @@ impl Search {
         let has_hope =
             self.has_transient_failure || !self.busy_until.is_empty() || !cluster.has_eligible_backend();
         if !has_hope {
-            return Next::GiveUp(match self.is_expired {
+            return Next::GiveUp(match self.is_history_missing {
                 true => SearchError::Expired(self.expired_event.take()),
                 false => SearchError::Refused,
             });

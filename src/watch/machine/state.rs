@@ -56,7 +56,7 @@ struct GatewayDrain {
 struct WatchOptions {
     is_of_events: bool,
     is_built_in: bool,
-    is_readable: bool,
+    is_encoding_known: bool,
     wants_bookmarks: bool,
     adds_bookmarks: bool,
     starts_on_bulk_lane: bool,
@@ -79,7 +79,7 @@ impl Machine {
     pub fn new(spec: WatchSpec, cluster: &impl Cluster, now: Instant) -> Self {
         let mut cursor = Cursor::new(spec.start, spec.is_of_events);
         if let Some(why) = spec.unresumable {
-            cursor.give_up(why);
+            cursor.mark_unresumable(why);
         }
         Self {
             cursor,
@@ -93,7 +93,11 @@ impl Machine {
             search: None,
             lookup: None,
             refresher: Refresher::default(),
-            object: if spec.is_of_events { WatchedObject::Many } else { WatchedObject::new(spec.scope) },
+            object: if spec.is_of_events {
+                WatchedObject::Uncheckable
+            } else {
+                WatchedObject::new(spec.scope)
+            },
             origin: spec.backend,
             deadline: spec.deadline,
             gateway_drain: None,
@@ -104,7 +108,7 @@ impl Machine {
             options: WatchOptions {
                 is_of_events: spec.is_of_events,
                 is_built_in: spec.is_built_in,
-                is_readable: spec.unresumable != Some(Unresumable::Unparsed),
+                is_encoding_known: spec.unresumable != Some(Unresumable::Unparsed),
                 wants_bookmarks: spec.wants_bookmarks,
                 adds_bookmarks: spec.adds_bookmarks,
                 starts_on_bulk_lane: spec.starts_on_bulk_lane,
@@ -139,7 +143,7 @@ impl Machine {
             Input::Fragment { is_last } => return self.on_unread_bytes(is_last, step),
             Input::Unreadable { is_whole_event } => {
                 self.on_unread_bytes(is_whole_event, step)?;
-                self.cursor.give_up(Unresumable::Unparsed);
+                self.cursor.mark_unresumable(Unresumable::Unparsed);
             }
             Input::StreamEnded => self.on_stream_ended(step)?,
             Input::StreamBroken => self.fail_over(MoveReason::Broken, step)?,
@@ -209,8 +213,9 @@ impl Machine {
     /// The facts about the cursor whose change can start or cancel a lookup.
     fn lookup_triggers(&self) -> (bool, bool, WatchedObject) {
         let cursor = self.cursor.resume_version();
-        let is_fresh = matches!(self.lookup, Some(Lookup::Refresh { floor, .. }) if cursor >= Some(floor));
-        (cursor.is_some(), is_fresh, self.object)
+        let has_reached_floor =
+            matches!(self.lookup, Some(Lookup::Refresh { floor, .. }) if cursor >= Some(floor));
+        (cursor.is_some(), has_reached_floor, self.object)
     }
 
     fn on_initial_events_end(&mut self, step: &mut Step<'_, impl Cluster>) {
@@ -224,14 +229,14 @@ impl Machine {
         }
     }
 
-    /// The version of these bytes is not known, so the cursor is lost until the next event.
+    /// These bytes are forwarded without being parsed, so the cursor is unknown until the next event.
     fn on_unread_bytes(&mut self, ends_event: bool, step: &mut Step<'_, impl Cluster>) -> Flow {
         if self.cursor.expects_repeats() {
             return Err(self.forced_end(EndReason::Unresumable(Unresumable::NoCursor)));
         }
         self.stream.record_data(step.now);
         self.cursor.skip();
-        self.object = WatchedObject::Many;
+        self.object = WatchedObject::Uncheckable;
         self.is_mid_event = !ends_event;
         step.actions.push(Action::Forward);
         self.review(step)
@@ -262,11 +267,11 @@ impl Machine {
             return Err(natural_end(EndReason::Unresumable(Unresumable::Errored)));
         }
         let age = step.now - self.stream.opened_at;
-        let is_complete = !self.cursor.clean_end_may_lose_events()
+        let is_clean_end_safe = !self.cursor.clean_end_may_lose_events()
             || self.stream.is_silent(step.now)
             || age >= MAX_INITIAL_EVENTS_TIME && !self.options.is_of_events;
         if self.options.has_timeout && step.now >= self.deadline {
-            return Err(if is_complete {
+            return Err(if is_clean_end_safe {
                 natural_end(EndReason::Timeout)
             } else {
                 self.forced_end(EndReason::Timeout)
@@ -278,9 +283,11 @@ impl Machine {
         // Without `timeoutSeconds` the apiserver picks a random timeout, which the gateway cannot know. So a clean end
         // from a healthy backend counts as that timeout.
         let reason = match resume {
-            _ if is_complete && !self.options.has_timeout && age >= MIN_SERVER_TIMEOUT => EndReason::Timeout,
+            _ if is_clean_end_safe && !self.options.has_timeout && age >= MIN_SERVER_TIMEOUT => {
+                EndReason::Timeout
+            }
             Err(Unresumable::Aggregated) => EndReason::Backend,
-            Err(_) if is_complete && !self.options.is_built_in => EndReason::Backend,
+            Err(_) if is_clean_end_safe && !self.options.is_built_in => EndReason::Backend,
             _ => return self.fail_over(MoveReason::Ended, step),
         };
         if self.search.as_ref().is_some_and(|search| search.reason == MoveReason::Evacuated) {
@@ -314,7 +321,9 @@ impl Machine {
             (OpenFrom::After(_), Ok(Resume::After(cursor))) => {
                 (StreamStart::Repeating(cursor), StreamKind::Resumed)
             }
-            (OpenFrom::CurrentObject, Ok(Resume::After(cursor))) if self.object != WatchedObject::Many => {
+            (OpenFrom::CurrentObject, Ok(Resume::After(cursor)))
+                if self.object != WatchedObject::Uncheckable =>
+            {
                 if !self.object.is_unchanged(first, cursor) {
                     search.attempt = None;
                     return search.object_check_failed(attempt.backend);
@@ -365,7 +374,7 @@ impl Machine {
         self.refresher.finished(lookup, result.err());
     }
 
-    /// Works out what the watch should be doing now. It runs after every input but an ordinary event.
+    /// Works out what the watch should be doing now. It runs after every input that can change that.
     fn review(&mut self, step: &mut Step<'_, impl Cluster>) -> Flow {
         self.check_time_limit(step)?;
         self.check_gateway_drain(step)?;
@@ -441,7 +450,7 @@ impl Machine {
         if !own.is_exiting && !own.is_drained && !step.cluster.has_eligible_backend() {
             return Ok(());
         }
-        // A reload ends nothing, so a watch that cannot leave a removed backend stays there.
+        // A config reload must end no watch. So one that cannot move stays on a backend that a reload has removed.
         let is_overdue = own.is_configured
             && self.stream.failed_evacuations >= MAX_FAILED_EVACUATIONS
             && self.review_at.is_none();
@@ -554,7 +563,11 @@ impl Machine {
         SearchContext {
             from: cursor
                 .map_or(OpenFrom::Start { adds_bookmarks: self.options.adds_bookmarks }, OpenFrom::After),
-            object: if may_resume_from_object { self.checkable_object(cluster) } else { WatchedObject::Many },
+            object: if may_resume_from_object {
+                self.checkable_object(cluster)
+            } else {
+                WatchedObject::Uncheckable
+            },
             origin: cluster.settings().failback.then_some(self.origin),
             checks_for_restore: self.may_etcd_be_restored(cluster),
             jitter: self.jitter(),
@@ -567,7 +580,7 @@ impl Machine {
 
     /// After a restore an object can have an old version again, so its version proves nothing.
     fn checkable_object(&self, cluster: &impl Cluster) -> WatchedObject {
-        if self.may_etcd_be_restored(cluster) { WatchedObject::Many } else { self.object }
+        if self.may_etcd_be_restored(cluster) { WatchedObject::Uncheckable } else { self.object }
     }
 
     /// Starts the lookup that is wanted now, and cancels one that no longer is.
@@ -643,7 +656,7 @@ impl Machine {
     fn forced_end(&self, reason: EndReason) -> Ending {
         match self.cursor.clean_end_may_lose_events() {
             false => self.clean_end(reason, true),
-            true if self.is_mid_event || !self.options.is_readable => {
+            true if self.is_mid_event || !self.options.is_encoding_known => {
                 Ending { reason, finish: Finish::Reset }
             }
             true => Ending { reason, finish: Finish::Gone(None) },
@@ -676,14 +689,14 @@ const TIMEOUT_GRACE: Duration = Duration::from_secs(20);
 const MIN_SERVER_TIMEOUT: Duration = Duration::from_millis(750);
 /// An apiserver that has ended a watch because it is stopping fails its probe within this time.
 const SHUTDOWN_NOTICE: Duration = Duration::from_millis(250);
-/// A list gets no longer than this from an apiserver, so the initial events are taken to be over by then.
+/// An apiserver gives a list this long, so an older stream is taken to have sent all of its initial events.
 const MAX_INITIAL_EVENTS_TIME: Duration = Duration::from_secs(60);
 const MAX_DRAIN_WAITS: u8 = 3;
 /// The time limit for a move while the old stream still works, and for trying other backends after a 410.
 const PLANNED_MOVE_TIMEOUT: Duration = Duration::from_secs(5);
 const LANE_CHANGE_DELAY: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
-/// A search cancels a refresh, which takes over a second.
+/// A search cancels a refresh, which needs more than a second.
 const PAUSE_FOR_REFRESH: Duration = Duration::from_secs(3);
 const LONG_RETRY_PAUSE: Duration = Duration::from_secs(30);
 const MAX_FAILED_EVACUATIONS: u8 = 5;

@@ -97,7 +97,8 @@ impl UpstreamState {
 pub const SILENCE: Duration = Duration::from_millis(500);
 /// An apiserver ends the watch of a reader that keeps it waiting about this long.
 const SLOW_CLIENT: Duration = Duration::from_millis(100);
-/// A client needs two seconds to catch up. One more is added because the stream's age is rounded down.
+/// After a client has stalled, the end of its stream is put down to that stall for this long. The end arrives behind the
+/// buffered events, for which this allows two seconds. One more is added because the stream's age is rounded down.
 const BLAME_PERIOD: Duration = Duration::from_secs(3);
 
 #[cfg(test)]
