@@ -49,6 +49,8 @@ struct Batch {
     deleted: HashSet<Box<[u8]>>,
     /// Whether one of those deletions could not be told from the others.
     is_untracked: bool,
+    /// Whether the deletions came from an earlier stream, and the current one has not reached them.
+    awaits_replay: bool,
 }
 
 /// What to do with an event.
@@ -179,6 +181,14 @@ impl Cursor {
 
     pub fn switch_stream(&mut self, start: StreamStart) {
         self.stream = start;
+        if let Some(batch) = &mut self.batch {
+            batch.awaits_replay = !batch.deleted.is_empty();
+        }
+    }
+
+    /// Whether the current stream has yet to reach a batch that the client may have only part of.
+    pub fn awaits_batch_replay(&self) -> bool {
+        self.batch.as_ref().is_some_and(|batch| batch.awaits_replay)
     }
 
     /// Whether the next event may be one that the client has already.
@@ -234,6 +244,7 @@ impl Cursor {
             self.position == Position::Unknown && self.batch.as_ref().is_some_and(|batch| batch.is_untracked);
         self.adopt(version);
         if let Some(batch) = self.batch.as_mut().filter(|_| event.kind == EventKind::Deleted) {
+            batch.awaits_replay = false;
             // The event that went by unread may have been deleted at this version too.
             batch.is_untracked |= follows_unread_event;
             match event.uid() {
@@ -316,7 +327,11 @@ mod tests {
         let resume = cursor.resume().unwrap();
         assert_eq!(resume, Resume::After(ResourceVersion(8)));
         cursor.switch_stream(StreamStart::After(ResourceVersion(8)));
-        let dispositions = feed(&mut cursor, &["DELETED 9 a", "DELETED 9 b", "DELETED 9 c", "ADDED 10 a"]);
+        feed(&mut cursor, &["BOOKMARK 7"]);
+        assert!(cursor.awaits_batch_replay());
+        let mut dispositions = feed(&mut cursor, &["DELETED 9 a"]);
+        assert!(!cursor.awaits_batch_replay());
+        dispositions.extend(feed(&mut cursor, &["DELETED 9 b", "DELETED 9 c", "ADDED 10 a"]));
         assert_eq!(
             dispositions,
             [Disposition::Drop, Disposition::Drop, Disposition::Forward, Disposition::Forward]

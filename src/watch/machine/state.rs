@@ -268,7 +268,7 @@ impl Machine {
         }
         let age = step.now - self.stream.opened_at;
         let is_clean_end_safe = !self.cursor.clean_end_may_lose_events()
-            || self.stream.is_silent(step.now)
+            || self.has_stream_sent_all(step.now)
             || age >= MAX_INITIAL_EVENTS_TIME && !self.options.is_of_events;
         if self.options.has_timeout && step.now >= self.deadline {
             return Err(if is_clean_end_safe {
@@ -439,9 +439,14 @@ impl Machine {
     fn may_end_cleanly(&self, step: &Step<'_, impl Cluster>) -> bool {
         !self.cursor.clean_end_may_lose_events()
             || self.stream.phase == Phase::Open
-                && self.stream.is_silent(step.now)
+                && self.has_stream_sent_all(step.now)
                 && !step.cluster.may_have_unread_data()
                 && step.cluster.status(self.stream.backend).keeps_watches
+    }
+
+    /// Silence shows that a batch is complete only on a stream that has reached it. A lagging backend is silent too.
+    fn has_stream_sent_all(&self, now: Instant) -> bool {
+        self.stream.is_silent(now) && !self.cursor.awaits_batch_replay()
     }
 
     /// The watch's backend is out of use, and its stream may still deliver.

@@ -17,6 +17,8 @@ pub struct Client {
     /// The version of the last live event or bookmark, from which the client would watch again.
     last_version: u64,
     has_seen_end_of_initial_events: bool,
+    /// Whether it has been sent the beginning of an event, and not the rest.
+    pub is_mid_event: bool,
 }
 
 pub fn require(holds: bool, violation: &str) -> Check {
@@ -34,6 +36,7 @@ impl Client {
             received: 0,
             last_version: base.unwrap_or(0),
             has_seen_end_of_initial_events: false,
+            is_mid_event: false,
         }
     }
 
@@ -52,6 +55,7 @@ impl Client {
     }
 
     pub fn receive(&mut self, item: Item, history: &History) -> Check {
+        require(!self.is_mid_event, "an event was sent after half of another")?;
         let next = self.missing(history).first().copied();
         match item {
             Item::Change(change) => {

@@ -235,6 +235,14 @@ impl Run {
             }
             return Ok(());
         }
+        // A stream that has yet to catch up with the client is as silent as one that has nothing to send.
+        let is_behind = self.stream.as_ref().is_some_and(|stream| {
+            Some(self.servers.all[stream.server].applied) <= self.observed.position
+                && self.servers.all[stream.server].is_lagging
+        });
+        if is_behind && self.spec.is_of_events && self.chance(50) {
+            return self.drain_gateway();
+        }
         // Faults favour the start, where the initial events are, and the watch's own server.
         let is_starting = self.now < self.began + 4 * TICK;
         if !self.chance(if is_starting { 150 } else { self.fault_rate }) {
@@ -254,14 +262,16 @@ impl Run {
             28..31 if self.blocked.is_none() => self.blocked = Some((self.now, self.within(50..3000))),
             31..33 => return self.change_cluster(|servers| servers.all[target].is_drained ^= true),
             33..39 => return self.step(Input::Rebalance),
-            39 => {
-                self.observed.is_draining = true;
-                let at = self.within(0..2000);
-                return self.step(Input::GatewayDraining(at));
-            }
+            39 => return self.drain_gateway(),
             _ => {}
         }
         Ok(())
+    }
+
+    fn drain_gateway(&mut self) -> Check {
+        self.observed.is_draining = true;
+        let at = self.within(0..2000);
+        self.step(Input::GatewayDraining(at))
     }
 
     fn set_health(&mut self, target: usize, health: Health, lasts: std::ops::Range<u64>) {
@@ -384,6 +394,7 @@ impl Run {
                 self.step(Input::Fragment { is_last: false })?;
                 self.item = Some(item);
                 return if self.random.bool() {
+                    self.client.is_mid_event = false;
                     self.step(Input::Fragment { is_last: true })
                 } else {
                     self.step(Input::StreamBroken)
@@ -521,7 +532,10 @@ impl Run {
 
     fn carry_out(&mut self, action: Action, item: Option<Item>) -> Check {
         match action {
-            Action::Forward => return item.map_or(Ok(()), |item| self.client.receive(item, &self.history)),
+            Action::Forward => match item {
+                Some(item) => self.client.receive(item, &self.history)?,
+                None => self.client.is_mid_event = true,
+            },
             Action::InitialEventsDone => {
                 require(!matches!(self.spec.start, Start::After(_)), "this watch has no initial events")?
             }
@@ -575,7 +589,11 @@ impl Run {
         let Observed { position, stream_lost_at, .. } = self.observed;
         let could_serve = |since: Instant| {
             let has_history = |server: &Server| position.is_none_or(|position| server.floor <= position);
-            self.servers.all.iter().any(|server| server.last_trouble < since && has_history(server))
+            let is_serving = |server: &Server| server.health == Health::Up && server.is_usable();
+            self.servers
+                .all
+                .iter()
+                .any(|server| server.last_trouble < since && is_serving(server) && has_history(server))
         };
         let has_changed = || !self.client.missing(&self.history).is_empty();
         let is_true = match reason {
@@ -620,7 +638,10 @@ impl Run {
                 }
                 return self.client.check_clean_end(&self.history);
             }
-            Finish::Gone(_) => self.outcomes.insert("finish:gone".into()),
+            Finish::Gone(_) => {
+                self.client.receive(Item::Error(410), &self.history)?;
+                self.outcomes.insert("finish:gone".into())
+            }
             Finish::Reset => self.outcomes.insert("finish:reset".into()),
             Finish::Nothing => return Err("the client has not left".into()),
         };
