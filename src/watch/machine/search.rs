@@ -22,6 +22,8 @@ pub struct Search {
     /// Whether to go round the backends again for as long as one of them might yet say yes.
     is_persistent: bool,
     give_up_at: Instant,
+    /// Where the stream was to start when the first of the answers below was asked for.
+    asked_from: Option<OpenFrom>,
     /// These backends have been asked in this round.
     asked: Vec<BackendId>,
     /// These have refused for good.
@@ -77,6 +79,7 @@ impl Search {
             may_ask_others: true,
             is_persistent: false,
             give_up_at,
+            asked_from: None,
             asked: Vec::new(),
             excluded: Vec::new(),
             lack_history: Vec::new(),
@@ -127,6 +130,9 @@ impl Search {
         }
         self.next_round_at = None;
         self.busy_until.retain(|(_, until)| now < *until);
+        if *self.asked_from.get_or_insert(context.from) != context.from && self.is_persistent {
+            self.forget_answers_for_older_cursor(context.from);
+        }
         let Some(backend) = self.choose(context, cluster) else {
             return self.end_round(context, cluster, now);
         };
@@ -177,6 +183,17 @@ impl Search {
         self.has_object_check_failed = true;
         self.is_history_missing = true;
         self.excluded.push(backend);
+    }
+
+    /// The cursor moves on during a planned move, so a backend that lacked the history may have it by the time that the
+    /// old stream is lost. From then on the cursor stands still, so this happens once.
+    fn forget_answers_for_older_cursor(&mut self, from: OpenFrom) {
+        self.asked_from = Some(from);
+        self.asked.clear();
+        self.excluded.clear();
+        self.lack_history.clear();
+        self.has_object_check_failed = false;
+        self.is_history_missing = false;
     }
 
     fn choose(&mut self, context: &SearchContext, cluster: &impl Cluster) -> Option<BackendId> {

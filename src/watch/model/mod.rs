@@ -7,6 +7,7 @@
 mod client;
 mod history;
 mod run;
+mod scripted;
 mod servers;
 
 use std::collections::BTreeMap;

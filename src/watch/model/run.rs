@@ -71,6 +71,8 @@ struct Observed {
     was_blocked: bool,
     is_draining: bool,
     was_ended_cleanly: bool,
+    /// The stream's server has been frozen since the stream last delivered an event.
+    is_silence_from_freeze: bool,
 }
 
 impl Run {
@@ -180,6 +182,10 @@ impl Run {
                 self.write();
                 self.stage_fault()?;
             }
+            self.observed.is_silence_from_freeze |= self
+                .stream
+                .as_ref()
+                .is_some_and(|stream| self.servers.all[stream.server].health == Health::Frozen);
             self.advance_servers()?;
             self.advance_attempt()?;
             self.advance_lookup()?;
@@ -242,6 +248,14 @@ impl Run {
         });
         if is_behind && self.spec.is_of_events && self.chance(50) {
             return self.drain_gateway();
+        }
+        // The stream is lost while a move is under way, whose attempts were made for an older cursor.
+        if let Some(own) = self.stream.as_ref().map(|stream| stream.server)
+            && self.attempt.is_some()
+            && self.servers.all[own].health != Health::Frozen
+            && self.chance(30)
+        {
+            self.cut_streams(own, Item::Broken);
         }
         // Faults favour the start, where the initial events are, and the watch's own server.
         let is_starting = self.now < self.began + 4 * TICK;
@@ -382,6 +396,7 @@ impl Run {
         if let (Item::Change(_) | Item::Bookmark { .. }, Some(at)) = (item, stream.initial_events_at) {
             self.client.begin_initial_events(at, &self.history);
         }
+        self.observed.is_silence_from_freeze &= matches!(item, Item::End | Item::Broken);
         let shown = match item {
             Item::End => {
                 self.observed.was_ended_cleanly = true;
@@ -559,6 +574,7 @@ impl Run {
             }
             Action::Switch(reason) => {
                 let old = std::mem::replace(&mut self.stream, self.offered.take());
+                self.observed.is_silence_from_freeze = false;
                 let is_optional =
                     matches!(reason, MoveReason::Failback | MoveReason::Rebalance | MoveReason::LaneChange);
                 require(
@@ -576,6 +592,7 @@ impl Run {
             Action::CancelTask => (self.attempt, self.lookup) = (None, None),
             Action::End(ending) => {
                 self.is_over = true;
+                (self.attempt, self.lookup) = (None, None);
                 self.outcomes.insert(format!("end:{}", ending.reason.as_str()));
                 self.check_reason(ending.reason)?;
                 self.check_finish(&ending)?;
@@ -623,11 +640,7 @@ impl Run {
         match ending.finish {
             Finish::Clean { bookmark, .. } => {
                 // A freeze that has not been noticed yet looks like silence, as it does on a direct connection.
-                if self
-                    .stream
-                    .as_ref()
-                    .is_some_and(|stream| self.servers.all[stream.server].health == Health::Frozen)
-                {
+                if self.observed.is_silence_from_freeze {
                     return Ok(());
                 }
                 if let Some(version) = bookmark {
