@@ -142,7 +142,7 @@ impl Cursor {
             }
             Position::Unknown | Position::At(_) => Position::Unknown,
         };
-        if let (Position::Unknown, Some(batch)) = (self.position, &mut self.batch) {
+        if let Some(batch) = &mut self.batch {
             batch.is_untracked = true;
         }
     }
@@ -337,6 +337,18 @@ mod tests {
             [Disposition::Drop, Disposition::Drop, Disposition::Forward, Disposition::Forward]
         );
         assert_eq!(cursor.resume(), Ok(Resume::After(ResourceVersion(10))));
+    }
+
+    #[test]
+    fn a_batch_that_may_have_begun_with_an_unread_event_cannot_be_resumed() {
+        for start in [Start::After(ResourceVersion(5)), Start::InitialEvents] {
+            let mut cursor = Cursor::new(start, true);
+            cursor.skip();
+            feed(&mut cursor, &["DELETED 9 b"]);
+            assert_eq!(cursor.resume(), Err(Unresumable::NoCursor), "{start:?}");
+            feed(&mut cursor, &["ADDED 10 a"]);
+            assert_eq!(cursor.resume(), Ok(Resume::After(ResourceVersion(10))), "{start:?}");
+        }
     }
 
     #[test]

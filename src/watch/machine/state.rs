@@ -255,7 +255,10 @@ impl Machine {
         let own = Attempt { backend: self.stream.backend, from: context.from, checks_for_restore: false };
         let error =
             AttemptError::Status { code: StatusCode::GONE, retry_after: None, event: Some(frame.clone()) };
-        search.failed(own, error, &context, step.now);
+        // A stream that was opened before the cursor says nothing about the history after it.
+        if !self.cursor.expects_repeats() {
+            search.failed(own, error, &context, step.now);
+        }
         self.search = Some(search);
         self.review(step)
     }

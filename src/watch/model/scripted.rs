@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::StatusCode;
 use tokio::time::Instant;
 
@@ -10,10 +11,31 @@ use super::servers::{Health, Server, Servers, id};
 use crate::config;
 use crate::kube::version::ResourceVersion;
 use crate::kube::watch::{Encoding, Event, Scope, Start};
-use crate::watch::machine::{Action, AttemptError, Input, Machine, OpenFrom, WatchSpec};
+use crate::watch::machine::{Action, AttemptError, FirstItem, Input, Machine, OpenFrom, WatchSpec};
 
 #[test]
 fn a_410_for_an_older_cursor_does_not_end_the_watch() {
+    let (added, expired) =
+        (Item::Change(Change { kind: "ADDED", object: 0, version: 12 }).frame(), Item::Error(410).frame());
+    let gone = || {
+        Input::AttemptFailed(AttemptError::Status { code: StatusCode::GONE, retry_after: None, event: None })
+    };
+    // The 410 comes as the attempt's answer, or on the stream once the watch has switched to it.
+    for refusal in [vec![gone()], vec![Input::AttemptOpened(FirstItem::Silence), event(&expired)]] {
+        let inputs = [Input::ClusterChanged, event(&added), Input::StreamBroken]
+            .into_iter()
+            .chain(refusal)
+            .chain([gone()]);
+        assert_eq!(attempts(inputs), [10, 12].map(|version| OpenFrom::After(ResourceVersion(version))));
+    }
+}
+
+fn event(frame: &Bytes) -> Input<'_> {
+    Input::Event { event: Event::parse(Encoding::Json, frame).unwrap(), frame }
+}
+
+/// Returns where each attempt starts, for a watch at version 10 whose backend is stopping. One other backend is in use.
+fn attempts<'a>(inputs: impl Iterator<Item = Input<'a>>) -> Vec<OpenFrom> {
     let now = Instant::now();
     let mut servers = Servers {
         all: [1, 11, 1].map(|floor| Server::new(floor, 12, now)),
@@ -47,22 +69,8 @@ fn a_410_for_an_older_cursor_does_not_end_the_watch() {
         jitter: 0,
     };
     let mut machine = Machine::new(spec, &servers, now);
-    let mut attempt_after = |input| {
-        machine.step(input, &servers, now).into_iter().find_map(|action| match action {
-            Action::Open(attempt) => Some((attempt.backend, attempt.from)),
-            _ => None,
-        })
-    };
-    let after = |version| Some((id(1), OpenFrom::After(ResourceVersion(version))));
-    let frame = Item::Change(Change { kind: "ADDED", object: 0, version: 12 }).frame();
-    let event = Event::parse(Encoding::Json, &frame).unwrap();
-    let gone = || {
-        Input::AttemptFailed(AttemptError::Status { code: StatusCode::GONE, retry_after: None, event: None })
-    };
-
-    assert_eq!(attempt_after(Input::ClusterChanged), after(10));
-    assert_eq!(attempt_after(Input::Event { event, frame: &frame }), None);
-    assert_eq!(attempt_after(Input::StreamBroken), None);
-    assert_eq!(attempt_after(gone()), after(12));
-    assert_eq!(attempt_after(gone()), None, "a 410 for the present cursor is final");
+    let actions = inputs.flat_map(|input| machine.step(input, &servers, now));
+    actions
+        .filter_map(|action| if let Action::Open(attempt) = action { Some(attempt.from) } else { None })
+        .collect()
 }
