@@ -1,4 +1,5 @@
-//! The headers that an apiserver would treat as identity headers. They are removed from every client's request.
+//! The headers that an apiserver would treat as identity headers. The standard and configured ones are removed from every
+//! client's request, and those that the cluster publishes from each request on a front-proxy connection.
 
 use http::{HeaderMap, HeaderName};
 

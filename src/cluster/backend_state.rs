@@ -21,7 +21,7 @@ pub struct BackendState {
     pub usable: bool,
     pub abandon: Abandon,
     /// The time at which the backend became usable, which begins its slow start. It is `None` if the backend has been
-    /// usable since the gateway started.
+    /// usable since the gateway started. While the backend is unusable, a value only marks that a slow start is due.
     pub joined: Option<Instant>,
     /// The time at which the backend was removed from the config. It keeps serving until another backend can take over,
     /// or for `MAX_HANDOVER` at most.

@@ -78,7 +78,7 @@ pub enum MoveReason {
     /// The stream was closed before another was open. Its backend refuses connections, is silent or fails `/readyz`,
     /// or five evacuations have failed.
     ForcedOff,
-    /// The stream was kept until another was open. Its backend has been drained by an operator or removed, or is in
+    /// The move began while the stream still worked. Its backend has been drained by an operator or removed, or is in
     /// its shutdown delay.
     Evacuated,
     /// The backend lacks the history that the watch asks for.

@@ -191,6 +191,11 @@ impl Cursor {
         self.batch.as_ref().is_some_and(|batch| batch.awaits_replay)
     }
 
+    /// Whether the current stream was opened from an older version than a new one would be, and has not caught up.
+    pub fn is_ahead_of_stream(&self) -> bool {
+        matches!(self.stream, StreamStart::Repeating(_))
+    }
+
     /// Whether the next event may be one that the client has already.
     pub fn expects_repeats(&self) -> bool {
         match self.stream {

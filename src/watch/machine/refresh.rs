@@ -17,6 +17,7 @@ use crate::kube::version::ResourceVersion;
 pub struct Refresher {
     /// The lookups that have finished since the last join or move.
     rounds: u8,
+    /// Whether a lookup of floors has failed in a way that may pass. A stale cursor is then refreshed without those floors.
     have_floors_failed: bool,
     /// Whether a backend has refused to tell this user its floor, so that asking again is of no use.
     are_floors_refused: bool,

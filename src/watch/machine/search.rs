@@ -22,7 +22,7 @@ pub struct Search {
     /// Whether to go round the backends again for as long as one of them might yet say yes.
     is_persistent: bool,
     give_up_at: Instant,
-    /// Where the stream was to start when the first of the answers below was asked for.
+    /// The start position for which `asked`, `excluded` and `lack_history` hold.
     asked_from: Option<OpenFrom>,
     /// These backends have been asked in this round.
     asked: Vec<BackendId>,
@@ -34,7 +34,10 @@ pub struct Search {
     busy_until: Vec<(BackendId, Instant)>,
     /// Whether a failure in this round may be temporary.
     has_transient_failure: bool,
+    /// An attempt at `OpenFrom::CurrentObject` has not shown the object unchanged, so later attempts need the history.
     has_object_check_failed: bool,
+    /// Whether some backend has answered 410, or the object check has failed. A search that then runs out of backends ends
+    /// as `Expired`, and not as `Refused`.
     is_history_missing: bool,
     expired_event: Option<Bytes>,
     pause: Duration,
@@ -178,7 +181,7 @@ impl Search {
         }
     }
 
-    /// The object has changed or is absent, which every other backend would show too.
+    /// The object has changed or is absent, or the backend cannot show it. Every other backend would answer the same.
     pub fn object_check_failed(&mut self, backend: BackendId) {
         self.has_object_check_failed = true;
         self.is_history_missing = true;
@@ -186,7 +189,7 @@ impl Search {
     }
 
     /// The cursor moves on during a planned move, so a backend that lacked the history may have it by the time that the
-    /// old stream is lost. From then on the cursor stands still, so this happens once.
+    /// old stream is lost. From then on the cursor stands still, so the search still comes to an end.
     fn forget_answers_for_older_cursor(&mut self, from: OpenFrom) {
         self.asked_from = Some(from);
         self.asked.clear();
@@ -194,6 +197,7 @@ impl Search {
         self.lack_history.clear();
         self.has_object_check_failed = false;
         self.is_history_missing = false;
+        self.expired_event = None;
     }
 
     fn choose(&mut self, context: &SearchContext, cluster: &impl Cluster) -> Option<BackendId> {

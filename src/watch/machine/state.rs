@@ -244,7 +244,8 @@ impl Machine {
 
     /// A version that has truly expired gets its 410 after one look at each other backend.
     fn on_expired(&mut self, frame: &Bytes, step: &mut Step<'_, impl Cluster>) -> Flow {
-        if self.record_failed_stream(step.now) {
+        // However late its 410 has come, this stream has delivered nothing.
+        if self.record_failed_stream(Duration::ZERO) {
             return Err(self.expired(Some(frame.clone())));
         }
         self.close_stream(step);
@@ -255,8 +256,8 @@ impl Machine {
         let own = Attempt { backend: self.stream.backend, from: context.from, checks_for_restore: false };
         let error =
             AttemptError::Status { code: StatusCode::GONE, retry_after: None, event: Some(frame.clone()) };
-        // A stream that was opened before the cursor says nothing about the history after it.
-        if !self.cursor.expects_repeats() {
+        // A 410 for a version older than the cursor says nothing about the history after the cursor.
+        if !self.cursor.is_ahead_of_stream() {
             search.failed(own, error, &context, step.now);
         }
         self.search = Some(search);
@@ -306,6 +307,7 @@ impl Machine {
     fn on_rebalance(&mut self, step: &mut Step<'_, impl Cluster>) {
         if let (Phase::Open, None, Some(cursor)) =
             (self.stream.phase, &self.search, self.cursor.resume_version())
+            && self.review_at.is_none_or(|at| step.now >= at)
             && let Some(backend) = step.cluster.pick_for_rebalance(self.stream.backend, cursor)
         {
             self.search = Some(Search::only(MoveReason::Rebalance, backend, step.now + PLANNED_MOVE_TIMEOUT));
@@ -473,7 +475,7 @@ impl Machine {
 
     /// Gives the stream up, and looks for another for as long as `watches.resumeWindow` allows.
     fn fail_over(&mut self, reason: MoveReason, step: &mut Step<'_, impl Cluster>) -> Flow {
-        if self.record_failed_stream(step.now) {
+        if self.record_failed_stream(step.now - self.stream.opened_at) {
             return Err(self.forced_end(EndReason::Unstable));
         }
         match self.cursor.resume() {
@@ -502,15 +504,14 @@ impl Machine {
     }
 
     /// Counts a stream that has failed. Returns whether too many in a row have failed as soon as they were opened.
-    fn record_failed_stream(&mut self, now: Instant) -> bool {
-        self.short_streams =
-            if now - self.stream.opened_at < SHORT_STREAM { self.short_streams + 1 } else { 0 };
+    fn record_failed_stream(&mut self, worked_for: Duration) -> bool {
+        self.short_streams = if worked_for < SHORT_STREAM { self.short_streams + 1 } else { 0 };
         self.short_streams > MAX_SHORT_STREAMS
     }
 
     /// On the connections for lists, a watch's events would wait behind other clients' lists.
     fn change_lane(&mut self, step: &Step<'_, impl Cluster>) {
-        if self.stream.is_on_bulk_lane && self.search.is_none() && self.may_make_optional_move() {
+        if self.stream.is_on_bulk_lane && self.search.is_none() && self.may_fail_back_or_change_lane() {
             self.search = Some(Search::only(
                 MoveReason::LaneChange,
                 self.stream.backend,
@@ -519,7 +520,7 @@ impl Machine {
         }
     }
 
-    fn may_make_optional_move(&self) -> bool {
+    fn may_fail_back_or_change_lane(&self) -> bool {
         self.cursor.resume_version().is_some()
             && self.review_at.is_none()
             && self.gateway_drain.is_none()
@@ -625,7 +626,7 @@ impl Machine {
     fn failback(&mut self, cursor: ResourceVersion, step: &Step<'_, impl Cluster>) -> Option<Lookup> {
         if self.origin == self.stream.backend
             || !step.cluster.settings().failback
-            || !self.may_make_optional_move()
+            || !self.may_fail_back_or_change_lane()
         {
             return None;
         }
@@ -706,6 +707,8 @@ const LANE_CHANGE_DELAY: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// A search cancels a refresh, which needs more than a second.
 const PAUSE_FOR_REFRESH: Duration = Duration::from_secs(3);
+/// The pause once planned moves have failed more than `MAX_FAILED_EVACUATIONS` times, as for a watch that cannot leave a
+/// removed backend.
 const LONG_RETRY_PAUSE: Duration = Duration::from_secs(30);
 const MAX_FAILED_EVACUATIONS: u8 = 5;
 const MAX_FAILED_OPTIONAL_MOVES: u8 = 3;

@@ -34,6 +34,8 @@ pub struct Run {
     /// The chances in each tick, in thousandths, of a write to the watched objects and of a fault.
     write_rate: u32,
     fault_rate: u32,
+    /// Whether this case drains the gateway while the watch's stream lags.
+    drains_when_behind: bool,
     restarted: usize,
     history: History,
     servers: Servers,
@@ -71,7 +73,7 @@ struct Observed {
     was_blocked: bool,
     is_draining: bool,
     was_ended_cleanly: bool,
-    /// The stream's server has been frozen since the stream last delivered an event.
+    /// The stream's server has frozen at some time since the last event, and the gateway has not given the stream up.
     is_silence_from_freeze: bool,
 }
 
@@ -142,6 +144,7 @@ impl Run {
             now,
             write_rate: [0, 3, 30, 400][random.usize(..4)],
             fault_rate: [10, 30, 100][random.usize(..3)],
+            drains_when_behind: random.bool(),
             restarted: 0,
             client: Client::new(start, wants_bookmarks),
             machine: Machine::new(spec, &servers, now),
@@ -246,7 +249,8 @@ impl Run {
             Some(self.servers.all[stream.server].applied) <= self.observed.position
                 && self.servers.all[stream.server].is_lagging
         });
-        if is_behind && self.spec.is_of_events && self.chance(50) {
+        if is_behind && self.spec.is_of_events && self.drains_when_behind && self.chance(50) {
+            self.outcomes.insert("drained_while_behind".into());
             return self.drain_gateway();
         }
         // The stream is lost while a move is under way, whose attempts were made for an older cursor.
@@ -255,6 +259,7 @@ impl Run {
             && self.servers.all[own].health != Health::Frozen
             && self.chance(30)
         {
+            self.outcomes.insert("cut_while_moving".into());
             self.cut_streams(own, Item::Broken);
         }
         // Faults favour the start, where the initial events are, and the watch's own server.
@@ -396,10 +401,11 @@ impl Run {
         if let (Item::Change(_) | Item::Bookmark { .. }, Some(at)) = (item, stream.initial_events_at) {
             self.client.begin_initial_events(at, &self.history);
         }
-        self.observed.is_silence_from_freeze &= matches!(item, Item::End | Item::Broken);
+        self.observed.is_silence_from_freeze &= item == Item::End;
         let shown = match item {
             Item::End => {
                 self.observed.was_ended_cleanly = true;
+                self.item = Some(item);
                 return self.step(Input::StreamEnded);
             }
             Item::Broken => return self.step(Input::StreamBroken),
@@ -556,6 +562,7 @@ impl Run {
             }
             Action::CloseStream => {
                 self.stream = None;
+                self.observed.is_silence_from_freeze &= item == Some(Item::End);
                 self.observed.stream_lost_at = Some(self.now);
                 self.observed.lost_streams += 1;
                 // A watch that has lost its stream asks at once, whatever it was told while it could afford to wait.

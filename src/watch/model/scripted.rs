@@ -25,8 +25,29 @@ fn a_410_for_an_older_cursor_does_not_end_the_watch() {
         let inputs = [Input::ClusterChanged, event(&added), Input::StreamBroken]
             .into_iter()
             .chain(refusal)
-            .chain([gone()]);
-        assert_eq!(attempts(inputs), [10, 12].map(|version| OpenFrom::After(ResourceVersion(version))));
+            .chain([gone(), gone()]);
+        assert_eq!(
+            attempts(Health::Stopping, inputs, Duration::ZERO),
+            [10, 12, 12].map(|version| OpenFrom::After(ResourceVersion(version)))
+        );
+    }
+}
+
+#[test]
+fn backends_whose_410s_come_late_are_not_asked_for_ever() {
+    let expired = Item::Error(410).frame();
+    let rounds = (0..20).flat_map(|_| [Input::AttemptOpened(FirstItem::Silence), event(&expired)]);
+    let inputs = [Input::StreamBroken].into_iter().chain(rounds);
+    assert_eq!(attempts(Health::Stopping, inputs, Duration::from_secs(3)).len(), 8);
+}
+
+#[test]
+fn a_rebalance_honours_retry_after() {
+    for (interval, expected) in [(1, 1), (20, 2)] {
+        let retry_after = Some(Duration::from_secs(10));
+        let busy = AttemptError::Status { code: StatusCode::TOO_MANY_REQUESTS, retry_after, event: None };
+        let inputs = [Input::Rebalance, Input::AttemptFailed(busy), Input::Rebalance].into_iter();
+        assert_eq!(attempts(Health::Up, inputs, Duration::from_secs(interval)).len(), expected);
     }
 }
 
@@ -34,11 +55,12 @@ fn event(frame: &Bytes) -> Input<'_> {
     Input::Event { event: Event::parse(Encoding::Json, frame).unwrap(), frame }
 }
 
-/// Returns where each attempt starts, for a watch at version 10 whose backend is stopping. One other backend is in use.
-fn attempts<'a>(inputs: impl Iterator<Item = Input<'a>>) -> Vec<OpenFrom> {
+/// Returns where each attempt starts, for a watch at version 10 whose backend has the health `own`, while two
+/// others are in use. The inputs come `interval` apart.
+fn attempts<'a>(own: Health, inputs: impl Iterator<Item = Input<'a>>, interval: Duration) -> Vec<OpenFrom> {
     let now = Instant::now();
     let mut servers = Servers {
-        all: [1, 11, 1].map(|floor| Server::new(floor, 12, now)),
+        all: [1, 11, 11].map(|floor| Server::new(floor, 12, now)),
         settings: config::Watches {
             failback: true,
             rebalance: false,
@@ -52,8 +74,7 @@ fn attempts<'a>(inputs: impl Iterator<Item = Input<'a>>) -> Vec<OpenFrom> {
         is_client_blocked: false,
         preference: 0,
     };
-    servers.all[0].seen_health = Health::Stopping;
-    servers.all[2].seen_health = Health::Dead;
+    servers.all[0].seen_health = own;
     let spec = WatchSpec {
         backend: id(0),
         start: Start::After(ResourceVersion(10)),
@@ -69,8 +90,10 @@ fn attempts<'a>(inputs: impl Iterator<Item = Input<'a>>) -> Vec<OpenFrom> {
         jitter: 0,
     };
     let mut machine = Machine::new(spec, &servers, now);
-    let actions = inputs.flat_map(|input| machine.step(input, &servers, now));
+    let actions =
+        inputs.zip(0..).flat_map(|(input, turn)| machine.step(input, &servers, now + interval * turn));
     actions
+        .take_while(|action| !matches!(action, Action::End(_)))
         .filter_map(|action| if let Action::Open(attempt) = action { Some(attempt.from) } else { None })
         .collect()
 }

@@ -136,7 +136,7 @@ impl Stream {
             return;
         }
         self.queue.extend(history.between(self.position, server.applied).iter().copied().map(Item::Change));
-        // A cache that has not reached the watch's start sends a bookmark from before it, which the client must not see.
+        // A real cache sends no bookmark until it has reached the watch's start. The model is harsher, and sends a stale one.
         if self.next_bookmark.is_some_and(|at| now >= at) {
             self.queue.push_back(Item::Bookmark { version: server.applied, ends_initial_events: false });
             self.next_bookmark = Some(now + BOOKMARK_INTERVAL);
