@@ -90,6 +90,7 @@ rules:
       userAgents: ["*"]
       sources: [10.0.0.0/8]
       unpaginated: true
+      # watchList: false
     backends: [10.0.0.2]
     # When those are down: any, or refuse.
     fallback: any

@@ -105,7 +105,7 @@ async fn a_list_shares_a_connection_with_neither_a_lease_nor_a_watch() {
     let gateway = rig.gateway().await;
     let (client, leases) = (gateway.client(), "/apis/coordination.k8s.io/v1/namespaces/a/leases");
     for _ in 0..2 {
-        for (connection, rest) in [("0", "/b"), ("1", ""), ("2", "?watch=true")] {
+        for (connection, rest) in [("0", "/b"), ("1", ""), ("2", "?watch=true&resourceVersion=1")] {
             assert_eq!(client.get(&format!("{leases}{rest}")).await.text(), connection);
         }
     }

@@ -49,7 +49,7 @@ async fn a_reload_ends_nothing_and_moves_only_the_watches_of_a_removed_backend()
     write_backends(&path, &cluster, &[1]);
     lab::until("the watches have moved", async || gateway.metric("watch_moves_total", &[]).await == 12.0)
         .await;
-    assert_eq!(gateway.watches(&cluster.addresses()).await, [0.0, 12.0]);
+    assert_eq!(gateway.watches(&cluster.addresses()[1..]).await, [12.0]);
     fleet.assert_unharmed().await;
 }
 

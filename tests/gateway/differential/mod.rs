@@ -85,13 +85,24 @@ async fn the_gateway_cannot_be_told_from_an_apiserver() {
     for (name, run, row) in audited {
         let [direct, through] = ["zzd", "zzg"].map(|side| {
             let (side, id) = (format!("{side}{run}"), format!("{side}{run}-{row}"));
-            let entries = audit.iter().filter(|entry| entry["auditID"] == id).cloned().collect();
+            let entries =
+                audit.iter().filter(|entry| entry["auditID"] == id).map(without_added_bookmarks).collect();
             normalize(Value::Array(entries), &side)
         });
         differences
             .extend(difference(&direct, &through, "audit").map(|difference| format!("{name}: {difference}")));
     }
     assert!(differences.is_empty(), "{} differences:\n{}", differences.len(), differences.join("\n"));
+}
+
+/// The gateway asks for bookmarks on a watch's behalf, which `docs/differences.md` lists.
+fn without_added_bookmarks(entry: &Value) -> Value {
+    let mut entry = entry.clone();
+    if entry["verb"] == "watch" {
+        let uri = entry["requestURI"].as_str().unwrap();
+        entry["requestURI"] = uri.trim_end_matches("&allowWatchBookmarks=true").into();
+    }
+    entry
 }
 
 impl Case {
