@@ -6,12 +6,12 @@ use bytes::Bytes;
 use http::StatusCode;
 use tokio::time::Instant;
 
-use super::history::{Change, Item};
+use super::history::{Change, Item, Subject};
 use super::servers::{Health, Server, Servers, id};
 use crate::config;
 use crate::kube::version::ResourceVersion;
 use crate::kube::watch::{Encoding, Event, Scope, Start};
-use crate::watch::machine::{Action, AttemptError, FirstItem, Input, Machine, OpenFrom, WatchSpec};
+use crate::watch::machine::{Action, AttemptError, Finish, FirstItem, Input, Machine, OpenFrom, WatchSpec};
 
 #[test]
 fn a_410_for_an_older_cursor_does_not_end_the_watch() {
@@ -51,13 +51,42 @@ fn a_rebalance_honours_retry_after() {
     }
 }
 
+#[test]
+fn a_drain_ends_a_moved_watch_cleanly_only_once_its_batch_has_been_replayed() {
+    let deleted = Item::Change(Change { kind: "DELETED", object: 0, version: 12 }).frame();
+    for is_replayed in [false, true] {
+        let inputs = [event(&deleted), Input::StreamBroken, Input::AttemptOpened(FirstItem::Silence)]
+            .into_iter()
+            .chain(is_replayed.then(|| event(&deleted)))
+            .chain([Input::GatewayDraining(Instant::now()), Input::Alarm, Input::Alarm, Input::Alarm]);
+        let finish = play(Subject::Events, Health::Up, inputs, Duration::from_secs(1))
+            .into_iter()
+            .find_map(|action| if let Action::End(ending) = action { Some(ending.finish) } else { None });
+        assert_eq!(matches!(finish.unwrap(), Finish::Clean { .. }), is_replayed);
+    }
+}
+
 fn event(frame: &Bytes) -> Input<'_> {
     Input::Event { event: Event::parse(Encoding::Json, frame).unwrap(), frame }
 }
 
-/// Returns where each attempt starts, for a watch at version 10 whose backend has the health `own`, while two
-/// others are in use. The inputs come `interval` apart.
+/// Returns where each attempt of a watch of a collection starts.
 fn attempts<'a>(own: Health, inputs: impl Iterator<Item = Input<'a>>, interval: Duration) -> Vec<OpenFrom> {
+    play(Subject::Collection, own, inputs, interval)
+        .into_iter()
+        .take_while(|action| !matches!(action, Action::End(_)))
+        .filter_map(|action| if let Action::Open(attempt) = action { Some(attempt.from) } else { None })
+        .collect()
+}
+
+/// Returns the actions of a watch at version 10 whose backend has the health `own`, while two others are in use. The
+/// inputs come `interval` apart.
+fn play<'a>(
+    subject: Subject,
+    own: Health,
+    inputs: impl Iterator<Item = Input<'a>>,
+    interval: Duration,
+) -> Vec<Action> {
     let now = Instant::now();
     let mut servers = Servers {
         all: [1, 11, 11].map(|floor| Server::new(floor, 12, now)),
@@ -79,7 +108,7 @@ fn attempts<'a>(own: Health, inputs: impl Iterator<Item = Input<'a>>, interval: 
         backend: id(0),
         start: Start::After(ResourceVersion(10)),
         scope: Scope::Collection,
-        is_of_events: false,
+        is_of_events: subject == Subject::Events,
         is_built_in: true,
         unresumable: None,
         wants_bookmarks: true,
@@ -90,10 +119,5 @@ fn attempts<'a>(own: Health, inputs: impl Iterator<Item = Input<'a>>, interval: 
         jitter: 0,
     };
     let mut machine = Machine::new(spec, &servers, now);
-    let actions =
-        inputs.zip(0..).flat_map(|(input, turn)| machine.step(input, &servers, now + interval * turn));
-    actions
-        .take_while(|action| !matches!(action, Action::End(_)))
-        .filter_map(|action| if let Action::Open(attempt) = action { Some(attempt.from) } else { None })
-        .collect()
+    inputs.zip(0..).flat_map(|(input, turn)| machine.step(input, &servers, now + interval * turn)).collect()
 }
