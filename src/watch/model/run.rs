@@ -10,7 +10,6 @@ use tokio::time::Instant;
 use super::client::{Check, Client, require};
 use super::history::{History, Item, Subject};
 use super::servers::{Health, Server, Servers, Stream, id, index};
-use crate::config;
 use crate::kube::version::ResourceVersion;
 use crate::kube::watch::{Encoding, Event, Scope, Start};
 use crate::watch::machine::{
@@ -101,22 +100,12 @@ impl Run {
                 1
             }
         };
-        let all = [(); 3].map(|()| Server::new(floor(), history.revision, now));
-        let servers = Servers {
-            all,
-            settings: config::Watches {
-                failback: !is_rough || random.u8(..4) > 0,
-                rebalance: false,
-                refresh: !is_rough || random.u8(..8) > 0,
-                refresh_rate: 200,
-                resume_window: Duration::from_secs(10),
-            },
-            joins: 0,
-            outages: 0,
-            mark_end_of_initial_events: start == Start::WatchList || !is_rough || random.bool(),
-            is_client_blocked: false,
-            preference: 0,
-        };
+        let mut servers = Servers::new([(); 3].map(|()| Server::new(floor(), history.revision, now)));
+        if is_rough {
+            servers.settings.failback = random.u8(..4) > 0;
+            servers.settings.refresh = random.u8(..8) > 0;
+            servers.mark_end_of_initial_events = start == Start::WatchList || random.bool();
+        }
         let has_timeout = is_rough && random.u8(..4) == 0;
         let spec = WatchSpec {
             backend: id(random.usize(..3)),

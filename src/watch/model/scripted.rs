@@ -8,7 +8,6 @@ use tokio::time::Instant;
 
 use super::history::{Change, Item, Subject};
 use super::servers::{Health, Server, Servers, id};
-use crate::config;
 use crate::kube::version::ResourceVersion;
 use crate::kube::watch::{Encoding, Event, Scope, Start};
 use crate::watch::machine::{Action, AttemptError, Finish, FirstItem, Input, Machine, OpenFrom, WatchSpec};
@@ -88,21 +87,8 @@ fn play<'a>(
     interval: Duration,
 ) -> Vec<Action> {
     let now = Instant::now();
-    let mut servers = Servers {
-        all: [1, 11, 11].map(|floor| Server::new(floor, 12, now)),
-        settings: config::Watches {
-            failback: true,
-            rebalance: false,
-            refresh: false,
-            refresh_rate: 200,
-            resume_window: Duration::from_secs(10),
-        },
-        joins: 0,
-        outages: 0,
-        mark_end_of_initial_events: true,
-        is_client_blocked: false,
-        preference: 0,
-    };
+    let mut servers = Servers::new([1, 11, 11].map(|floor| Server::new(floor, 12, now)));
+    servers.settings.refresh = false;
     servers.all[0].seen_health = own;
     let spec = WatchSpec {
         backend: id(0),

@@ -90,6 +90,24 @@ impl Server {
 }
 
 impl Servers {
+    pub fn new(all: [Server; 3]) -> Self {
+        Self {
+            all,
+            settings: config::Watches {
+                failback: true,
+                rebalance: false,
+                refresh: true,
+                refresh_rate: 200,
+                resume_window: Duration::from_secs(10),
+            },
+            joins: 0,
+            outages: 0,
+            mark_end_of_initial_events: true,
+            is_client_blocked: false,
+            preference: 0,
+        }
+    }
+
     /// Opens a watch after a version, or with initial events.
     pub fn open(
         &self,
