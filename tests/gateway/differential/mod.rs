@@ -85,8 +85,11 @@ async fn the_gateway_cannot_be_told_from_an_apiserver() {
     for (name, run, row) in audited {
         let [direct, through] = ["zzd", "zzg"].map(|side| {
             let (side, id) = (format!("{side}{run}"), format!("{side}{run}-{row}"));
-            let entries =
-                audit.iter().filter(|entry| entry["auditID"] == id).map(without_added_bookmarks).collect();
+            let entries = audit
+                .iter()
+                .filter(|entry| entry["auditID"] == id)
+                .map(|entry| without_added_bookmarks(entry, &cases[row]))
+                .collect();
             normalize(Value::Array(entries), &side)
         });
         differences
@@ -96,11 +99,11 @@ async fn the_gateway_cannot_be_told_from_an_apiserver() {
 }
 
 /// The gateway asks for bookmarks on a watch's behalf, which `docs/differences.md` lists.
-fn without_added_bookmarks(entry: &Value) -> Value {
+fn without_added_bookmarks(entry: &Value, case: &Case) -> Value {
     let mut entry = entry.clone();
-    if entry["verb"] == "watch" {
+    if entry["verb"] == "watch" && !case.target.contains("allowWatchBookmarks") {
         let uri = entry["requestURI"].as_str().unwrap();
-        entry["requestURI"] = uri.trim_end_matches("&allowWatchBookmarks=true").into();
+        entry["requestURI"] = uri.strip_suffix("&allowWatchBookmarks=true").unwrap_or(uri).into();
     }
     entry
 }
