@@ -16,6 +16,7 @@ pub mod config;
 mod crypto;
 mod doctor;
 mod downstream;
+mod files;
 #[cfg(test)]
 mod fixtures;
 mod io;

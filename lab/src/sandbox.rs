@@ -4,7 +4,7 @@ use std::fs::File;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -105,9 +105,14 @@ pub async fn run(command: Command) -> Finished {
     let what = format!("{:?}", command.get_program());
     let output =
         crate::promptly(&what, tokio::process::Command::from(command).kill_on_drop(true).output()).await;
-    let output = output.unwrap_or_else(|error| panic!("cannot run {what}: {error}"));
-    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    Finished { success: output.status.success(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    output.unwrap_or_else(|error| panic!("cannot run {what}: {error}")).into()
+}
+
+impl From<Output> for Finished {
+    fn from(output: Output) -> Self {
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        Self { success: output.status.success(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    }
 }
 
 impl Finished {

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use rustls::pki_types::ServerName;
 
 use super::outcome::Outcome;
+use crate::files::{self, PUBLIC, SECRET};
 use crate::setup::certificates::{Authority, names_in};
-use crate::setup::files::{self, PUBLIC, SECRET};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -5,8 +5,9 @@ use std::path::{self, PathBuf};
 
 use super::outcome::Outcome;
 use crate::config::{DEFAULT_FILE, Endpoint, Sources, value};
+use crate::files;
 use crate::setup::draft::Draft;
-use crate::setup::{files, haproxy, kubeadm, launcher, nginx};
+use crate::setup::{haproxy, kubeadm, launcher, nginx};
 use crate::tls::KeyFiles;
 
 #[derive(clap::Args)]

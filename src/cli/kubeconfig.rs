@@ -6,7 +6,8 @@ use std::path::PathBuf;
 
 use super::outcome::Outcome;
 use crate::config::Endpoint;
-use crate::setup::{files, kubeconfig};
+use crate::files;
+use crate::setup::kubeconfig;
 
 #[derive(clap::Args)]
 pub struct Args {

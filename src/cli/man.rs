@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::outcome::Outcome;
-use crate::setup::files;
+use crate::files;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::admin::client::AdminClient;
 use crate::admin::report::Status;
 use crate::config::{DEFAULT_ADMIN_LISTEN, DEFAULT_FILE, value, yaml};
-use crate::setup::files;
+use crate::files;
 
 #[derive(clap::Args)]
 pub struct Remote {

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use super::outcome::Outcome;
 use super::settings::Settings;
-use crate::process;
+use crate::process::{self, Launch};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,15 +22,17 @@ Examples:
   evenkeel run --config /etc/evenkeel/evenkeel.yaml";
 
 pub fn run(args: &Args) -> Outcome {
-    let outcome = serve(args);
-    if let (Err(error), Some(_)) = (&outcome, process::started_to_replace()) {
+    let replaces = process::started_to_replace();
+    let launch =
+        Launch { takeover: args.takeover, replaces, stored_listener: process::take_stored_listener() };
+    let outcome = serve(&args.settings, launch);
+    if let (Err(error), Some(_)) = (&outcome, replaces) {
         // The old process passes this on to `evenkeel upgrade`, if it is still reading.
         let _ = writeln!(std::io::stdout(), "{error}");
     }
     outcome
 }
 
-fn serve(args: &Args) -> Outcome {
-    let stored_listener = process::take_stored_listener();
-    Ok(process::run(args.settings.sources(), args.settings.load()?, args.takeover, stored_listener)?)
+fn serve(settings: &Settings, launch: Launch) -> Outcome {
+    Ok(process::run(settings.sources(), settings.load()?, launch)?)
 }

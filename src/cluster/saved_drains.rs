@@ -3,13 +3,14 @@
 //! The file is `drains.json`: `{"version":1,"drained":["10.0.0.1:6443"]}`. No fault of it stops the gateway.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use crate::config::{Config, Endpoint};
+use crate::files;
 
 #[derive(Deserialize, Serialize)]
 struct Stored {
@@ -44,7 +45,10 @@ pub async fn keep_saving(
     while drains.changed().await.is_ok() {
         let (folder, drained) = (dir.clone(), drains.borrow_and_update().clone());
         if let Ok(Err(error)) = tokio::task::spawn_blocking(move || save(&folder, &drained)).await {
-            tracing::warn!(folder = ?dir, %error, "cannot save the drains; a restart would forget the last change");
+            tracing::warn!(
+                error = error.as_str(),
+                "cannot save the drains; a restart would forget the last change"
+            );
         }
     }
 }
@@ -56,14 +60,10 @@ fn parse(contents: impl Read) -> Result<Vec<Endpoint>, String> {
     }
 }
 
-fn save(dir: &Path, drained: &[Endpoint]) -> io::Result<()> {
+fn save(dir: &Path, drained: &[Endpoint]) -> Result<(), String> {
     let stored = Stored { version: 1, drained: drained.iter().map(ToString::to_string).collect() };
-    std::fs::create_dir_all(dir)?;
-    let mut file = tempfile::NamedTempFile::new_in(dir)?;
-    file.write_all(&serde_json::to_vec(&stored)?)?;
-    file.as_file().sync_all()?;
-    file.persist(dir.join(FILE))?;
-    Ok(())
+    files::make_folder(dir)?;
+    files::write(&dir.join(FILE), &serde_json::json!(stored).to_string(), files::SECRET, true)
 }
 
 const FILE: &str = "drains.json";

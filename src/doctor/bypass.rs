@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use super::finding::{Check, Finding, NAME_THE_ENDPOINT};
 use crate::cluster::resolve;
 use crate::config::{BackendConfig, Endpoint};
+use crate::files;
 use crate::setup::host::is_this_host;
-use crate::setup::{files, kubeadm, kubeconfig};
+use crate::setup::{kubeadm, kubeconfig};
 
 pub async fn examine(
     kubeconfigs: &[PathBuf],
@@ -102,4 +103,31 @@ pub async fn is_one_of(server: &Endpoint, candidates: impl Iterator<Item = &Endp
         }
     }
     false
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_shared_address_needs_a_hook_that_resets_its_sockets() {
+        let shipped = include_str!("../../deploy/keepalived.conf");
+        let without_hooks = shipped.replace("    notify_", "    # notify_");
+        for (config, server, hangs) in [
+            (shipped, "10.0.0.10:8443", false),
+            (&without_hooks, "10.0.0.10:8443", true),
+            (&without_hooks, "10.0.0.100:8443", false),
+            ("virtual_ipaddress {10.0.0.10/24 dev eth0}\r\n", "10.0.0.10:8443", true),
+            (
+                "virtual_ipaddress { fd00::10 }\nnotify \"/bin/ss -K src [fd00::10]\"",
+                "[fd00::10]:8443",
+                false,
+            ),
+            ("! 10.0.0.10", "10.0.0.10:8443", false),
+            ("", "10.0.0.10:8443", false),
+        ] {
+            let server = Endpoint::parse(server).unwrap();
+            assert_eq!(leaves_sockets_hanging(config, &server).await, hangs, "{server} in {config}");
+        }
+    }
 }

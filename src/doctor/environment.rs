@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
 use crate::config::yaml::{self, Node};
-use crate::setup::files;
+use crate::files;
 
 pub type Variables = HashMap<String, String>;
 

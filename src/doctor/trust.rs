@@ -4,7 +4,7 @@
 //! one is at fault. If a CA's key is available, each apiserver is therefore tested with a trial certificate.
 //! That certificate has no group, and its key never leaves this process's memory.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -62,16 +62,13 @@ pub async fn safety(config: &Config, servers: &[Server]) -> Vec<Finding> {
     const SEPARATE: &str = "give --requestheader-client-ca-file a CA of its own, as kubeadm does";
     const NAME_THEM: &str = "set --requestheader-allowed-names, for instance to front-proxy-client";
     let mut check = Check::new("front-proxy-safety");
-    let (mut lacks_namesake, mut lacks_stranger) = (false, false);
+    let paths: BTreeSet<_> = servers.iter().map(|server| front_proxy_certificate(config, server)).collect();
+    let trials: BTreeMap<_, _> =
+        paths.into_iter().map(|path| (path, FalseProxies::issue(config, path, servers))).collect();
+    let lacks_namesake = trials.values().any(|trial| trial.namesake.is_none());
+    let lacks_stranger = trials.values().any(|trial| trial.stranger.is_none());
     for server in servers {
-        // No apiserver should trust either trial certificate as a front proxy. The first comes from the client CA
-        // and has the front proxy's name. The second comes from the front-proxy CA and has another name.
-        let path = front_proxy_certificate(config, server);
-        let namesake = common_name(path).and_then(|name| trial(&config.pki.client_ca.path, &name, servers));
-        let stranger = trial(&path.with_file_name(FRONT_PROXY_CA), TRIAL_USER, servers)
-            .filter(|_| is_from_the_ca_beside_it(path) == Some(true));
-        lacks_namesake |= namesake.is_none();
-        lacks_stranger |= stranger.is_none();
+        let FalseProxies { namesake, stranger } = &trials[front_proxy_certificate(config, server)];
         let is_believed = async |trial: &Option<Arc<ClientConfig>>| match trial {
             Some(tls) => Ok(server.authenticated_user(tls, Some(User::gateway())).await?.as_deref()
                 == Some(User::GATEWAY_NAME)),
@@ -80,7 +77,7 @@ pub async fn safety(config: &Config, servers: &[Server]) -> Vec<Finding> {
         let faults = async {
             server.unreadable.map_or(Ok(()), Err)?;
             let is_a_user = server.authenticated_user(server.front_proxy(), None).await?.is_some();
-            Ok::<_, String>((is_a_user || is_believed(&namesake).await?, is_believed(&stranger).await?))
+            Ok::<_, String>((is_a_user || is_believed(namesake).await?, is_believed(stranger).await?))
         };
         match faults.await {
             Err(why) => check.skip(server.name(), why, FIX_OTHERS_FIRST),
@@ -180,6 +177,25 @@ pub async fn client_authorities(config: &Config, servers: &[Server]) -> Vec<Find
         _ => {}
     }
     check.or_passed("the apiservers and the gateway trust the same client CAs")
+}
+
+/// Two trial certificates that no apiserver should trust as a front proxy. Each is `None` without its CA's key.
+struct FalseProxies {
+    /// It comes from the client CA, and has the front proxy's name.
+    namesake: Option<Arc<ClientConfig>>,
+    /// It comes from the front-proxy CA, and has another name.
+    stranger: Option<Arc<ClientConfig>>,
+}
+
+impl FalseProxies {
+    /// `path` is the real front-proxy certificate.
+    fn issue(config: &Config, path: &Path, servers: &[Server]) -> Self {
+        Self {
+            namesake: common_name(path).and_then(|name| trial(&config.pki.client_ca.path, &name, servers)),
+            stranger: trial(&path.with_file_name(FRONT_PROXY_CA), TRIAL_USER, servers)
+                .filter(|_| is_from_the_ca_beside_it(path) == Some(true)),
+        }
+    }
 }
 
 /// The CAs and allowed names that the apiservers publish in the `extension-apiserver-authentication` ConfigMap.

@@ -16,24 +16,21 @@ pub struct Keys {
     pub fingerprint: Fingerprint,
 }
 
-/// With `pki.wait` this retries until the keys load, because kubeadm writes the files one by one and so any error may
-/// be temporary. It returns the config too, which `evenkeel reload` may have replaced meanwhile.
-pub async fn load_at_start(
+/// Retries until the keys load, because kubeadm writes the files one by one and so any error may be temporary. It
+/// returns the config too, in which `evenkeel reload` may have changed the files' names meanwhile.
+pub async fn wait_for_files(
     sources: &Sources,
     mut config: Config,
-    may_wait: bool,
     control: &mut ControlSocket,
-) -> Result<(Config, Keys), Problems> {
+) -> (Config, Keys) {
+    // The kubelet starts after this unit, and kubeadm needs the kubelet. The package's scripts read this text.
+    systemd::notify_ready("waiting for the key files");
     let mut reported = Problems::default();
     loop {
         let problems = match Keys::load(&config.pki) {
-            Err(problems) if config.pki.wait && may_wait => problems,
-            loaded => return Ok((config, loaded.inspect(Keys::log_warnings)?)),
+            Ok(keys) => return (config, keys),
+            Err(problems) => problems,
         };
-        if reported.is_empty() {
-            // The kubelet starts after this unit, and kubeadm needs the kubelet. The package's scripts read this text.
-            systemd::notify_ready("waiting for the key files");
-        }
         for problem in problems.iter().filter(|problem| reported.iter().all(|old| old != *problem)) {
             tracing::info!(
                 key = problem.key.as_str(),

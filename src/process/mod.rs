@@ -15,6 +15,7 @@ mod run;
 mod runtime;
 mod shedding;
 mod signals;
+mod start;
 mod start_error;
 mod successor;
 mod systemd;
@@ -23,5 +24,6 @@ mod workers;
 
 pub use self::run::run;
 pub use self::runtime::local_runtime;
+pub use self::start::Launch;
 pub use self::successor::started_to_replace;
 pub use self::systemd::take_stored_listener;

@@ -1,115 +1,56 @@
-//! The life of the gateway, from its start to the end of its drain.
+//! The life of the gateway: it starts, serves until it is stopped or replaced, and drains.
 
-use std::net::TcpListener;
 use std::os::fd::AsFd;
-use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
-use super::admin_server::{self, AdminServer};
 use super::control::ControlSocket;
 use super::drain::{self, Cause, Plan};
-use super::keys::Keys;
-use super::listeners::{self, Listeners};
 use super::reload::Reloader;
 use super::runtime::local_runtime;
 use super::signals::{Signals, Stop};
+use super::start::{Launch, Started, start};
 use super::start_error::StartError;
 use super::successor::{self, Successor};
-use super::takeover::{FIRST_PROBES_TIMEOUT, Offer, Predecessor};
+use super::systemd::{self, Supervisor};
+use super::takeover::Offer;
 use super::workers::Workers;
-use super::{balancing, keys, systemd};
-use crate::admin::{Admin, Serving};
-use crate::cluster::{Cluster, keep_discovering, saved_drains};
+use super::{balancing, listeners};
 use crate::config::{Config, Sources};
-use crate::downstream::SharedState;
 use crate::replicas::Replica;
-use crate::telemetry::Metrics;
 use crate::telemetry::log::Logger;
 
 /// Returns when the gateway has drained.
-pub fn run(
-    sources: Sources,
-    config: Config,
-    takeover: bool,
-    stored_listener: Option<TcpListener>,
-) -> Result<(), StartError> {
+pub fn run(sources: Sources, config: Config, launch: Launch) -> Result<(), StartError> {
     let logger = Logger::start(&config.log);
     let runtime = local_runtime()?;
-    let outcome = runtime.block_on(serve(sources, config, takeover, stored_listener, &logger));
+    let outcome = runtime.block_on(serve(sources, config, launch, &logger));
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     outcome
 }
 
-async fn serve(
-    sources: Sources,
-    config: Config,
-    takeover: bool,
-    stored_listener: Option<TcpListener>,
-    logger: &Logger,
-) -> Result<(), StartError> {
+async fn serve(sources: Sources, config: Config, launch: Launch, logger: &Logger) -> Result<(), StartError> {
     let mut signals = Signals::listen()?;
     let mut control = ControlSocket::listen();
+    let supervisor = Supervisor::detect(launch.replaces.is_some());
     listeners::raise_file_limit();
-    let shared = SharedState::new(Arc::new(Metrics::new()?));
-    let admin = Admin::new(shared.clone());
-    let start_admin = |listener, config: &Config| AdminServer::start(&admin, listener, config.admin_listen);
-
-    // Liveness is served while the gateway waits for its keys, unless another process still has the port.
-    let start = match find_predecessor(&config, takeover)? {
-        Some(predecessor) => Start::After(predecessor),
-        None => Start::Fresh(start_admin(admin_server::bind(config.admin_listen)?, &config)),
+    let Some(started) = signals.unless_stopped(start(&sources, config, launch, &mut control)).await else {
+        return Ok(());
     };
-    // Clients must not wait in the listener's queue for as long as the gateway waits for its keys.
-    let stored_listener = stored_listener.filter(|_| Keys::load(&config.pki).is_ok());
-    // A successor that waited for its keys would only keep `evenkeel upgrade` from saying what is wrong with them.
-    let may_wait = successor::started_to_replace().is_none();
-    let loading = keys::load_at_start(&sources, config, may_wait, &mut control);
-    let Some((config, keys)) = signals.unless_stopped(loading).await.transpose()? else { return Ok(()) };
-    let config = Arc::new(config);
-    shared.configure(&config);
-    logger.set_level(config.log.level);
-
-    let cluster = Rc::new(Cluster::start(config.clone(), keys.pki.clone(), shared.metrics.clone()));
-    let saved = saved_drains::load(&config);
-    cluster.restore_drains(saved.clone());
-    let mut background = JoinSet::new();
-    let discovering = cluster.clone();
-    background.spawn_local(async move { keep_discovering(&discovering).await });
+    let Started {
+        config,
+        keys,
+        shared,
+        admin,
+        cluster,
+        workers,
+        listeners,
+        admin_server,
+        background: _background,
+    } = started?;
     let snapshot = cluster.snapshot();
-    let workers = Workers::start(config.workers, &shared, &snapshot)?;
-    let is_fresh = matches!(start, Start::Fresh(_));
-    let (listeners, admin_server) = match start {
-        Start::Fresh(admin_server) => (Listeners::bind(config.listen, stored_listener)?, admin_server),
-        Start::After(predecessor) => {
-            let taking_over =
-                predecessor.take_over(&config, &cluster, successor::started_to_replace().is_some());
-            let Some((listeners, listener)) = signals.unless_stopped(taking_over).await.transpose()? else {
-                return Ok(());
-            };
-            (listeners, start_admin(listener, &config))
-        }
-    };
-    background.spawn_local(saved_drains::keep_saving(config.state_dir.clone(), saved, cluster.drains()));
-    let _ = admin.serving.set(Serving {
-        cluster: cluster.clone(),
-        snapshot: snapshot.clone(),
-        workers: workers.handles(),
-    });
-    if is_fresh {
-        // Clients wait in the listen queue until the first probes have finished, so that they are not refused.
-        let _ = timeout(FIRST_PROBES_TIMEOUT, cluster.snapshot().wait_for(|snapshot| snapshot.is_settled()))
-            .await;
-    }
-    tracing::info!(listen = %listeners.clients.local_addr()?, workers = config.workers, version = env!("CARGO_PKG_VERSION"), "serving");
-    // systemd listens only to its main process, and the predecessor reports the change.
-    if successor::started_to_replace().is_none() {
-        systemd::notify_ready("serving");
-    }
 
     let Signals { stop, reload } = &mut signals;
     let listen = config.listen;
@@ -118,7 +59,7 @@ async fn serve(
         Reloader { sources, config, keys, cluster: &cluster, shared: &shared, admin: &admin, logger };
     let offer = Offer { listeners: &listeners, admin: &admin_server };
     let stopped = async {
-        let replaced = successor::until_replaced(&offer, listen, &mut control.upgrades);
+        let replaced = successor::until_replaced(&offer, listen, supervisor, &mut control.upgrades);
         tokio::select! {
             () = stop.next() => {}
             successor = replaced => return Ending::Replaced(successor),
@@ -132,7 +73,7 @@ async fn serve(
         let delay = config.timeouts.drain_delay.unwrap_or_default();
         tokio::select! {
             () = stop.unless_repeated(withdraw(&replica, &workers, plan, delay)) => Ending::Stopped(plan),
-            () = successor::until_taken_over_by_hand(&offer) => Ending::Replaced(None),
+            () = successor::until_taken_over_by_hand(&offer, supervisor) => Ending::Replaced(None),
         }
     };
     let ending = tokio::select! {
@@ -173,25 +114,9 @@ async fn serve(
     Ok(())
 }
 
-enum Start {
-    Fresh(AdminServer),
-    After(Predecessor),
-}
-
 enum Ending {
     Stopped(Plan),
     Replaced(Option<Successor>),
-}
-
-fn find_predecessor(config: &Config, takeover: bool) -> Result<Option<Predecessor>, StartError> {
-    match successor::started_to_replace() {
-        Some(listen) if listen != config.listen => {
-            Err(StartError::Takeover(format!("listen has changed from {listen}, which takes a restart")))
-        }
-        Some(_) => Predecessor::find(config.listen),
-        None if takeover => Predecessor::find(config.listen),
-        None => Ok(None),
-    }
 }
 
 /// Does what has to happen while the port is still open.

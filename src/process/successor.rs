@@ -29,9 +29,9 @@ pub fn started_to_replace() -> Option<SocketAddr> {
 pub async fn until_replaced(
     offer: &Offer<'_>,
     listen: SocketAddr,
+    supervisor: Supervisor,
     upgrades: &mut mpsc::Receiver<ControlClient>,
 ) -> Option<Successor> {
-    let supervisor = Supervisor::detect(started_to_replace().is_some());
     loop {
         let client = tokio::select! {
             candidate = offer.next_candidate() => match consider(offer, candidate, supervisor).await {
@@ -60,17 +60,24 @@ pub async fn until_replaced(
 }
 
 /// Returns when a process that was started with `--takeover` has the sockets.
-pub async fn until_taken_over_by_hand(offer: &Offer<'_>) {
-    let supervisor = Supervisor::detect(started_to_replace().is_some());
+pub async fn until_taken_over_by_hand(offer: &Offer<'_>, supervisor: Supervisor) {
     while !consider(offer, offer.next_candidate().await, supervisor).await {}
 }
 
-/// systemd would start this process again, in a loop, since the port would be taken. Two units that take turns are fine.
 async fn consider(offer: &Offer<'_>, candidate: Candidate, supervisor: Supervisor) -> bool {
-    let is_unit = matches!(supervisor, Supervisor::NotifyUnit | Supervisor::OtherUnit);
-    let is_refused = is_unit && !candidate.pid().is_some_and(systemd::is_in_a_service);
-    let reason = "it runs under systemd, which would start it again; use `evenkeel upgrade`";
-    offer.hand_over(candidate, is_refused.then_some(reason)).await
+    let refusal = refusal(supervisor, candidate.pid().is_some_and(systemd::is_in_a_service));
+    offer.hand_over(candidate, refusal).await
+}
+
+/// Returns why a takeover by hand is refused. systemd would start this process again, in a loop, since the port would
+/// be taken. Two units that take turns are fine.
+fn refusal(supervisor: Supervisor, is_candidate_a_service: bool) -> Option<&'static str> {
+    match supervisor {
+        Supervisor::NotifyUnit | Supervisor::OtherUnit if !is_candidate_a_service => {
+            Some("it runs under systemd, which would start it again; use `evenkeel upgrade`")
+        }
+        _ => None,
+    }
 }
 
 async fn upgrade(offer: &Offer<'_>, listen: SocketAddr, supervisor: Supervisor) -> Result<Successor, String> {
@@ -95,12 +102,15 @@ async fn upgrade(offer: &Offer<'_>, listen: SocketAddr, supervisor: Supervisor) 
     if supervisor != Supervisor::NotifyUnit {
         command.env_remove(systemd::NOTIFY_SOCKET);
     }
-    let child = command.spawn().map_err(|error| format!("cannot start {}: {error}", program.display()))?;
-    let mut starting = KillOnDrop(Some(child));
-    let child = starting.0.as_mut().ok_or("the new process is gone")?;
+    let mut child =
+        command.spawn().map_err(|error| format!("cannot start {}: {error}", program.display()))?;
     tracing::info!(pid = child.id(), "started a new process");
-    match timeout(START_TIMEOUT, until_taken_over(offer, child)).await {
-        Ok(Ok(())) => starting.0.take().map(Successor).ok_or("the new process is gone".into()),
+    let mut starting = KillOnDrop { child: &mut child, is_armed: true };
+    let outcome = timeout(START_TIMEOUT, until_taken_over(offer, starting.child)).await;
+    starting.is_armed = !matches!(outcome, Ok(Ok(())));
+    drop(starting);
+    match outcome {
+        Ok(Ok(())) => Ok(Successor(child)),
         Ok(Err(why)) => Err(why),
         Err(_) => Err(format!("the new process was not ready within {} s", START_TIMEOUT.as_secs())),
     }
@@ -131,13 +141,16 @@ async fn until_taken_over(offer: &Offer<'_>, child: &mut Child) -> Result<(), St
 }
 
 /// Ends a new process that has not taken over, also when a stop signal cancels the upgrade.
-struct KillOnDrop(Option<Child>);
+struct KillOnDrop<'a> {
+    child: &'a mut Child,
+    is_armed: bool,
+}
 
-impl Drop for KillOnDrop {
+impl Drop for KillOnDrop<'_> {
     fn drop(&mut self) {
-        if let Some(child) = &mut self.0 {
+        if self.is_armed {
             // This fails only if the process has exited.
-            let _ = child.start_kill();
+            let _ = self.child.start_kill();
         }
     }
 }
@@ -163,3 +176,22 @@ const PREDECESSOR: &str = "EVENKEEL_PREDECESSOR";
 /// A successor gives up by itself after 10 s without a backend. This limit is for one that hangs.
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REASON: u64 = 64 * 1024;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_another_service_may_take_over_from_a_unit() {
+        for (supervisor, is_candidate_a_service, is_refused) in [
+            (Supervisor::NotifyUnit, false, true),
+            (Supervisor::OtherUnit, false, true),
+            (Supervisor::NotifyUnit, true, false),
+            (Supervisor::OtherUnit, true, false),
+            (Supervisor::Container, false, false),
+            (Supervisor::None, false, false),
+        ] {
+            assert_eq!(refusal(supervisor, is_candidate_a_service).is_some(), is_refused, "{supervisor:?}");
+        }
+    }
+}

@@ -11,7 +11,7 @@ use rustls::pki_types::CertificateDer;
 use time::{Duration, OffsetDateTime};
 use x509_parser::extensions::GeneralName;
 
-use super::files;
+use crate::files;
 use crate::tls::pem;
 
 pub struct Authority {

@@ -142,3 +142,10 @@ pub const TERMINATES_TLS: &str =
     "its certificate and TLS settings are not carried over; see pki.servingCert and tls";
 pub const OTHER_ALGORITHM: &str =
     "this way of balancing has no equivalent; connections are spread by their load";
+
+/// Returns a draft's settings as one line, for tests to compare.
+#[cfg(test)]
+pub fn settings(draft: &Draft) -> String {
+    let lines: Vec<_> = draft.settings.iter().map(|(_, key, value)| format!("{key}={value}")).collect();
+    lines.join(" ").replace('"', "")
+}

@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use super::draft::Draft;
-use super::files;
 use crate::config::Endpoint;
 use crate::config::yaml::{self, Node};
+use crate::files;
 
 /// The command line of this master's apiserver.
 #[derive(Default)]

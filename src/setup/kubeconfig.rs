@@ -7,7 +7,7 @@ use crate::config::yaml::{self, Node};
 
 /// Returns the address of the server that a kubeconfig points at.
 pub fn endpoint(path: &Path) -> Result<Endpoint, String> {
-    let url = server(path, &super::files::read(path)?, None)?;
+    let url = server(path, &crate::files::read(path)?, None)?;
     Endpoint::parse(&url).map_err(|_| format!("{}: its server is not https://HOST:PORT", path.display()))
 }
 

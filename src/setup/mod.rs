@@ -4,7 +4,6 @@
 mod address_set;
 pub mod certificates;
 pub mod draft;
-pub mod files;
 pub mod haproxy;
 pub mod host;
 pub mod kubeadm;

@@ -6,7 +6,7 @@ use evenkeel::config::{KEYS, LIMIT_KEYS, MATCH_KEYS, RULE_KEYS, Sources};
 use lab::pki::{Credential, KeyKind, Pki, Template, pem};
 use lab::sandbox::{self, Finished, Sandbox};
 
-use crate::rig::{BINARY, Scripted, evenkeel};
+use crate::rig::{Scripted, evenkeel};
 
 async fn check(sandbox: &Sandbox) -> Finished {
     evenkeel(sandbox, &["check", "--pki-dir", "pki", "--listen", "127.0.0.1:1", "--backend", "127.0.0.1:2"])
@@ -199,16 +199,7 @@ async fn a_port_that_is_taken_is_named_with_a_remedy() {
 #[tokio::test]
 async fn the_admin_listener_defaults_to_loopback() {
     let rig = Scripted::numbered(1);
-    let mut command = rig.sandbox.command(BINARY);
-    command.args([
-        "run",
-        "--pki-dir",
-        "pki",
-        "--listen",
-        "127.0.0.1:0",
-        "--backend",
-        &rig.addresses()[0].to_string(),
-    ]);
+    let mut command = rig.with_default_admin_port("127.0.0.1:0");
     let line = rig.sandbox.spawn("gateway", &mut command).logs("admin listener is up").await;
     assert!(line.contains("admin=127.0.0.1:"), "{line}");
 }

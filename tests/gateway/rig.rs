@@ -65,6 +65,14 @@ impl Scripted {
         Launch::new(BINARY, &self.sandbox, &self.pki, &self.addresses()).args(&["--workers", "1"])
     }
 
+    /// Returns a command line for `run` that leaves the admin listener at its default.
+    pub fn with_default_admin_port(&self, listen: &str) -> std::process::Command {
+        let mut command = self.sandbox.command(BINARY);
+        command.args(["run", "--pki-dir", "pki", "--listen", listen, "--backend"]);
+        command.arg(self.addresses()[0].to_string());
+        command
+    }
+
     pub async fn gateway(&self) -> Gateway {
         self.launch().start().await
     }

@@ -125,6 +125,33 @@ async fn an_upgrade_fails_no_request_and_a_failed_one_changes_nothing() {
 }
 
 #[tokio::test]
+async fn a_stop_during_an_upgrade_leaves_no_process_behind() {
+    let rig = Scripted::numbered(1);
+    let (program, slow) = (rig.sandbox.path("evenkeel"), rig.sandbox.path("slow"));
+    install(&program, BINARY);
+    let mut gateway = Launch::new(&program, &rig.sandbox, &rig.pki, &rig.addresses()).start().await;
+    // With the arguments `run ...`, a shell reads the script `run` from its working folder.
+    std::fs::write(rig.sandbox.path("run"), format!("echo $$ > {}; exec sleep 1000", slow.display()))
+        .unwrap();
+    install(&program, "/bin/sh");
+    let pid = gateway.process.id().to_string();
+    let stop = async {
+        let read_pid = async || std::fs::read_to_string(&slow).ok()?.trim().parse::<u32>().ok();
+        let successor = lab::until_some("the new process runs", read_pid).await;
+        gateway.process.signal(Signal::TERM);
+        successor
+    };
+    let args = ["upgrade", "--pid", &pid];
+    let (upgrade, successor) = tokio::join!(evenkeel(&rig.sandbox, &args), stop);
+    assert!(!upgrade.success && upgrade.stderr.contains("may be stopping"), "{upgrade:?}");
+    assert!(gateway.process.exit().await.success());
+    // A process that has exited has no command line, even if nobody has reaped it.
+    let has_exited =
+        async || std::fs::read(format!("/proc/{successor}/cmdline")).unwrap_or_default().is_empty();
+    lab::until("the new process has exited", has_exited).await;
+}
+
+#[tokio::test]
 async fn systemd_is_told_of_readiness_and_of_the_new_main_process() {
     let rig = Scripted::numbered(1);
     let (socket, keys, hidden) = (rig.sandbox.path("notify"), &rig.pki.dir, rig.sandbox.path("hidden"));
@@ -194,16 +221,7 @@ async fn the_default_admin_port_is_taken_once_it_is_free_and_handed_on() {
     let Some(_) = lab::namespace::enter() else { return };
     let (rig, default) = (Scripted::numbered(1), "127.0.0.1:9643".parse().unwrap());
     let squatter = std::net::TcpListener::bind(default).unwrap();
-    let mut command = rig.sandbox.command(BINARY);
-    command.args([
-        "run",
-        "--pki-dir",
-        "pki",
-        "--listen",
-        "127.0.0.1:8443",
-        "--backend",
-        &rig.addresses()[0].to_string(),
-    ]);
+    let mut command = rig.with_default_admin_port("127.0.0.1:8443");
     let mut gateway = rig.sandbox.spawn("gateway", &mut command);
     gateway.logs("serving listen").await;
     drop(squatter);

@@ -6,8 +6,8 @@ use ipnet::{IpNet, Ipv4Net};
 
 use super::syntax::Line;
 use crate::config::{MAX_RANGES, value};
+use crate::files;
 use crate::setup::address_set::AddressSet;
-use crate::setup::files;
 
 /// `words` start at the `if` or `unless`, and are empty for a rule without a condition. `lines` define the named ACLs.
 /// The error says why the condition cannot be expressed as addresses.

@@ -1,5 +1,5 @@
 use super::read;
-use crate::setup::draft::Draft;
+use crate::setup::draft::{Draft, settings};
 
 const MIXED: &str = "\
 defaults
@@ -29,11 +29,6 @@ fn with_frontend(lines: &str) -> Draft {
     let routing = if lines.contains("use_backend") { "" } else { "default_backend b" };
     read(&format!("frontend f\nbind :1\n{lines}\n{routing}\nbackend b\nserver a 10.0.0.1:6443\n"), None)
         .unwrap()
-}
-
-fn settings(draft: &Draft) -> String {
-    let lines: Vec<_> = draft.settings.iter().map(|(_, key, value)| format!("{key}={value}")).collect();
-    lines.join(" ").replace('"', "")
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::iter::Peekable;
 use std::path::Path;
 use std::str::Chars;
 
-use crate::setup::files;
+use crate::files;
 
 pub struct Directive {
     /// The file and the line, for messages.

@@ -1,4 +1,4 @@
-use crate::setup::draft::Draft;
+use crate::setup::draft::{Draft, settings};
 
 const UPSTREAM: &str =
     "upstream api { least_conn; server 10.0.0.1:6443 max_fails=2; server [fd00::2]:6443; }";
@@ -14,11 +14,6 @@ fn read(files: &[(&str, &str)]) -> Result<Draft, String> {
 fn with(outer: &str, inner: &str) -> Draft {
     let text = format!("stream {{ {outer} {UPSTREAM} server {{ listen 8443; proxy_pass api; {inner} }} }}");
     read(&[("nginx.conf", &text)]).unwrap()
-}
-
-fn settings(draft: &Draft) -> String {
-    let lines: Vec<_> = draft.settings.iter().map(|(_, key, value)| format!("{key}={value}")).collect();
-    lines.join(" ").replace('"', "")
 }
 
 #[test]

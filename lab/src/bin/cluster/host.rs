@@ -157,7 +157,5 @@ async fn finish(command: &mut Command, script: &str) -> Finished {
         Duration::from_mins(10),
         command.stdin(Stdio::null()).kill_on_drop(true).output(),
     );
-    let output = output.await.unwrap_or_else(|_| panic!("this did not end:\n{script}")).unwrap();
-    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    Finished { success: output.status.success(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    output.await.unwrap_or_else(|_| panic!("this did not end:\n{script}")).unwrap().into()
 }
