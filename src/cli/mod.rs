@@ -78,8 +78,10 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
+    // This comes before the flags are parsed. After a bad one, systemd would go on holding a port that nobody serves.
+    let stored_listener = process::take_stored_listener();
     let outcome = match Cli::parse().command {
-        Command::Run(args) => run::run(&args),
+        Command::Run(args) => run::run(&args, stored_listener),
         Command::Check(args) => check::run(&args),
         Command::Doctor(args) => block_on(doctor::run(&args)),
         Command::Status(args) => block_on(status::run(&args)),

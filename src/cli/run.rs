@@ -1,6 +1,7 @@
 //! `evenkeel run`
 
 use std::io::Write;
+use std::net::TcpListener;
 
 use super::outcome::Outcome;
 use super::settings::Settings;
@@ -21,10 +22,9 @@ Examples:
       --backend 10.0.0.1:6443 --backend 10.0.0.2:6443 --backend 10.0.0.3:6443
   evenkeel run --config /etc/evenkeel/evenkeel.yaml";
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &Args, stored_listener: Option<TcpListener>) -> Outcome {
     let replaces = process::started_to_replace();
-    let launch =
-        Launch { takeover: args.takeover, replaces, stored_listener: process::take_stored_listener() };
+    let launch = Launch { takeover: args.takeover, replaces, stored_listener };
     let outcome = serve(&args.settings, launch);
     if let (Err(error), Some(_)) = (&outcome, replaces) {
         // The old process passes this on to `evenkeel upgrade`, if it is still reading.

@@ -65,7 +65,7 @@ pub async fn until_taken_over_by_hand(offer: &Offer<'_>, supervisor: Supervisor)
 }
 
 async fn consider(offer: &Offer<'_>, candidate: Candidate, supervisor: Supervisor) -> bool {
-    let refusal = refusal(supervisor, candidate.pid().is_some_and(systemd::is_in_a_service));
+    let refusal = refusal(supervisor, candidate.pid().is_some_and(systemd::is_a_service));
     offer.hand_over(candidate, refusal).await
 }
 

@@ -39,10 +39,11 @@ impl Supervisor {
     }
 }
 
-/// Whether a process belongs to some systemd service, and was not started from a shell.
-pub fn is_in_a_service(pid: u32) -> bool {
-    let cgroups = std::fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
-    cgroups.lines().any(|line| line.ends_with(".service"))
+/// Whether systemd has started this process as a service. A shell can be inside a service too, as under cron or sshd.
+pub fn is_a_service(pid: u32) -> bool {
+    let read = |file| std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
+    read("cgroup").lines().any(|line| line.ends_with(".service"))
+        && read("status").lines().any(|line| line == "PPid:\t1")
 }
 
 /// Ends `systemctl start`. `status` is what `systemctl status` shows.

@@ -96,7 +96,9 @@ impl Draft {
             _ => ("deniedSources", denied),
         };
         self.set("access", key, set.ranges().iter().map(ToString::to_string).collect::<Vec<_>>());
-        self.notes.push(format!("the limits on clients' addresses have become access.{key}"));
+        self.notes.push(format!(
+            "the limits on clients' addresses have become access.{key}; a list in a file is copied only now"
+        ));
         Ok(())
     }
 

@@ -184,7 +184,7 @@ impl<'a> KeyFiles<'a> {
             Ok(Err(PemError { fault, remedy })) => (format!("{path} {fault}"), remedy),
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => (
                 format!("{path} does not exist"),
-                "check the path, or run with --wait-for-pki if kubeadm has yet to make it",
+                "check the path; if kubeadm has yet to make it, only `run` with --wait-for-pki can wait for it",
             ),
             Err(error) => (format!("cannot read {path}: {error}"), "name a file that this user may read"),
         };

@@ -36,6 +36,9 @@ pub fn denied_sources(lines: &[&Line], draft: &mut Draft) -> AddressSet {
                         ["verify", "required" | "optional"] | ["interface" | "namespace" | "crt-list", _]
                     )
                 };
+                if has_variable_option(options) {
+                    draft.lose_restriction(line, "bind takes options from a variable");
+                }
                 let strict_sni = options.iter().find(|option| **option == "strict-sni");
                 for option in options.windows(2).filter(is_restricting).map(|pair| &pair[0]).chain(strict_sni)
                 {
@@ -71,12 +74,25 @@ struct Phase<'a> {
     chain: RuleChain,
     /// An `accept` that cannot be carried over, and why. It matters only if a `reject` follows.
     unclear_accept: Option<(&'a Line, String)>,
+    /// Whether an earlier `accept` is taken to match every client. One that tests for a ClientHello may match none, if
+    /// HAProxy terminates TLS or does not wait for it, and the rules after it are in force then.
+    has_accepted_everyone: bool,
 }
 
 impl<'a> Phase<'a> {
     fn add(&mut self, line: &'a Line, action: &str, rest: &[&str], lines: &[&Line], draft: &mut Draft) {
         let start = rest.iter().position(|word| matches!(*word, "if" | "unless")).unwrap_or(rest.len());
-        match (action, condition::sources(&rest[start..], &in_section_of(line, lines))) {
+        let sources = match condition::sources(&rest[start..], &in_section_of(line, lines)) {
+            Ok(sources) if sources.complement().is_empty() => {
+                self.has_accepted_everyone |= action == "accept";
+                Ok(sources)
+            }
+            Ok(_) if self.has_accepted_everyone => {
+                Err("an earlier rule may or may not accept every client first".into())
+            }
+            other => other,
+        };
+        match (action, sources) {
             ("accept", Ok(sources)) => self.chain.allow(&sources),
             ("accept", Err(why)) => self.unclear_accept = Some((line, why)),
             ("reject" | "silent-drop", Ok(sources)) => match &self.unclear_accept {
@@ -102,6 +118,15 @@ impl<'a> Phase<'a> {
 /// A rule sees only the ACLs of its own section.
 fn in_section_of<'a>(rule: &Line, lines: &[&'a Line]) -> Vec<&'a Line> {
     lines.iter().copied().filter(|line| line.section == rule.section).collect()
+}
+
+/// A variable is harmless only as the value of an option that names a file or a number.
+fn has_variable_option(options: &[&str]) -> bool {
+    let previous = std::iter::once(&"").chain(options);
+    previous.zip(options).any(|(previous, option)| {
+        option.contains('$')
+            && (option.contains("[*]") || !matches!(*previous, "crt" | "maxconn" | "backlog"))
+    })
 }
 
 fn may_turn_away(action: &str) -> bool {

@@ -88,7 +88,11 @@ fn criterion(words: &[&str]) -> Result<AddressSet, String> {
                 let file = files::read_proxy_file(path.as_ref())?;
                 let lines =
                     file.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
-                texts.extend(lines.map(str::to_owned));
+                let listed: Vec<_> = lines.map(str::to_owned).collect();
+                if listed.is_empty() {
+                    return Err(format!("its file {path:?} is empty, so another program may fill it later"));
+                }
+                texts.extend(listed);
                 rest
             }
             [text, rest @ ..] => {

@@ -35,6 +35,13 @@ pub fn read(text: &str, wanted: Option<&str>) -> Result<Draft, String> {
             );
         }
     }
+    let terminates_tls = front.iter().any(|line| line.words()[0] == "bind" && line.words().contains(&"ssl"));
+    for line in sections.iter().filter(|section| section.kind == "global").flat_map(|section| &section.lines)
+    {
+        if terminates_tls && line.words().contains(&"strict-sni") {
+            draft.lose_restriction(line, "\"strict-sni\" limits who can connect");
+        }
+    }
     let mut denied =
         access::denied_sources(front, &mut draft).union(&access::denied_sources(&back, &mut draft));
     if !std::ptr::eq(proxy.frontend, backend) {

@@ -154,6 +154,12 @@ fn every_other_restriction_is_reported_as_lost() {
         "tcp-request connection reject unless { src office.example }",
         "tcp-request connection reject unless { src -f /nonexistent/list }",
         "tcp-request content accept if { req.ssl_sni a }\ntcp-request content reject unless { src 10.0.0.1 }",
+        "tcp-request content accept if { req_ssl_hello_type 1 }\ntcp-request content reject unless { src 10.0.0.1 }",
+        "tcp-request content accept if { req_ssl_hello_type 1 }\ntcp-request content accept if { src 10.0.0.1 }\n\
+         tcp-request content reject",
+        "tcp-request connection reject if { src -f /dev/null }",
+        "bind :2 \"${OPTIONS[*]}\"",
+        "bind :2 ssl crt \"$CERT\"\nuse_backend b\nglobal\nssl-default-bind-options strict-sni",
         "tcp-request content lua.check",
         "tcp-request connection expect-proxy layer4\ntcp-request session reject if { src 10.0.0.1 }",
         "use_backend b if { req.ssl_sni -i api.example }",

@@ -108,7 +108,10 @@ impl<'a> Server<'a> {
     }
 
     fn listens(&self) -> impl Iterator<Item = &'a Directive> {
-        self.directive.block.iter().filter(|directive| directive.is("listen"))
+        self.directive
+            .block
+            .iter()
+            .filter(|directive| directive.is("listen") && !directive.words().contains(&"udp"))
     }
 
     fn binds(&self) -> Vec<Bind> {

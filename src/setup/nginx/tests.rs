@@ -50,6 +50,12 @@ fn allow_and_deny_are_carried_over_in_order_and_inherited_as_a_whole() {
 }
 
 #[test]
+fn a_udp_port_does_not_become_the_listen_address() {
+    let text = "stream { server { listen 1 udp; listen 127.0.0.1:1; proxy_pass 10.0.0.1:6443; } }";
+    assert_eq!(read(&[("nginx.conf", text)]).unwrap().listen, "127.0.0.1:1");
+}
+
+#[test]
 fn every_other_restriction_is_reported_as_lost() {
     for (outer, inner) in [
         ("ssl_verify_client on;", ""),

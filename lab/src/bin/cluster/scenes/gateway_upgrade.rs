@@ -122,6 +122,8 @@ async fn failed_upgrades(holder: &Host, traffic: &mut Traffic) {
     };
     let attempts = async {
         fails("evenkeel run --takeover", "use `evenkeel upgrade`").await;
+        let from_a_services_shell = "systemd-run --wait --pipe sh -c 'evenkeel run --takeover || exit 1'";
+        fails(from_a_services_shell, "use `evenkeel upgrade`").await;
         holder.run("mv /usr/bin/evenkeel /usr/bin/good; cp /usr/bin/false /usr/bin/evenkeel").await;
         fails("good upgrade", "the new process has ended").await;
         holder.run("mv /usr/bin/good /usr/bin/evenkeel").await;
@@ -156,13 +158,18 @@ async fn crash_after_an_upgrade(holder: &Host) {
 
 /// Clients of a listener that systemd kept open would hang, and a balancer's TCP check would pass.
 async fn a_failed_restart_refuses_clients(cluster: &Cluster, host: &Host) {
-    let config = host.read(CONFIG);
-    host.write(CONFIG, &format!("{config}balanse: {{}}\n"));
-    assert!(!host.succeeds("systemctl restart evenkeel").await);
-    assert!(tokio::net::TcpStream::connect(host.address(8443)).await.is_err());
-    host.write(CONFIG, &config);
-    wait::until("the gateway serves again", async || {
-        cluster.dial(host.address(8443)).connect().await.is_ok()
-    })
-    .await;
+    for (file, good, bad) in [
+        (CONFIG, "apiVersion:", "balanse: {}\napiVersion:"),
+        ("/lib/systemd/system/evenkeel.service", "evenkeel run", "evenkeel run --balanse"),
+    ] {
+        host.edit(file, good, bad);
+        assert!(!host.succeeds("systemctl daemon-reload; systemctl restart evenkeel").await);
+        assert!(tokio::net::TcpStream::connect(host.address(8443)).await.is_err(), "{bad}");
+        host.edit(file, bad, good);
+        host.run("systemctl daemon-reload").await;
+        wait::until("the gateway serves again", async || {
+            cluster.dial(host.address(8443)).connect().await.is_ok()
+        })
+        .await;
+    }
 }

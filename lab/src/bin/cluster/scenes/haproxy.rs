@@ -36,6 +36,7 @@ pub async fn run(cluster: &Cluster) {
 
     for master in &cluster.masters {
         master.follow(PAGE, "evenkeel init").await;
+        master.follow(PAGE, "evenkeel check").await;
         master.follow(PAGE, "evenkeel kubeconfig").await;
     }
     cluster.until_healthy().await;
