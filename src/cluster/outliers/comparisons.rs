@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, sleep_until};
 
 use super::reader::{Collection, Participant, Read, Reader};
-use super::verdict::{self, CacheSample, Confirmation, ReadSample, Verdict};
+use super::verdict::{self, CacheSample, Confirmation, Outcome, ReadSample, Verdict};
 use crate::cluster::fault::FaultKind;
 use crate::kube::version::ResourceVersion;
 
@@ -47,9 +47,26 @@ impl Comparer<'_> {
     }
 
     /// Finds a backend that has no seat for an ordinary user.
-    pub async fn seats(&self) -> Vec<Verdict> {
-        let ask = |from| self.reader.ask_for_seat(from);
-        self.confirm(async || verdict::judge_seats(&join_all(self.participants.iter().map(ask)).await)).await
+    pub async fn seats(&self, collection: Option<&Collection>) -> Vec<Verdict> {
+        let sample = async || {
+            let mut outcomes =
+                join_all(self.participants.iter().map(|from| self.reader.ask_for_seat(from))).await;
+            // While etcd is slow for all, the seats run out on one backend after another. Taking the first out would
+            // hasten that, so a backend that has a seat counts only if it reads from etcd in good time.
+            if let Some(collection) = collection.filter(|_| outcomes.contains(&Outcome::Busy)) {
+                let witnesses =
+                    self.participants.iter().zip(&mut outcomes).filter(|(_, seat)| seat.is_served());
+                join_all(witnesses.map(async |(from, outcome)| {
+                    let direct = self.reader.read(from, collection, Read::Direct, WITNESS_TIMEOUT).await;
+                    if direct.outcome == Outcome::TimedOut {
+                        *outcome = Outcome::TimedOut;
+                    }
+                }))
+                .await;
+            }
+            verdict::judge_seats(&outcomes)
+        };
+        self.confirm(sample).await
     }
 
     async fn read_sample(
@@ -87,6 +104,7 @@ impl Comparer<'_> {
 /// Three samples span over a second, so the clients' load has been measured anew before a backend is blamed.
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(600);
 const MAX_SAMPLES: usize = 8;
+const WITNESS_TIMEOUT: Duration = Duration::from_millis(400);
 const DIRECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A list that waits for a stalled cache must not hold up the verdict on errors.
 const SHORT_LIST_TIMEOUT: Duration = Duration::from_secs(1);

@@ -123,7 +123,9 @@ impl ComparisonRunner {
             return Vec::new();
         }
         let comparer = Comparer { reader: &self.reader, participants, known: &known };
-        let Some(resource) = comparison.resource() else { return comparer.seats().await };
+        let Some(resource) = comparison.resource() else {
+            return comparer.seats(self.find(&ApiResource::namespaces()).await.as_ref()).await;
+        };
         match (comparison, self.find(resource).await) {
             // The resource's definition has been deleted, and its faults go with it.
             (_, None) => vec![Verdict::Sound; participants.len()],

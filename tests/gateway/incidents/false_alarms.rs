@@ -109,7 +109,8 @@ async fn all_backends_slow_together_and_one_in_a_farther_zone() {
         [0, 1, 2].map(|server| reads.iter().filter(|read| read.server == Some(server)).count() as f64);
     assert!(lab::skew(&shares) < 0.1, "{shares:?}");
 
-    for (injector, millis) in trio.injectors.iter_mut().zip([900, 500, 600]) {
+    // The first backend runs out of seats, and the others nearly do.
+    for (injector, millis) in trio.injectors.iter_mut().zip([1400, 500, 600]) {
         injector.inject(GrayFault::EtcdIsLate(millis));
     }
     assert_nobody_is_blamed(&trio, async || ()).await;
