@@ -18,7 +18,7 @@ access:
   # allowedSources: [10.0.0.0/8]
   deniedSources: []
 
-# Where drains are kept through a restart. By default they are not; the unit and the static Pod pass --state-dir.
+# Where drains and blocks are kept through a restart. By default they are not; the unit and the static Pod pass --state-dir.
 # stateDir: /run/evenkeel
 
 # Threads that serve clients. Each has its own backend connections.
@@ -80,6 +80,8 @@ replicas:
   # List this gateway as an endpoint of the kubernetes Service, so that pods use it too.
   publishEndpoints: false
   # advertiseAddress: 10.0.0.11
+  # Share blocks, drains and reports with the other gateways, once deploy/rbac.yaml is applied.
+  share: true
 
 proxyProtocol:
   # Balancers in these ranges have to send a PROXY header, and nobody else may.
@@ -117,6 +119,20 @@ rules:
     log: false
     # Count what the rule would do, and do nothing.
     dryRun: true
+
+guard:
+  # Hold back the lists that make the apiservers slow for others. When this is off, `evenkeel status` says
+  # whose would have been held, so you can watch it for a while first.
+  enabled: false
+
+callers:
+  # Members of these are never blocked or held, like those of system:masters and kubeadm:cluster-admins.
+  # Name the groups of your on-call engineers.
+  adminGroups: []
+  # Ask once whose a token is, unless it is a service account's. Otherwise its user shows as "(token)".
+  lookUpTokens: true
+  # Name this many of the costliest callers in /metrics, which anyone who reaches admin.listen can read.
+  metrics: 0
 
 balance:
   # adaptive: a client's connection keeps to one backend, and the gateway moves connections to even the load.

@@ -1,8 +1,8 @@
-# What the gateway's own user needs for --balance-replicas, --publish-endpoints and
-# --discover-endpoint-slices. Without those it needs nothing.
+# What the gateway's own user needs to share blocks, drains and reports with the other gateways, and
+# for --balance-replicas, --publish-endpoints and --discover-endpoint-slices. To serve it needs nothing.
 #
-# The Leases have a namespace to themselves, because a right to write any Lease in kube-system
-# would include the controller-manager's.
+# Its objects have a namespace to themselves, because a right to write any Lease in kube-system
+# would include the controller-manager's. Whoever may write ConfigMaps there can block and drain.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -17,6 +17,9 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [list, create, patch, delete]
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [list, watch, create, patch, delete, deletecollection]
   # For a Service in this namespace that lists the apiservers.
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]

@@ -186,3 +186,14 @@ tests:
           - exp_labels: {instance: a, severity: critical}
             exp_annotations:
               summary: An apiserver has taken the kubernetes Service from gateway a. Run evenkeel doctor.
+  - interval: 1m
+    input_series:
+      - {series: 'evenkeel_guard_engaged{instance="a"}', values: 0 1 0x7 1x20}
+    alert_rule_test:
+      - {alertname: EvenkeelOverloaded, eval_time: 2m, exp_alerts: []}
+      - alertname: EvenkeelOverloaded
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: Lists through gateway a overload the apiservers. Run evenkeel top.

@@ -54,6 +54,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: An apiserver has taken the kubernetes Service from gateway {{ $labels.instance }}. Run evenkeel doctor.
+      - alert: EvenkeelOverloaded
+        expr: evenkeel_guard_engaged == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Lists through gateway {{ $labels.instance }} overload the apiservers. Run evenkeel top.
       - alert: EvenkeelFailingRequests
         expr: >-
           sum by (job, instance) (rate(evenkeel_refusals_total{reason=~"unavailable|lost|too_many"}[5m]))

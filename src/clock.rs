@@ -9,6 +9,10 @@ pub fn unix_now() -> UnixSeconds {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |elapsed| elapsed.as_secs() as i64)
 }
 
+pub fn unix_millis() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |elapsed| elapsed.as_millis() as i64)
+}
+
 pub fn date(time: UnixSeconds) -> impl std::fmt::Display {
     // The formatter cannot handle a year after 9999, and no certificate can contain one.
     humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(time.clamp(0, 253_402_300_799) as u64))

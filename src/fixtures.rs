@@ -52,6 +52,7 @@ impl Worker {
         let snapshots = watch::Sender::new(Arc::new(ClusterSnapshot {
             pki: Arc::new(KeyFiles::read(&config.pki).load().unwrap()),
             policy: Arc::new(Policy::new(&config.rules, &Policy::default())),
+            blocks: Arc::default(),
             backends: backends.collect(),
             hints: Hints::channel().0,
             config: config.clone(),
@@ -77,7 +78,8 @@ impl Worker {
         let (request, ()) = Request::get(path).body(()).unwrap().into_parts();
         let info = RequestInfo::classify(&request.method, &request.uri, &request.headers);
         let head = Head::new(request, &info, &self.client).unwrap();
-        Call::new(self.client.clone(), caller, info, head)
+        let account = self.client.account(Some(&caller), &head.headers);
+        Call::new(self.client.clone(), caller, account, info, head)
     }
 
     pub fn set_usable(&self, backend: usize, usable: bool) {

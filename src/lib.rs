@@ -9,6 +9,7 @@
 mod admin;
 pub mod auth;
 pub mod balance;
+mod callers;
 pub mod cli;
 mod clock;
 mod cluster;
@@ -19,9 +20,11 @@ mod downstream;
 mod files;
 #[cfg(test)]
 mod fixtures;
+mod guard;
 mod io;
 pub mod kube;
 mod limits;
+mod overrides;
 mod policy;
 mod process;
 mod proxy;

@@ -38,15 +38,9 @@ fn every_command_has_an_example_and_every_example_in_the_guides_parses() {
         text.lines().map(str::trim).filter(|line| line.starts_with("evenkeel ") && !line.contains("..."));
     let mut shown = std::collections::HashSet::new();
     for line in lines {
-        let words: Vec<_> = line
-            .split(['#', '>', '&'])
-            .next()
-            .unwrap()
-            .split_whitespace()
-            .map(|word| word.trim_matches('\''))
-            .collect();
+        let words = shlex::split(line.split(['#', '>', '&']).next().unwrap()).unwrap();
         command.clone().try_get_matches_from(&words).unwrap_or_else(|error| panic!("{line}: {error}"));
-        shown.insert(words[1]);
+        shown.insert(words[1].clone());
     }
     assert_eq!(shown.len(), command.get_subcommands().count());
     let doctor = command.find_subcommand("doctor").unwrap().get_arguments().take(4);
@@ -64,7 +58,10 @@ fn every_metric_is_documented_and_the_dashboard_uses_no_other() {
         .into_iter()
         .flatten()
         .filter_map(|rest| rest.trim_start().strip_prefix('"')?.split('"').next());
-    let names: Vec<_> = names.map(|name| format!("evenkeel_{name}")).collect();
+    let of_callers = include_str!("../src/telemetry/caller_series.rs")
+        .split('"')
+        .filter(|text| text.starts_with("caller_"));
+    let names: Vec<_> = names.chain(of_callers).map(|name| format!("evenkeel_{name}")).collect();
     assert_all_in(include_str!("../docs/metrics.md"), names.clone());
 
     let words =

@@ -14,6 +14,7 @@ pub mod load;
 pub mod metrics;
 pub mod namespace;
 pub mod node;
+pub mod overload;
 pub mod parts;
 pub mod pki;
 pub mod prometheus;
@@ -21,6 +22,7 @@ pub mod relay;
 pub mod sandbox;
 pub mod scenario;
 pub mod sim;
+pub mod terminal;
 
 use std::time::{Duration, Instant};
 

@@ -1,6 +1,7 @@
 //! The last ten minutes of traffic and the latest health changes, for the status page.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
@@ -44,7 +45,13 @@ impl History {
     }
 
     /// Records one sample. It has to be called once a second.
-    pub fn sample(&mut self, snapshot: &ClusterSnapshot, metrics: &Metrics, time: UnixSeconds) {
+    pub fn sample(
+        &mut self,
+        snapshot: &ClusterSnapshot,
+        metrics: &Metrics,
+        costs: HashMap<Arc<str>, f64>,
+        time: UnixSeconds,
+    ) {
         let before = std::mem::take(&mut self.counts);
         let backends = snapshot.backends.iter().map(|state| {
             let backend = &state.backend;
@@ -63,7 +70,16 @@ impl History {
         let totals = [&metrics.goaways, &metrics.watch_moves, &metrics.replays].map(total);
         let [goaways, moves, replays] = std::array::from_fn(|index| totals[index] - self.totals[index]);
         self.totals = totals;
-        keep_last(&mut self.samples, MAX_SAMPLES, Sample { time, backends, goaways, moves, replays });
+        let cost = costs.values().sum();
+        let mut callers: Vec<_> = costs.iter().collect();
+        callers.sort_unstable_by(|a, b| b.1.total_cmp(a.1));
+        let callers =
+            callers.iter().take(SAMPLED_CALLERS).map(|(user, cost)| (user.to_string(), **cost)).collect();
+        keep_last(
+            &mut self.samples,
+            MAX_SAMPLES,
+            Sample { time, backends, goaways, moves, replays, cost, callers },
+        );
     }
 
     pub fn requests_per_second(&self, backend: &str) -> f64 {
@@ -102,3 +118,4 @@ fn keep_last<T>(list: &mut VecDeque<T>, max: usize, item: T) {
 const MAX_SAMPLES: usize = 600;
 const MAX_CHANGES: usize = 100;
 const RATE_WINDOW_SAMPLES: usize = 10;
+const SAMPLED_CALLERS: usize = 8;

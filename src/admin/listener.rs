@@ -17,7 +17,7 @@ use tower_http::timeout::TimeoutLayer;
 use super::routes::Admin;
 
 /// Serves the admin listener until `closing` completes. Open connections then get a moment to finish.
-pub async fn serve_admin(admin: Rc<Admin>, listener: Rc<TcpListener>, closing: impl Future<Output = ()>) {
+pub async fn serve_admin(admin: Admin, listener: Rc<TcpListener>, closing: impl Future<Output = ()>) {
     let (mut connections, mut closing) = (JoinSet::new(), pin!(closing));
     loop {
         let accepted = tokio::select! {

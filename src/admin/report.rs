@@ -1,17 +1,24 @@
-//! The response bodies of `/status` and `/history`, which `evenkeel status` and the status page read.
+//! The bodies of the admin listener's routes, which the commands, the status page and other gateways read.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::callers::report::{CallerReport, CallerUsage, OpenRequests};
 use crate::clock::UnixSeconds;
 use crate::cluster::BackendState;
-use crate::telemetry::callers::TopCaller;
+use crate::guard::GuardReport;
+use crate::policy::BlockSpec;
 use crate::telemetry::client_certificates::ExpiringCertificate;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Status {
+    /// The gateway's host name and listen address. An older gateway sends neither this nor what follows `expiring_certificates`.
+    #[serde(default)]
+    pub name: String,
     pub version: String,
     /// Why the gateway fails `/readyz`, if it does.
     pub trouble: Option<String>,
@@ -30,7 +37,99 @@ pub struct Status {
     /// The client certificates in use that expire first. An older gateway does not send them.
     #[serde(default)]
     pub expiring_certificates: Vec<ExpiringCertificate>,
+    #[serde(default)]
+    pub blocks: Vec<BlockStatus>,
+    #[serde(default)]
+    pub rules: Vec<RuleStatus>,
+    #[serde(default)]
+    pub guard: Option<GuardReport>,
+    /// This and the next are present if all gateways have been asked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reach: Option<Reach>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub others: Vec<Status>,
 }
+
+/// Which of the cluster's gateways a question has reached.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Reach {
+    /// The gateway that was asked comes first.
+    pub gateways: Vec<Reached>,
+    /// Why no other gateway could be asked.
+    pub trouble: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Reached {
+    pub name: String,
+    pub answered: bool,
+}
+
+/// One of the costliest callers of the last minute.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TopCaller {
+    pub user: String,
+    /// The costliest of its user agents.
+    pub user_agent: String,
+    pub requests_per_second: f64,
+    #[serde(default)]
+    pub bytes_per_second: f64,
+    /// Its share of all cost, from 0 to 1.
+    #[serde(default)]
+    pub cost_share: f64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BlockStatus {
+    pub id: String,
+    #[serde(flatten)]
+    pub spec: BlockSpec,
+    /// The matcher, as the flags that give it.
+    pub matching: String,
+    pub until: UnixSeconds,
+    pub seconds_left: u64,
+    pub hits: u64,
+    pub spared: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RuleStatus {
+    pub name: String,
+    pub dry_run: bool,
+    pub hits: u64,
+    pub refusals: u64,
+}
+
+/// The body of `/callers`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Top {
+    #[serde(flatten)]
+    pub report: CallerReport,
+    pub guards: Vec<GatewayGuard>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reach: Option<Reach>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GatewayGuard {
+    pub gateway: String,
+    #[serde(flatten)]
+    pub guard: GuardReport,
+}
+
+/// The body of a request to `/block`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct BlockRequest {
+    #[serde(flatten)]
+    pub spec: BlockSpec,
+    pub seconds: u64,
+}
+
+/// A block is for an incident. What has to last longer belongs in a rule.
+pub const MAX_BLOCK_TIME: Duration = Duration::from_hours(24);
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -45,6 +144,9 @@ pub struct BackendStatus {
     pub watches: u64,
     /// The number of requests that are open on the backend, watches included.
     pub open: u64,
+    /// For a drained backend, the users that still have watches, logs or tunnels on it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub open_by: Vec<OpenRequests>,
     /// The share of `requests_per_second` that the backend answers with a 5xx or a 429, from 0 to 1. An older gateway
     /// sends neither this nor the next two.
     #[serde(default)]
@@ -81,6 +183,9 @@ pub struct Sample {
     pub goaways: u64,
     pub moves: u64,
     pub replays: u64,
+    /// The cost of all callers, and of the costliest by name.
+    pub cost: f64,
+    pub callers: BTreeMap<String, f64>,
 }
 
 #[derive(Debug, Serialize)]
@@ -101,10 +206,44 @@ pub struct Change {
 }
 
 impl Status {
+    /// Returns this gateway's report, and those of the others that have answered.
+    pub fn all(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(&self.others)
+    }
+
     /// Returns the drained backends, whichever release has made the report. A name may occur twice.
     pub fn drains(&self) -> impl Iterator<Item = &str> {
         let listed = self.backends.iter().filter(|backend| backend.health.state == State::Drained);
         listed.map(|backend| &backend.name).chain(&self.drained).map(String::as_str)
+    }
+}
+
+impl TopCaller {
+    pub fn of(caller: &CallerUsage, report: &CallerReport) -> Self {
+        Self {
+            user: caller.user.clone(),
+            user_agent: caller.user_agents.first().map(|agent| agent.name.clone()).unwrap_or_default(),
+            requests_per_second: caller.usage.requests as f64 / report.seconds,
+            bytes_per_second: caller.usage.bytes as f64 / report.seconds,
+            cost_share: report.share_of(&caller.usage),
+        }
+    }
+}
+
+impl fmt::Display for Reach {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names = |answered| {
+            let gateways = self.gateways.iter().filter(|gateway| gateway.answered == answered);
+            gateways.map(|gateway| gateway.name.as_str()).collect::<Vec<_>>().join(", ")
+        };
+        match (&self.trouble, names(false).as_str()) {
+            (Some(why), _) => write!(f, "Only this gateway was reached, {}: {why}.", names(true)),
+            (None, "") if self.gateways.len() == 1 => {
+                write!(f, "The cluster's only gateway answered: {}.", names(true))
+            }
+            (None, "") => write!(f, "All {} gateways answered: {}.", self.gateways.len(), names(true)),
+            (None, silent) => write!(f, "These gateways answered: {}. These did not: {silent}.", names(true)),
+        }
     }
 }
 

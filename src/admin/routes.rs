@@ -1,97 +1,95 @@
 //! The admin listener's routes.
 
-use std::cell::{Cell, OnceCell, RefCell};
 use std::convert::Infallible;
 use std::net::IpAddr;
 use std::rc::Rc;
-use std::sync::Arc;
-use std::time::Duration;
 
-use bytes::Bytes;
-use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, header};
-use http_body_util::Full;
+use http::{Method, Request, StatusCode, Uri};
+use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
-use tokio::runtime::Handle;
-use tokio::sync::watch;
-use tokio::time::{Instant, MissedTickBehavior};
+use serde::de::DeserializeOwned;
 
 use super::access;
-use super::history::History;
-use super::report::{BackendStatus, Health, Status};
-use crate::clock::unix_now;
-use crate::cluster::{BackendState, Cluster, ClusterSnapshot, DrainError};
+use super::commands::{self, Drain};
+use super::pages::{Page, json, page, text};
+use super::reporter::{Reporter, Serving};
+use crate::callers::MAX_HISTORY;
+use crate::callers::report::{CallerQuery, MAX_CALLERS};
 use crate::config::Endpoint;
-use crate::downstream::SharedState;
 use crate::kube::query::Query;
 
-pub struct Admin {
-    shared: Arc<SharedState>,
-    /// The parts that exist only once the gateway serves. It is unset while the gateway waits for its key files.
-    pub serving: OnceCell<Serving>,
-    pub draining: Cell<bool>,
-    /// What the last reload could not take up.
-    pub unapplied: RefCell<Vec<String>>,
-    history: RefCell<History>,
+#[derive(Clone)]
+pub struct Admin(pub Rc<Reporter>);
+
+#[derive(Clone, Copy)]
+enum Route {
+    Livez,
+    Readyz,
+    Metrics,
+    /// A part of the status page, with its content type.
+    File(&'static str, &'static str),
+    Private(PrivateRoute),
 }
 
-pub struct Serving {
-    pub cluster: Rc<Cluster>,
-    pub snapshot: watch::Receiver<Arc<ClusterSnapshot>>,
-    pub workers: Vec<Handle>,
+/// A route that shows users' names or changes something.
+#[derive(Clone, Copy)]
+enum PrivateRoute {
+    Status,
+    History,
+    Callers,
+    Overrides,
+    SetDrained(bool),
+    Block,
+    Unblock,
 }
 
-type Page = Response<Full<Bytes>>;
-
-impl Admin {
-    pub fn new(shared: Arc<SharedState>) -> Rc<Self> {
-        Rc::new(Self {
-            shared,
-            serving: OnceCell::new(),
-            draining: Cell::new(false),
-            unapplied: RefCell::default(),
-            history: RefCell::default(),
+impl Route {
+    fn of(path: &str) -> Option<(Self, Method)> {
+        let (get, post) = (Method::GET, Method::POST);
+        Some(match path {
+            "/livez" => (Self::Livez, get),
+            "/readyz" => (Self::Readyz, get),
+            "/metrics" => (Self::Metrics, get),
+            "/" => (Self::File("text/html; charset=utf-8", include_str!("page/index.html")), get),
+            "/page.css" => (Self::File("text/css; charset=utf-8", include_str!("page/page.css")), get),
+            "/page.js" => (Self::File("text/javascript; charset=utf-8", include_str!("page/page.js")), get),
+            "/status" => (Self::Private(PrivateRoute::Status), get),
+            "/history" => (Self::Private(PrivateRoute::History), get),
+            "/callers" => (Self::Private(PrivateRoute::Callers), get),
+            "/overrides" => (Self::Private(PrivateRoute::Overrides), get),
+            "/drain" => (Self::Private(PrivateRoute::SetDrained(true)), post),
+            "/undrain" => (Self::Private(PrivateRoute::SetDrained(false)), post),
+            "/block" => (Self::Private(PrivateRoute::Block), post),
+            "/unblock" => (Self::Private(PrivateRoute::Unblock), post),
+            _ => return None,
         })
     }
+}
 
-    /// Records health changes, and a sample each second, until the future is dropped.
-    pub async fn keep_history(&self, mut snapshot: watch::Receiver<Arc<ClusterSnapshot>>) -> Infallible {
-        let mut seconds = tokio::time::interval(Duration::from_secs(1));
-        seconds.set_missed_tick_behavior(MissedTickBehavior::Skip);
-        loop {
-            self.history.borrow_mut().note_changes(&snapshot.borrow_and_update(), unix_now());
-            tokio::select! {
-                Ok(()) = snapshot.changed() => {}
-                _ = seconds.tick() => {
-                    self.history.borrow_mut().sample(&snapshot.borrow(), &self.shared.metrics, unix_now());
-                    self.shared.callers.rotate(Instant::now());
-                    self.shared.client_certificates.forget_unused(unix_now());
+impl Admin {
+    pub(super) async fn answer(self, request: Request<Incoming>, peer: IpAddr) -> Result<Page, Infallible> {
+        let Some((route, method)) = Route::of(request.uri().path()) else {
+            return Ok(text(StatusCode::NOT_FOUND, "try /, /metrics, /livez or /readyz"));
+        };
+        if request.method() != method && (request.method(), &method) != (&Method::HEAD, &Method::GET) {
+            return Ok(text(StatusCode::METHOD_NOT_ALLOWED, format!("only {method} is served here")));
+        }
+        Ok(match (route, self.0.serving.get()) {
+            (Route::Livez, _) => text(StatusCode::OK, "ok"),
+            (Route::Readyz, _) => self.readyz(request.uri()),
+            (Route::Metrics, _) => self.metrics().await,
+            (Route::File(content_type, contents), _) => page(content_type, contents),
+            (Route::Private(_), None) => text(StatusCode::SERVICE_UNAVAILABLE, "waiting for the key files"),
+            (Route::Private(route), Some(serving)) => {
+                let config = serving.snapshot.borrow().config.clone();
+                match access::check(&request, peer, &config.admin_trusted) {
+                    Err(why) => text(StatusCode::FORBIDDEN, why),
+                    Ok(()) => {
+                        let answer = self.private(route, serving, request).await;
+                        answer.unwrap_or_else(|why| text(StatusCode::BAD_REQUEST, why))
+                    }
                 }
             }
-        }
-    }
-
-    pub(super) async fn answer(
-        self: Rc<Self>,
-        request: Request<Incoming>,
-        peer: IpAddr,
-    ) -> Result<Page, Infallible> {
-        let (path, is_read) = (request.uri().path(), matches!(*request.method(), Method::GET | Method::HEAD));
-        Ok(match path {
-            "/drain" | "/undrain" if request.method() == Method::POST => self.private(&request, peer),
-            "/drain" | "/undrain" => text(StatusCode::METHOD_NOT_ALLOWED, "only POST is served here"),
-            "/livez" | "/readyz" | "/metrics" | "/" | "/page.css" | "/page.js" | "/status" | "/history"
-                if !is_read =>
-            {
-                text(StatusCode::METHOD_NOT_ALLOWED, "only GET is served here")
-            }
-            "/livez" => text(StatusCode::OK, "ok"),
-            "/readyz" => self.readyz(request.uri()),
-            "/metrics" => self.metrics().await,
-            "/" => page("text/html; charset=utf-8", include_str!("page/index.html")),
-            "/page.css" => page("text/css; charset=utf-8", include_str!("page/page.css")),
-            "/page.js" => page("text/javascript; charset=utf-8", include_str!("page/page.js")),
-            "/status" | "/history" => self.private(&request, peer),
-            _ => text(StatusCode::NOT_FOUND, "try /, /metrics, /livez or /readyz"),
         })
     }
 
@@ -99,8 +97,8 @@ impl Admin {
     /// `?exclude=backends` the answer is about this gateway alone.
     fn readyz(&self, uri: &Uri) -> Page {
         let unreadiness = match Query::of(uri).first("exclude").as_deref() {
-            Some(b"backends") => self.own_unreadiness(),
-            _ => self.unreadiness(),
+            Some(b"backends") => self.0.own_unreadiness(),
+            _ => self.0.unreadiness(),
         };
         match unreadiness {
             None => text(StatusCode::OK, "ok"),
@@ -108,90 +106,41 @@ impl Admin {
         }
     }
 
-    fn private(&self, request: &Request<Incoming>, peer: IpAddr) -> Page {
-        let Some(serving) = self.serving.get() else {
-            return text(StatusCode::SERVICE_UNAVAILABLE, "waiting for the key files");
-        };
-        let snapshot = serving.snapshot.borrow().clone();
-        if let Err(why) = access::check(request, peer, &snapshot.config.admin_trusted) {
-            return text(StatusCode::FORBIDDEN, why);
-        }
-        let parameter = |key| String::from_utf8(Query::of(request.uri()).first(key)?.into()).ok();
-        match request.uri().path() {
-            "/status" => json(&self.status(&snapshot, &serving.cluster)),
-            "/history" => {
-                let after = parameter("after").and_then(|time| time.parse().ok());
-                json(&self.history.borrow().after(after.unwrap_or(0)))
+    /// The error says what is wrong with the request.
+    async fn private(
+        &self,
+        route: PrivateRoute,
+        serving: &Serving,
+        request: Request<Incoming>,
+    ) -> Result<Page, String> {
+        let (reporter, uri) = (&self.0, request.uri().clone());
+        let is_for_all = parameter(&uri, "scope").as_deref() == Some("all");
+        Ok(match route {
+            PrivateRoute::Status if is_for_all => json(&reporter.status_of_all(serving).await),
+            PrivateRoute::Status => json(&reporter.status(serving).await),
+            PrivateRoute::Callers if is_for_all => {
+                json(&reporter.top_of_all(serving, &caller_query(&uri)?).await)
             }
-            path => {
-                let Some(Ok(backend)) = parameter("backend").map(|name| Endpoint::parse(&name)) else {
-                    return text(StatusCode::BAD_REQUEST, "add ?backend=HOST:PORT");
-                };
-                let changed = match path {
-                    "/drain" => {
-                        serving.cluster.drain(&backend, parameter("force").as_deref() == Some("true"))
-                    }
-                    _ => serving.cluster.undrain(&backend),
-                };
-                match changed {
-                    Ok(()) => text(StatusCode::OK, "ok"),
-                    Err(error @ DrainError::Unknown(..)) => text(StatusCode::NOT_FOUND, error.to_string()),
-                    Err(error @ DrainError::Last(_)) => text(StatusCode::CONFLICT, error.to_string()),
-                }
+            PrivateRoute::Callers => json(&reporter.top(serving, &caller_query(&uri)?).await),
+            PrivateRoute::History => {
+                let after = parameter(&uri, "after").and_then(|time| time.parse().ok());
+                json(&reporter.history.borrow().after(after.unwrap_or(0)))
             }
-        }
-    }
-
-    fn status(&self, snapshot: &ClusterSnapshot, cluster: &Cluster) -> Status {
-        let rate = |state: &BackendState| self.history.borrow().requests_per_second(&state.backend.name);
-        let all: f64 = snapshot.backends.iter().map(rate).sum();
-        let backend = |state: &BackendState| {
-            let figures = *state.backend.timing.figures();
-            BackendStatus {
-                name: state.backend.name.to_string(),
-                health: Health::of(state),
-                requests_per_second: rate(state),
-                share: if all > 0.0 { rate(state) / all } else { 0.0 },
-                watches: state.backend.watch_count() as u64,
-                open: state.backend.metrics.open_requests.get().max(0) as u64,
-                error_rate: self.history.borrow().error_rate(&state.backend.name),
-                latency_seconds: figures.latency.map(|latency| latency.as_secs_f64()),
-                lag_seconds: figures.lag.map(|lag| lag.as_secs_f64()),
+            PrivateRoute::Overrides => json(&*serving.overrides.subscribe().borrow()),
+            PrivateRoute::SetDrained(drained) => {
+                let backend = parameter(&uri, "backend").and_then(|name| Endpoint::parse(&name).ok());
+                let force = parameter(&uri, "force").as_deref() == Some("true");
+                let drain =
+                    Drain { backend: backend.ok_or("add ?backend=HOST:PORT")?, drained, force, is_for_all };
+                commands::drain(serving, drain).await
             }
-        };
-        Status {
-            version: env!("CARGO_PKG_VERSION").into(),
-            pid: Some(std::process::id()),
-            trouble: self.unreadiness(),
-            unapplied: self.unapplied.borrow().clone(),
-            drained: cluster.drains().borrow().iter().map(ToString::to_string).collect(),
-            clients: self.shared.metrics.client_connections.get().max(0) as u64,
-            backends: snapshot.backends.iter().map(backend).collect(),
-            top_callers: self.shared.callers.top(TOP_CALLERS, Instant::now()),
-            expiring_certificates: self.shared.client_certificates.soonest(EXPIRING_CERTIFICATES),
-        }
-    }
-
-    fn unreadiness(&self) -> Option<String> {
-        self.own_unreadiness().or_else(|| {
-            let snapshot = self.serving.get()?.snapshot.borrow();
-            (!snapshot.can_serve_or_check_is_pending())
-                .then(|| format!("no backend can serve: {}", snapshot.why_unavailable()))
+            PrivateRoute::Block => commands::block(serving, &reporter.shared, body(request).await?).await,
+            PrivateRoute::Unblock => commands::unblock(serving, &body(request).await?).await,
         })
     }
 
-    fn own_unreadiness(&self) -> Option<String> {
-        if self.draining.get() {
-            Some("shutting down".into())
-        } else if self.serving.get().is_none() {
-            Some("waiting for the key files".into())
-        } else {
-            None
-        }
-    }
-
     async fn metrics(&self) -> Page {
-        let (shared, metrics) = (&self.shared, self.shared.metrics.clone());
+        let (shared, metrics) = (&self.0.shared, self.0.shared.metrics.clone());
         for (name, budget) in [
             ("header", &shared.header_budget),
             ("replay", &shared.replay_budget),
@@ -205,34 +154,52 @@ impl Admin {
             }
             None => metrics.client_certificate_expiry.reset(),
         }
-        let workers = self.serving.get().into_iter().flat_map(|serving| &serving.workers);
+        let serving = self.0.serving.get();
+        let workers = serving.into_iter().flat_map(|serving| &serving.workers);
         metrics.tasks.set(workers.map(|worker| worker.metrics().num_alive_tasks() as i64).sum());
+        let callers = match serving.map_or(0, |serving| serving.snapshot.borrow().config.callers.metrics) {
+            0 => Default::default(),
+            limit => {
+                self.0
+                    .callers(CallerQuery { limit, detailed: 0, fold_nodes: true, ..CallerQuery::default() })
+                    .await
+            }
+        };
         // Rendering happens on another thread, because the backends' health probes run on this one.
-        let Ok(Ok(rendered)) = tokio::task::spawn_blocking(move || metrics.render()).await else {
+        let Ok(Ok(rendered)) = tokio::task::spawn_blocking(move || metrics.render(&callers)).await else {
             return text(StatusCode::INTERNAL_SERVER_ERROR, "the metrics could not be encoded");
         };
         page(prometheus::TEXT_FORMAT, rendered)
     }
 }
 
-fn page(content_type: &'static str, body: impl Into<Bytes>) -> Page {
-    let mut response = Response::new(Full::new(body.into()));
-    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
-    response
+fn parameter(uri: &Uri, key: &str) -> Option<String> {
+    String::from_utf8(Query::of(uri).first(key)?.into()).ok()
 }
 
-fn text(status: StatusCode, line: impl Into<String>) -> Page {
-    let mut response = page("text/plain; charset=utf-8", line.into() + "\n");
-    *response.status_mut() = status;
-    response
+fn caller_query(uri: &Uri) -> Result<CallerQuery, String> {
+    let usual = CallerQuery::default();
+    let number = |key, max: u64| {
+        let parse = |text: String| text.parse().ok().filter(|number| *number <= max);
+        parameter(uri, key)
+            .map(|text| parse(text).ok_or(format!("{key} has to be from 0 to {max}")))
+            .transpose()
+    };
+    let sort = parameter(uri, "sort").map(|name| clap::ValueEnum::from_str(&name, true)).transpose()?;
+    Ok(CallerQuery {
+        seconds: number("seconds", MAX_HISTORY.as_secs())?.unwrap_or(usual.seconds),
+        fold_nodes: parameter(uri, "foldNodes").as_deref() == Some("true"),
+        user: parameter(uri, "user"),
+        sort: sort.unwrap_or(usual.sort),
+        limit: number("limit", MAX_CALLERS as u64)?.map_or(usual.limit, |limit| limit as usize),
+        detailed: number("detailed", usual.detailed as u64)?.map_or(usual.detailed, |count| count as usize),
+    })
 }
 
-fn json(report: &impl serde::Serialize) -> Page {
-    match serde_json::to_vec(report) {
-        Ok(body) => page("application/json", body),
-        Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()),
-    }
+async fn body<T: DeserializeOwned>(request: Request<Incoming>) -> Result<T, String> {
+    let body = Limited::new(request.into_body(), MAX_BODY).collect().await;
+    let body = body.map_err(|_| format!("the body is incomplete, or larger than {MAX_BODY} bytes"))?;
+    serde_json::from_slice(&body.to_bytes()).map_err(|error| format!("the body is not valid: {error}"))
 }
 
-const TOP_CALLERS: usize = 10;
-const EXPIRING_CERTIFICATES: usize = 5;
+const MAX_BODY: usize = 64 * 1024;

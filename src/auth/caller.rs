@@ -14,15 +14,3 @@ pub enum Caller {
     Token(TokenHash),
     Anonymous,
 }
-
-impl Caller {
-    /// Returns the caller's name for the access log. A token gets a placeholder, because only the apiserver knows which
-    /// user it belongs to.
-    pub fn describe(&self) -> std::borrow::Cow<'_, str> {
-        match self {
-            Self::Certificate(user) => user.name(),
-            Self::Token(_) => "(token)".into(),
-            Self::Anonymous => "(anonymous)".into(),
-        }
-    }
-}

@@ -35,8 +35,8 @@ impl TokenHash {
     }
 }
 
-/// Returns the service account that a bearer token claims to belong to. The claim is not verified here, so use it only
-/// for display, and only after an apiserver has accepted the token.
+/// Returns the service account that a bearer token claims to belong to. The claim is not verified here, so it may name
+/// a caller only after an apiserver has accepted the token. Before that it may only count against the caller.
 pub fn claimed_service_account(headers: &HeaderMap) -> Option<String> {
     let claims = bearer(headers, |token| BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok())??;
     let claims: serde_json::Value = serde_json::from_slice(&claims).ok()?;

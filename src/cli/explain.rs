@@ -7,9 +7,10 @@ use http::{HeaderMap, Method, Uri};
 
 use super::outcome::Outcome;
 use super::settings::Settings;
+use crate::callers::UserInfo;
 use crate::config::{Config, Fallback, Limit, Rule};
 use crate::kube::request_info::{RequestInfo, RequestKind};
-use crate::policy::{Policy, RequestAttributes, UserInfo};
+use crate::policy::{Policy, RequestAttributes};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,9 +44,13 @@ pub fn run(args: &Args) -> Outcome {
     let method: Method =
         args.method.to_ascii_uppercase().parse().map_err(|_| format!("{:?} is not a method", args.method))?;
     let info = RequestInfo::classify(&method, &args.url, &HeaderMap::new());
-    let attributes =
-        RequestAttributes { info: &info, uri: &args.url, user_agent: &args.user_agent, source: args.source };
-    let user = UserInfo::authenticated(args.user.clone(), args.group.clone());
+    let attributes = RequestAttributes {
+        info: &info,
+        uri: &args.url,
+        user_agent: (&args.user_agent).into(),
+        source: args.source,
+    };
+    let user = UserInfo::authenticated(&args.user, args.group.clone());
     let matched = Policy::new(&config.rules, &Policy::default()).matches(&attributes, &user);
     let (dry_runs, rule): (Vec<_>, Vec<_>) =
         matched.iter().map(|rule| &rule.config).partition(|rule| rule.dry_run);

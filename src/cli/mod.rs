@@ -1,5 +1,6 @@
 //! The command line. Each subcommand has a file.
 
+mod block;
 mod certs;
 mod check;
 mod completions;
@@ -15,6 +16,8 @@ mod remote;
 mod run;
 mod settings;
 mod status;
+mod table;
+mod top;
 
 use std::process::ExitCode;
 
@@ -42,9 +45,18 @@ enum Command {
     /// Look for faults in the set-up of the gateway and the control plane
     #[command(after_help = doctor::EXAMPLES)]
     Doctor(doctor::Args),
-    /// Show a running gateway's backends and top callers
+    /// Show the running gateways' backends, top callers, blocks and rules
     #[command(after_help = status::EXAMPLES)]
     Status(status::Args),
+    /// Show who costs the apiservers the most, live, and who calls deprecated APIs
+    #[command(after_help = top::EXAMPLES)]
+    Top(top::Args),
+    /// Stop or slow a caller on all gateways, for a while
+    #[command(after_help = block::EXAMPLES)]
+    Block(block::BlockArgs),
+    /// Lift a block
+    #[command(after_help = block::EXAMPLES)]
+    Unblock(block::UnblockArgs),
     /// Take a backend out of use, move its watches, and wait until it is empty
     #[command(after_help = drain::EXAMPLES)]
     Drain(drain::Args),
@@ -85,6 +97,9 @@ pub fn main() -> ExitCode {
         Command::Check(args) => check::run(&args),
         Command::Doctor(args) => block_on(doctor::run(&args)),
         Command::Status(args) => block_on(status::run(&args)),
+        Command::Top(args) => block_on(top::run(&args)),
+        Command::Block(args) => block_on(block::block(&args)),
+        Command::Unblock(args) => block_on(block::unblock(&args)),
         Command::Drain(args) => block_on(drain::run(&args)),
         Command::Undrain(args) => block_on(drain::undrain(&args)),
         Command::Reload(args) => block_on(control::run(&args, process::control::Command::Reload)),

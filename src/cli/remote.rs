@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use crate::admin::client::AdminClient;
+use crate::admin::client::{AdminClient, Scope};
 use crate::admin::report::Status;
 use crate::config::{DEFAULT_ADMIN_LISTEN, DEFAULT_FILE, value, yaml};
 use crate::files;
@@ -18,9 +18,22 @@ pub struct Remote {
     config: Option<PathBuf>,
 }
 
+#[derive(clap::Args)]
+pub struct ScopeArgs {
+    /// Leave the cluster's other gateways out
+    #[arg(long)]
+    local: bool,
+}
+
+impl ScopeArgs {
+    pub fn scope(&self) -> Scope {
+        if self.local { Scope::Local } else { Scope::All }
+    }
+}
+
 impl Remote {
     pub async fn status(&self) -> Result<Status, String> {
-        self.client().await?.status().await
+        self.client().await?.status(Scope::Local).await
     }
 
     pub async fn client(&self) -> Result<AdminClient, String> {
@@ -33,7 +46,8 @@ impl Remote {
                 let configured =
                     admin_listen_in(DEFAULT_FILE.as_ref()).ok().filter(|address| *address != usual.0);
                 let Some(configured) = configured.map(AdminClient) else { return Ok(usual) };
-                let only_usual_answers = configured.status().await.is_err() && usual.status().await.is_ok();
+                let only_usual_answers = configured.status(Scope::Local).await.is_err()
+                    && usual.status(Scope::Local).await.is_ok();
                 Ok(if only_usual_answers { usual } else { configured })
             }
         }

@@ -39,7 +39,10 @@ pub struct Settings {
     /// Threads that serve clients [default: one for each core, at most 4]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     workers: Option<String>,
-    /// A folder in which drains are kept through a restart
+    /// Hold back the lists that make the apiservers slow for everyone else
+    #[arg(long)]
+    guard: bool,
+    /// A folder in which drains and blocks are kept through a restart
     #[arg(long, value_name = "DIR")]
     state_dir: Option<String>,
 
@@ -106,12 +109,15 @@ pub struct Settings {
     /// Log a line for each request
     #[arg(long, help_heading = LOGS)]
     access_log: bool,
+    /// Name this many of the costliest callers in the metrics, up to 100 [default: 0]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = LOGS)]
+    caller_metrics: Option<String>,
 }
 
 const KEYS: &str = "Key files";
 const TLS: &str = "TLS towards clients, as the apiserver's flags of the same names";
 const CLUSTER: &str = "Discovery and several gateways";
-const LOGS: &str = "Logs";
+const LOGS: &str = "Logs and metrics";
 
 impl Settings {
     pub fn sources(&self) -> Sources {
@@ -127,6 +133,8 @@ impl Settings {
             ("--goaway-clients", "balance.goawayClients", text(&self.goaway_clients)),
             ("--rebalance-watches", "watches.rebalance", switch(self.rebalance_watches)),
             ("--workers", "workers", text(&self.workers)),
+            ("--guard", "guard.enabled", switch(self.guard)),
+            ("--caller-metrics", "callers.metrics", text(&self.caller_metrics)),
             ("--state-dir", "stateDir", text(&self.state_dir)),
             ("--pki-dir", "pki.dir", text(&self.pki_dir)),
             ("--wait-for-pki", "pki.wait", switch(self.wait_for_pki)),

@@ -3,7 +3,8 @@
 use std::io::Write;
 
 use super::outcome::{Format, Outcome};
-use super::remote::Remote;
+use super::remote::{Remote, ScopeArgs};
+use super::table::{duration, percent, short, table};
 use crate::admin::report::Status;
 use crate::clock::date;
 use crate::text::printable;
@@ -12,6 +13,8 @@ use crate::text::printable;
 pub struct Args {
     #[command(flatten)]
     remote: Remote,
+    #[command(flatten)]
+    scope: ScopeArgs,
     /// The output format: a table, or JSON
     #[arg(long, short, value_name = "FORMAT", default_value = "text")]
     output: Format,
@@ -23,18 +26,27 @@ Examples:
   evenkeel status --config /etc/evenkeel/evenkeel.yaml --output json";
 
 pub async fn run(args: &Args) -> Outcome {
-    let status = args.remote.status().await?;
+    let status = args.remote.client().await?.status(args.scope.scope()).await?;
     let report = match args.output {
-        Format::Text => describe(&status),
+        Format::Text => describe_all(&status),
         Format::Json => serde_json::to_string_pretty(&status)? + "\n",
     };
     Ok(std::io::stdout().write_all(report.as_bytes())?)
 }
 
+fn describe_all(status: &Status) -> String {
+    let reach = status.reach.iter().map(|reach| printable(&reach.to_string()) + "\n");
+    status.all().map(describe).chain(reach).collect::<Vec<_>>().join("\n")
+}
+
 fn describe(status: &Status) -> String {
     let readiness = status.trouble.as_ref().map_or("ready".into(), |why| format!("not ready ({why})"));
-    let summary =
-        format!("evenkeel {} is {readiness}, with {} client connections", status.version, status.clients);
+    let place = if status.name.is_empty() { String::new() } else { format!(" on {}", status.name) };
+    let summary = format!(
+        "evenkeel {}{place} is {readiness}, with {} client connections",
+        status.version, status.clients
+    );
+    let guard: String = status.guard.iter().map(|guard| printable(&guard.to_string()) + "\n").collect();
     let unapplied: String =
         status.unapplied.iter().map(|problem| format!("Not taken up: {}\n", printable(problem))).collect();
     let backends = status.backends.iter().map(|backend| {
@@ -52,13 +64,35 @@ fn describe(status: &Status) -> String {
         ]
     });
     let callers = status.top_callers.iter().map(|caller| {
-        [format!("{:.1}", caller.requests_per_second), caller.user.clone(), caller.user_agent.clone()]
+        let (requests, bytes) =
+            (format!("{:.1}", caller.requests_per_second), short(caller.bytes_per_second));
+        [percent(caller.cost_share), requests, bytes, caller.user.clone(), caller.user_agent.clone()]
+    });
+    let blocks = status.blocks.iter().map(|block| {
+        let effect = block.spec.rate.map_or("stop".into(), |rate| format!("{rate}/s"));
+        let matching = block.matching.clone() + if block.spec.force { " --force" } else { "" };
+        let (hits, spared) = (block.hits.to_string(), block.spared.to_string());
+        [
+            block.id.clone(),
+            duration(block.seconds_left),
+            effect,
+            hits,
+            spared,
+            matching,
+            block.spec.reason.clone(),
+        ]
+    });
+    let rules = status.rules.iter().map(|rule| {
+        let name = rule.name.clone() + if rule.dry_run { " (dry run)" } else { "" };
+        [name, rule.hits.to_string(), rule.refusals.to_string()]
     });
     let certificates = status.expiring_certificates.iter();
     let certificates =
         certificates.map(|certificate| [date(certificate.not_after).to_string(), certificate.user.clone()]);
-    [
-        printable(&summary) + "\n" + &unapplied,
+    let blocks = table(["BLOCK", "LEFT", "EFFECT", "HITS", "SPARED", "MATCH", "REASON"], blocks);
+    let rules = table(["RULE", "HITS", "REFUSED"], rules);
+    let parts = [
+        printable(&summary) + "\n" + &unapplied + &guard,
         table(
             [
                 "BACKEND",
@@ -74,26 +108,16 @@ fn describe(status: &Status) -> String {
             ],
             backends,
         ),
-        table(["REQUESTS/S", "USER", "USER AGENT"], callers),
+        table(["COST", "REQUESTS/S", "BYTES/S", "USER", "USER AGENT"], callers),
+        if status.blocks.is_empty() { String::new() } else { blocks },
+        if status.rules.is_empty() { String::new() } else { rules },
         table(["CERTIFICATE EXPIRES", "USER"], certificates),
-    ]
-    .join("\n")
+    ];
+    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
 }
 
 fn milliseconds(seconds: f64) -> String {
     format!("{:.0}ms", seconds * 1000.0)
-}
-
-fn table<const N: usize>(heads: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let rows = rows.map(|row| row.map(|cell| printable(&cell)));
-    let rows: Vec<_> = [heads.map(String::from)].into_iter().chain(rows).collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    let line = |row: &[String; N]| {
-        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
-        format!("{}\n", cells.trim_end())
-    };
-    rows.iter().map(line).collect()
 }
 
 const UNKNOWN: &str = "-";

@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::sync::watch;
 
+use super::backend_state::BackendState;
 use super::control_connection::ControlConnection;
 use super::front_proxy_trust::FrontProxyTrust;
 use super::snapshot::ClusterSnapshot;
@@ -24,6 +25,7 @@ pub struct ApiClient {
     /// The kind of error that was logged last, so that a lasting error is logged only once.
     reported_error: Option<std::mem::Discriminant<ApiError>>,
     unanswered_rounds: u32,
+    timeout: Duration,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -40,7 +42,30 @@ pub enum ApiError {
 
 impl ApiClient {
     pub fn new(snapshot: watch::Receiver<Arc<ClusterSnapshot>>) -> Self {
-        Self { snapshot, connection: None, reported_error: None, unanswered_rounds: 0 }
+        Self { snapshot, connection: None, reported_error: None, unanswered_rounds: 0, timeout: TIMEOUT }
+    }
+
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Watches on the connection of the last call, and returns at the first event or the watch's end. The target has
+    /// to set `timeoutSeconds`, and the caller a deadline.
+    pub async fn until_event(&mut self, target: &str) -> Result<(), ApiError> {
+        let unanswered = |why: &str| ApiError::Unanswered(why.into());
+        let (connection, trust) = self.connection.take().ok_or(unanswered("the connection has closed"))?;
+        let snapshot = self.snapshot.borrow().clone();
+        let is_trusted =
+            |state: &&BackendState| state.trust.as_ref().is_ok_and(|own| Arc::ptr_eq(own, &trust));
+        let Some(state) = snapshot.backends.iter().find(is_trusted) else { return Ok(()) };
+        let target = target.parse().map_err(|_| unanswered("the list's version is not valid"))?;
+        let request = ControlConnection::request(&state.backend, Method::GET, target);
+        let request = trust.check.identity_headers.assert(&User::gateway(), request).into_request();
+        connection.until_event(request).await.map_err(|status| match status {
+            Some(StatusCode::FORBIDDEN) => ApiError::NotSetUp("the gateway's user may not watch".into()),
+            Some(status) => unanswered(status.as_str()),
+            None => unanswered("the connection has closed"),
+        })
     }
 
     /// Returns `None` if there is no such object.
@@ -102,15 +127,18 @@ impl ApiClient {
     async fn call(&mut self, method: Method, target: &str, body: String) -> Result<Option<Bytes>, ApiError> {
         let unanswered = |why: &dyn std::fmt::Display| ApiError::Unanswered(why.to_string());
         let snapshot = self.snapshot.borrow().clone();
+        // With every backend drained, a gateway still has to be able to learn of the undrain.
+        let has_usable = snapshot.backends.iter().any(|state| state.usable);
         let candidates: Vec<_> = snapshot
             .backends
             .iter()
-            .filter(|state| state.usable)
+            .filter(|state| state.usable || !has_usable && state.drained && state.is_ready())
             .filter_map(|state| Some((&state.backend, state.trust.as_ref().ok()?)))
             .collect();
         let open = self.connection.take().and_then(|(connection, trust)| {
             Some((connection, *candidates.iter().find(|(_, own)| Arc::ptr_eq(own, &trust))?))
         });
+        let time_limit = self.timeout;
         let exchange = async {
             let (mut connection, (backend, trust)) = match open {
                 Some(open) => open,
@@ -145,7 +173,8 @@ impl ApiClient {
             self.connection = is_well.then(|| (connection, trust.clone()));
             Ok(answer)
         };
-        let answer = tokio::time::timeout(TIMEOUT, exchange).await.map_err(|error| unanswered(&error))??;
+        let answer =
+            tokio::time::timeout(time_limit, exchange).await.map_err(|error| unanswered(&error))??;
         let message =
             || Status::parse(answer.body()).map_or(answer.status().to_string(), |status| status.message);
         match answer.status() {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderValue, Method, Request, Response, Uri, header};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
@@ -63,6 +63,17 @@ impl ControlConnection {
         Ok(Response::from_parts(head, body.to_bytes()))
     }
 
+    /// Sends a watch, and returns at its first event or its end. The error is the status of a refusal, if there was one.
+    pub async fn until_event(mut self, request: Request<()>) -> Result<(), Option<StatusCode>> {
+        self.sender.ready().await.map_err(|_| None)?;
+        let response = self.sender.send_request(request.map(|()| Full::default())).await.map_err(|_| None)?;
+        if !response.status().is_success() {
+            return Err(Some(response.status()));
+        }
+        response.into_body().frame().await;
+        Ok(())
+    }
+
     pub async fn closed(&mut self) {
         self.driver.join_next().await;
     }
@@ -96,5 +107,5 @@ fn broken(error: impl std::fmt::Display) -> DialError {
     DialError::Broken(error.to_string())
 }
 
-/// The largest answer is a ConfigMap, and those hold up to 1 MiB.
-const MAX_BODY: usize = 2 << 20;
+/// The largest answer is a list of the gateways' ConfigMaps, each of which holds up to 1 MiB.
+const MAX_BODY: usize = 32 << 20;

@@ -16,7 +16,7 @@ use super::probes;
 use super::publisher::SnapshotPublisher;
 use super::snapshot::ClusterSnapshot;
 use crate::config::{BackendConfig, Config, Endpoint, MAX_BACKENDS};
-use crate::policy::Policy;
+use crate::policy::{Blocks, Policy};
 use crate::telemetry::Metrics;
 use crate::tls::Pki;
 
@@ -45,6 +45,7 @@ impl Cluster {
             config: config.clone(),
             pki: pki.clone(),
             policy: Arc::new(Policy::new(&config.rules, &Policy::default())),
+            blocks: Arc::default(),
             backends: Vec::new(),
             hints,
             joins: 0,
@@ -81,6 +82,11 @@ impl Cluster {
         *self.discovered.borrow_mut() = backends;
         let (config, pki) = self.publisher.settings();
         self.reconfigure(config, pki);
+    }
+
+    pub fn set_blocks(&self, blocks: Blocks) {
+        self.publisher.draft.borrow_mut().blocks = Arc::new(blocks);
+        self.publisher.publish();
     }
 
     pub fn drain(&self, endpoint: &Endpoint, force: bool) -> Result<(), DrainError> {

@@ -119,6 +119,7 @@ fn is_same(a: &ClusterSnapshot, b: &ClusterSnapshot) -> bool {
     };
     Arc::ptr_eq(&a.config, &b.config)
         && Arc::ptr_eq(&a.pki, &b.pki)
+        && a.blocks.is_same(&b.blocks)
         && a.backends.len() == b.backends.len()
         && a.backends.iter().zip(&b.backends).all(same_state)
 }

@@ -11,7 +11,7 @@ use super::eligibility;
 use super::hints::Hints;
 use crate::balance::BackendId;
 use crate::config::Config;
-use crate::policy::Policy;
+use crate::policy::{Blocks, Policy};
 use crate::tls::Pki;
 
 /// The config, the keys and the state of every backend. A published snapshot never changes; a new one replaces it.
@@ -20,6 +20,7 @@ pub struct ClusterSnapshot {
     pub config: Arc<Config>,
     pub pki: Arc<Pki>,
     pub policy: Arc<Policy>,
+    pub blocks: Arc<Blocks>,
     pub backends: Vec<BackendState>,
     pub hints: Hints,
     /// A counter that increases whenever a backend becomes able to take watches.

@@ -19,6 +19,8 @@ pub struct Timing {
 pub struct Figures {
     /// The round trip of the last HTTP/2 PING.
     pub ping: Duration,
+    /// How long the last `/readyz` took, until the guard takes that as a sample.
+    pub new_probe: Option<Duration>,
     /// How long the gateway's own consistent list takes.
     pub latency: Option<Duration>,
     /// How far the backend's watch caches are behind etcd, at most.

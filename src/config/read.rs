@@ -15,8 +15,8 @@ use super::read_rules::read_rules;
 use super::reader::Reader;
 use super::tls::{PkiFile, read_serving_tls};
 use super::types::{
-    BackendPair, Balance, Config, GoawayClients, Health, Identity, Limits, Log, LogFormat, Mode, PkiFiles,
-    Timeouts, Watches,
+    BackendPair, Balance, Callers, Config, GoawayClients, Health, Identity, Limits, Log, LogFormat, Mode,
+    PkiFiles, Timeouts, Watches,
 };
 use super::value;
 
@@ -58,6 +58,8 @@ pub fn read_config(reader: &mut Reader) -> Result<Config, Invalid> {
     let (pki, replicas) = (read_pki(reader, backend_pairs), read_replicas(reader, listen));
     let discovery = read_discovery(reader, &replicas);
     let rules = read_rules(reader, discovery.is_none().then_some(&backends));
+    let (guard, callers) =
+        (reader.get("guard.enabled", value::boolean).unwrap_or(false), read_callers(reader));
     let proxy_protocol_from = reader.list("proxyProtocol.trustedSources", value::range);
     let (balance, health, identity) = (read_balance(reader), read_health(reader), read_identity(reader));
     let (watches, timeouts, limits, log) =
@@ -76,6 +78,8 @@ pub fn read_config(reader: &mut Reader) -> Result<Config, Invalid> {
             replicas,
             proxy_protocol_from,
             rules,
+            guard,
+            callers,
             balance,
             health,
             identity,
@@ -129,6 +133,20 @@ fn read_pki(reader: &mut Reader, backend_pairs: Vec<BackendPair>) -> Option<PkiF
         front_proxy_key: front_proxy.1?,
         backend_pairs,
     })
+}
+
+fn read_callers(reader: &mut Reader) -> Callers {
+    let group = |text: &str| match text {
+        "" | "system:authenticated" | "system:unauthenticated" => {
+            Err("name a group of administrators".to_owned())
+        }
+        group => Ok(group.to_owned()),
+    };
+    Callers {
+        admin_groups: reader.list("callers.adminGroups", group),
+        look_up_tokens: reader.get("callers.lookUpTokens", value::boolean).unwrap_or(true),
+        metrics: reader.get("callers.metrics", value::count(0..=100)).unwrap_or(0) as usize,
+    }
 }
 
 fn read_balance(reader: &mut Reader) -> Balance {

@@ -29,6 +29,7 @@ pub(super) fn read_replicas(reader: &mut Reader, listen: Option<SocketAddr>) -> 
     Replicas {
         balance: reader.get("replicas.balance", value::boolean).unwrap_or(false),
         publish: address.filter(|_| publishes),
+        share: reader.get("replicas.share", value::boolean).unwrap_or(true),
     }
 }
 

@@ -69,15 +69,7 @@ fn read_rule(reader: &mut Reader, fields: &Fields, known: Option<&[BackendConfig
 }
 
 fn read_matcher(reader: &mut Reader, fields: &Fields) -> Matcher {
-    const VERBS: [&str; 10] =
-        ["get", "list", "watch", "create", "update", "patch", "delete", "deletecollection", "proxy", "other"];
-    let verb = |text: &str| {
-        let verb = text.to_ascii_lowercase();
-        (verb.contains('*') || VERBS.contains(&&*verb))
-            .then_some(verb)
-            .ok_or(format!("write one of: {}", VERBS.join(", ")))
-    };
-    let mut texts = |name| read_field_list(reader, fields, name, negatable(|text| Ok(text.to_owned())));
+    let mut texts = |name| read_field_list(reader, fields, name, Pattern::parser(|text| Ok(text.to_owned())));
     Matcher {
         api_groups: texts("apiGroups"),
         resources: texts("resources"),
@@ -87,8 +79,8 @@ fn read_matcher(reader: &mut Reader, fields: &Fields) -> Matcher {
         users: texts("users"),
         groups: texts("groups"),
         user_agents: texts("userAgents"),
-        verbs: read_field_list(reader, fields, "verbs", negatable(verb)),
-        sources: read_field_list(reader, fields, "sources", negatable(value::range)),
+        verbs: read_field_list(reader, fields, "verbs", Pattern::parser(Matcher::verb)),
+        sources: read_field_list(reader, fields, "sources", Pattern::parser(value::range)),
         unpaginated: read_field(reader, fields, "unpaginated", value::boolean),
         watch_list: read_field(reader, fields, "watchList", value::boolean),
     }
@@ -98,11 +90,7 @@ fn read_limit(reader: &mut Reader, fields: &Fields, node: &Node) -> Limit {
     if !fields.nodes.contains_key("rate") && !fields.nodes.contains_key("inFlight") {
         reader.problems.add(&node.origin, &fields.key, "it limits nothing", "set rate, inFlight or both");
     }
-    let per_second = |text: &str| {
-        let rate = text.parse().ok().filter(|rate| (0.001..=1e6).contains(rate));
-        rate.ok_or("write the requests a second, from 0.001 to 1000000".to_owned())
-    };
-    let rate: Option<f64> = read_field(reader, fields, "rate", per_second);
+    let rate: Option<f64> = read_field(reader, fields, "rate", value::rate);
     let timeout = read_field(reader, fields, "queueTimeout", value::duration(Duration::from_millis(1)));
     Limit {
         rate,
@@ -175,11 +163,5 @@ fn read_field_list<T>(
             items.iter().filter_map(|item| reader.scalar(&key, item, &parse)).collect()
         }
         lone => Vec::from_iter(lone.and_then(|node| reader.scalar(&key, node, parse))),
-    }
-}
-
-fn negatable<T>(parse: impl Fn(&str) -> Parsed<T>) -> impl Fn(&str) -> Parsed<Pattern<T>> {
-    move |text| {
-        Ok(Pattern { negated: text.starts_with('!'), value: parse(text.strip_prefix('!').unwrap_or(text))? })
     }
 }

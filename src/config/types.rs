@@ -38,6 +38,9 @@ pub struct Config {
     /// The sources that have to send a PROXY protocol header, and the only ones that may.
     pub proxy_protocol_from: Vec<ipnet::IpNet>,
     pub rules: Vec<Rule>,
+    /// Whether the guard holds lists. Otherwise it only reports whose it would hold.
+    pub guard: bool,
+    pub callers: Callers,
     pub balance: Balance,
     pub health: Health,
     pub identity: Identity,
@@ -65,6 +68,17 @@ pub struct Replicas {
     pub balance: bool,
     /// The address to publish as an endpoint of the `kubernetes` Service.
     pub publish: Option<SocketAddr>,
+    /// Whether blocks, drains and reports are shared with the other gateways, once RBAC allows it.
+    pub share: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Callers {
+    /// The groups whose members are never blocked or held, in addition to the built-in ones.
+    pub admin_groups: Vec<String>,
+    pub look_up_tokens: bool,
+    /// How many of the costliest callers are named in the metrics.
+    pub metrics: usize,
 }
 
 #[derive(Clone, Debug, PartialEq)]

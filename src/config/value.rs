@@ -43,6 +43,13 @@ pub fn chance(text: &str) -> Parsed<f64> {
     chance.ok_or_else(|| "write a number from 0 to 1, such as 0.001".into())
 }
 
+pub const RATES: RangeInclusive<f64> = 0.001..=1e6;
+
+pub fn rate(text: &str) -> Parsed<f64> {
+    let rate = text.parse().ok().filter(|rate| RATES.contains(rate));
+    rate.ok_or_else(|| "write the requests a second, from 0.001 to 1000000".into())
+}
+
 pub fn count(range: RangeInclusive<u32>) -> impl Fn(&str) -> Parsed<u32> {
     move |text| {
         let count = text.parse().ok().filter(|count| range.contains(count));

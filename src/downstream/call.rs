@@ -6,29 +6,37 @@ use super::client::Client;
 use super::head::Head;
 use super::worker_state::Stage;
 use crate::auth::Caller;
+use crate::callers::Account;
 use crate::cluster::Abandon;
 use crate::kube::request_info::{RequestInfo, RequestKind};
 use crate::limits::CountGuard;
-use crate::policy::Grant;
+use crate::policy::{Grant, RequestAttributes};
 
 /// A client's request. It counts as one of that client's open requests until it is dropped.
 pub struct Call {
     pub client: Rc<Client>,
     pub caller: Caller,
+    pub account: Rc<Account>,
     pub info: RequestInfo,
     pub head: Head,
-    /// What the rules have granted this request. It is `None` on a gateway that has no rules.
+    /// What the rules have granted this request. It is `None` if neither they nor the guard have looked at it.
     pub grant: Option<Box<Grant>>,
     /// While this is held, a gateway that is about to restart waits for the call.
     _unfinished: Option<CountGuard>,
 }
 
 impl Call {
-    pub fn new(client: Rc<Client>, caller: Caller, info: RequestInfo, head: Head) -> Self {
+    pub fn new(
+        client: Rc<Client>,
+        caller: Caller,
+        account: Rc<Account>,
+        info: RequestInfo,
+        head: Head,
+    ) -> Self {
         client.request_opened();
         let is_awaited = info.kind != RequestKind::Watch && client.worker.stage.get() == Stage::Serving;
         let unfinished = is_awaited.then(|| client.worker.unfinished_requests.increment());
-        Self { client, caller, info, head, grant: None, _unfinished: unfinished }
+        Self { client, caller, account, info, head, grant: None, _unfinished: unfinished }
     }
 
     /// Copies the caller and the head, for a request that the gateway makes itself and that may outlive the client's.
@@ -36,9 +44,28 @@ impl Call {
         Self::new(
             self.client.clone(),
             self.caller.clone(),
+            self.account.clone(),
             self.info.clone(),
             self.head.duplicate(&self.client),
         )
+    }
+
+    /// Returns what rules and blocks match on.
+    pub fn attributes(&self) -> RequestAttributes<'_> {
+        let agent = self.head.headers.get(http::header::USER_AGENT);
+        RequestAttributes {
+            info: &self.info,
+            uri: &self.head.uri,
+            user_agent: agent.map(|agent| String::from_utf8_lossy(agent.as_bytes())).unwrap_or_default(),
+            source: self.client.address.ip(),
+        }
+    }
+
+    /// The apiserver has finished a list, or a watch's initial events. `bytes` is their uncompressed size.
+    pub fn listing_done(&self, bytes: u64) {
+        if let Some(grant) = &self.grant {
+            grant.listing_done(bytes);
+        }
     }
 
     /// Whether running the request twice does no harm.

@@ -18,13 +18,14 @@ use super::slow_readers::Stall;
 use super::worker_state::WorkerState;
 use crate::auth::{Caller, ChainError, ClientCertificate, Rejection, TokenHash};
 use crate::balance::pressure::ClientKey;
+use crate::callers::{Account, Accounts};
 use crate::clock::{UnixSeconds, unix_now};
 use crate::config::{Balance, Config, Mode};
 use crate::io::{Broken, Sink};
 use crate::kube::version::Release;
 use crate::limits::Quota;
+use crate::telemetry::Metrics;
 use crate::telemetry::client_certificates::ClientCertificates;
-use crate::telemetry::{LastCaller, Metrics};
 use crate::tls::Pki;
 
 /// The state of one client connection. It lives until the connection's last stream or tunnel has ended.
@@ -56,7 +57,7 @@ pub struct Client {
     pub watch_start_permits: Semaphore,
     /// The header sets of this client's open watches. Watches with equal headers share one copy.
     pub watch_headers: RefCell<Vec<Weak<HeaderMap>>>,
-    pub(super) last_caller: LastCaller,
+    accounts: Accounts,
     /// Held while the user of a token is looked up for the rules, so that concurrent requests share one lookup.
     pub lookup: tokio::sync::Mutex<()>,
 }
@@ -86,7 +87,7 @@ impl Client {
             unproven_permits: Semaphore::new(MAX_UNPROVEN),
             watch_start_permits: Semaphore::new(MAX_STARTING),
             watch_headers: RefCell::default(),
-            last_caller: LastCaller::default(),
+            accounts: Accounts::new(address.ip()),
             lookup: tokio::sync::Mutex::default(),
             open_requests: Cell::new(0),
             worker,
@@ -120,6 +121,11 @@ impl Client {
             self.handle.retire(GoawayReason::Certificate);
         }
         token.map(Caller::Token).ok_or(Refusal::Unauthorized)
+    }
+
+    /// Returns the account that a request is booked to. `caller` is `None` if the request has been rejected.
+    pub fn account(&self, caller: Option<&Caller>, headers: &HeaderMap) -> Rc<Account> {
+        self.accounts.find(caller, headers, &self.worker.tally, &self.worker.shared.tokens)
     }
 
     /// Whether the gateway may still assert the identity of a caller that it identified earlier. The apiserver sees

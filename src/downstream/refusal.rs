@@ -23,6 +23,10 @@ pub enum Refusal {
     Denied(String),
     /// The named rule has limited the request. The client should wait about this long.
     Limited(String, std::time::Duration),
+    /// A block has refused the request. The string says which and why, and the client should wait about this long.
+    Blocked(String, std::time::Duration),
+    /// The guard has held a list for as long as it may, or has too many waiting.
+    Overloaded,
     /// The request is a backend probe from a gateway, which may be this one. A gateway cannot be a backend.
     NotAnApiserver,
     /// A limit has been reached. The string names its setting.
@@ -55,6 +59,12 @@ impl Refusal {
             Self::Limited(rule, _) => {
                 (StatusCode::TOO_MANY_REQUESTS, format!("evenkeel: limited by the rule {rule}"), true)
             }
+            Self::Blocked(why, _) => (StatusCode::TOO_MANY_REQUESTS, format!("evenkeel: {why}"), true),
+            Self::Overloaded => (
+                StatusCode::TOO_MANY_REQUESTS,
+                "evenkeel: the apiservers are overloaded, and the guard has no turn for this list".into(),
+                true,
+            ),
             Self::NotAnApiserver => {
                 (StatusCode::LOOP_DETECTED, "evenkeel: a gateway cannot be a backend".into(), false)
             }
@@ -77,7 +87,11 @@ impl Refusal {
                 false,
             ),
         };
-        let wait = if let Self::Limited(_, wait) = self { wait.as_secs_f64().ceil() as u32 } else { 1 };
+        let wait = if let Self::Limited(_, wait) | Self::Blocked(_, wait) = self {
+            wait.as_secs_f64().ceil() as u32
+        } else {
+            1
+        };
         let retry_after = retry.then_some(wait.max(1));
         let body = Status::new(code, message).to_json(retry_after) + "\n";
         let mut response = Response::new(Bytes::from(body));
@@ -100,6 +114,8 @@ impl Refusal {
             Self::Lost => "lost",
             Self::Draining => "draining",
             Self::Denied(_) | Self::Limited(..) => "rule",
+            Self::Blocked(..) => "blocked",
+            Self::Overloaded => "guard",
             Self::NotAnApiserver => "loop",
             Self::TooMany(_) => "too_many",
         }

@@ -8,12 +8,15 @@ use bytes::Bytes;
 use http::{Response, StatusCode, Version, response};
 use hyper::upgrade::OnUpgrade;
 use tokio::sync::oneshot;
+use tokio::time::Instant;
 
 use super::call::Call;
 use super::client::Client;
 use super::refusal::Refusal;
+use crate::callers::Meter;
 use crate::io::{Chunk, PipeBody, Sink};
-use crate::kube::request_info::RequestInfo;
+use crate::kube::deprecation::Deprecation;
+use crate::kube::request_info::{RequestInfo, RequestKind};
 use crate::kube::responses::AUDIT_ID;
 use crate::telemetry::{Record, SeriesCache};
 
@@ -27,6 +30,7 @@ pub enum Reply {
 pub struct Responder {
     reply: Reply,
     record: Record,
+    started: Instant,
     /// The response to a HEAD has no body, whatever its headers say.
     head_only: bool,
 }
@@ -38,8 +42,8 @@ pub enum Stop {
 }
 
 impl Responder {
-    pub fn new(reply: Reply, record: Record, head_only: bool) -> Self {
-        Self { reply, record, head_only }
+    pub fn new(reply: Reply, record: Record, head_only: bool, now: Instant) -> Self {
+        Self { reply, record, started: now, head_only }
     }
 
     /// Runs `work`, and cancels it if the client leaves first. `work` is passed pinned, because otherwise the task's
@@ -55,18 +59,23 @@ impl Responder {
     }
 
     pub fn stop(mut self, call: &Call, stop: Stop) {
-        count_caller(call, None);
         match stop {
             Stop::Refused(refusal) => self.refuse(&call.client, &call.info, &refusal),
             Stop::ClientGone => {
                 // nginx established 499 as the code for a request that its client has abandoned.
                 let code = StatusCode::from_u16(499).unwrap_or(StatusCode::BAD_REQUEST);
-                self.record.answered(&call.client.worker.unanswered, &call.info, code);
+                self.record.answered(
+                    &call.client.worker.unanswered,
+                    &call.info,
+                    code,
+                    self.started.elapsed(),
+                );
             }
         }
     }
 
-    pub fn refuse(self, client: &Client, info: &RequestInfo, refusal: &Refusal) {
+    pub fn refuse(mut self, client: &Client, info: &RequestInfo, refusal: &Refusal) {
+        self.record.meter.refused();
         client.metrics().refusals.with_label_values(&[refusal.as_str()]).inc();
         let (head, body) = refusal.response(info).into_parts();
         if let (Some(mut sink), mut record) = self.send_head(&client.worker.unanswered, info, head, false) {
@@ -74,6 +83,10 @@ impl Responder {
             // A client that has gone needs no answer.
             let _ = sink.send(Chunk::Last(body));
         }
+    }
+
+    pub fn meter(&mut self) -> &mut Meter {
+        &mut self.record.meter
     }
 
     pub fn take_upgrade(&mut self) -> Option<OnUpgrade> {
@@ -91,8 +104,15 @@ impl Responder {
         head: response::Parts,
         without_body: bool,
     ) -> (Option<Sink>, Record) {
-        count_caller(call, Some(&head));
-        self.send_head(series, &call.info, head, without_body)
+        if let Some(deprecation) = Deprecation::find(&call.info, &head.headers) {
+            self.record.meter.note_deprecation(deprecation);
+        }
+        let stays_open = call.info.kind != RequestKind::Plain && head.status.as_u16() < 300;
+        let (sink, mut record) = self.send_head(series, &call.info, head, without_body);
+        if stays_open {
+            record.meter.stays_open();
+        }
+        (sink, record)
     }
 
     fn send_head(
@@ -102,7 +122,7 @@ impl Responder {
         mut head: response::Parts,
         without_body: bool,
     ) -> (Option<Sink>, Record) {
-        self.record.answered(series, info, head.status);
+        self.record.answered(series, info, head.status, self.started.elapsed());
         let without_body = without_body || self.head_only;
         head.version = Version::HTTP_11;
         let sink = match self.reply {
@@ -127,9 +147,4 @@ impl Responder {
             Reply::Http1(sender, _) => sender.poll_closed(cx),
         }
     }
-}
-
-fn count_caller(call: &Call, answer: Option<&response::Parts>) {
-    let callers = &call.client.worker.shared.callers;
-    call.client.last_caller.count(callers, &call.caller, call.info.kind, &call.head.headers, answer);
 }

@@ -5,16 +5,19 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::registry::ConnectionRegistry;
+use crate::callers::{Ledger, TokenDirectory};
 use crate::config::Config;
+use crate::guard::Guard;
 use crate::limits::Budget;
 use crate::telemetry::Metrics;
-use crate::telemetry::callers::Callers;
 use crate::telemetry::client_certificates::ClientCertificates;
 
 pub struct SharedState {
     pub metrics: Arc<Metrics>,
     pub connections: Arc<ConnectionRegistry>,
-    pub callers: Callers,
+    pub ledger: Ledger,
+    pub tokens: TokenDirectory,
+    pub guard: Arc<Guard>,
     pub client_certificates: ClientCertificates,
     pub header_budget: Arc<Budget>,
     pub replay_budget: Arc<Budget>,
@@ -26,7 +29,9 @@ impl SharedState {
         Arc::new(Self {
             connections: ConnectionRegistry::new(metrics.client_connections.clone()),
             metrics,
-            callers: Callers::new(Instant::now()),
+            ledger: Ledger::new(Instant::now()),
+            tokens: TokenDirectory::default(),
+            guard: Guard::new(Instant::now()),
             client_certificates: ClientCertificates::default(),
             header_budget: Arc::default(),
             replay_budget: Arc::default(),

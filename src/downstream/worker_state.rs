@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::shared_state::SharedState;
 use super::slow_readers::SlowReaders;
+use crate::callers::Tally;
 use crate::limits::Counter;
 use crate::telemetry::SeriesCache;
 
@@ -15,6 +16,7 @@ pub struct WorkerState {
     /// The request metrics for requests that no backend has answered.
     pub unanswered: SeriesCache,
     pub slow_readers: SlowReaders,
+    pub(super) tally: Arc<Tally>,
     pub stage: Cell<Stage>,
     pub(super) open_requests: Cell<usize>,
     /// The open requests, other than watches, that began in `Stage::Serving`.
@@ -39,6 +41,7 @@ impl WorkerState {
         Rc::new(Self {
             unanswered: SeriesCache::new(shared.metrics.requests.of_backend("none")),
             slow_readers: SlowReaders::default(),
+            tally: shared.ledger.new_tally(),
             stage: Cell::new(Stage::Serving),
             open_requests: Cell::new(0),
             unfinished_requests,

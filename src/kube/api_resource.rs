@@ -14,7 +14,7 @@ pub struct ApiResource {
 }
 
 /// A hash that stands for an `ApiResource` on the request path, where copying the name would cost too much.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ResourceKey(u64);
 
 impl ApiResource {

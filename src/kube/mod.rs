@@ -3,6 +3,7 @@
 pub mod api_resource;
 pub mod cache_use;
 mod cbor;
+pub mod deprecation;
 mod json;
 pub mod objects;
 mod protobuf;

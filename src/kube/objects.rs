@@ -9,6 +9,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 #[derive(Debug, Deserialize)]
 #[serde(bound = "T: Deserialize<'de>")]
 pub struct List<T> {
+    #[serde(default)]
+    pub metadata: ObjectMeta,
     #[serde(default, deserialize_with = "null_as_empty")]
     pub items: Vec<T>,
 }
@@ -44,9 +46,10 @@ pub struct PartialObject {
     pub metadata: ObjectMeta,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct ConfigMap {
+    pub metadata: ObjectMeta,
     pub data: BTreeMap<String, String>,
 }
 
@@ -128,6 +131,11 @@ pub trait ServerSideApply: Serialize {
 impl ServerSideApply for Lease {
     const API_VERSION: &str = "coordination.k8s.io/v1";
     const KIND: &str = "Lease";
+}
+
+impl ServerSideApply for ConfigMap {
+    const API_VERSION: &str = "v1";
+    const KIND: &str = "ConfigMap";
 }
 
 impl ServerSideApply for Endpoints {

@@ -1,4 +1,4 @@
-//! What the rules have granted one request.
+//! What the rules and the guard have granted one request.
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::limiter::Permit;
 use super::rules::Rule;
 use crate::config::Matcher;
+use crate::guard;
 
 #[derive(Default)]
 pub struct Grant {
@@ -15,6 +16,9 @@ pub struct Grant {
     permits: Vec<Permit>,
     /// The permits from rules that limit lists. A watch-list holds them only during its initial events.
     list_permits: RefCell<Vec<Permit>>,
+    pub guard_permit: RefCell<Option<guard::Permit>>,
+    /// Whether the guard has made the request wait, or would have if it were on.
+    pub was_held: bool,
 }
 
 impl Grant {
@@ -25,7 +29,11 @@ impl Grant {
         }
     }
 
-    pub fn initial_events_done(&self) {
+    /// The apiserver has finished a list, or a watch's initial events. `bytes` is their uncompressed size.
+    pub fn listing_done(&self, bytes: u64) {
         self.list_permits.take();
+        if let Some(mut permit) = self.guard_permit.take() {
+            permit.bytes = bytes;
+        }
     }
 }

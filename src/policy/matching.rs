@@ -1,9 +1,11 @@
 //! Decides whether a request matches a rule.
 
+use std::borrow::Cow;
 use std::net::IpAddr;
 
 use http::Uri;
 
+use crate::callers::UserInfo;
 use crate::config::{Matcher, Pattern, Rule};
 use crate::kube::query::Query;
 use crate::kube::request_info::{RequestInfo, RequestKind, Verb};
@@ -13,21 +15,23 @@ use crate::kube::watch::WatchRequest;
 pub struct RequestAttributes<'a> {
     pub info: &'a RequestInfo,
     pub uri: &'a Uri,
-    pub user_agent: &'a str,
+    pub user_agent: Cow<'a, str>,
     pub source: IpAddr,
 }
 
-/// The caller as an apiserver has confirmed it, or as its certificate names it.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct UserInfo {
-    /// The name is empty for a token that no apiserver has confirmed.
-    pub name: String,
-    pub groups: Vec<String>,
-}
-
 impl RequestAttributes<'_> {
+    /// A rule that denies or limits leaves heartbeats alone, unless it names their resource.
     pub(super) fn matches(&self, rule: &Rule) -> bool {
-        let (matcher, resource) = (&rule.matcher, self.info.resource());
+        let is_named = |resource: &str| {
+            rule.matcher.resources.iter().any(|pattern| !pattern.negated && pattern.value == resource)
+        };
+        (!(rule.deny || rule.limit.is_some()) || self.heartbeat().is_none_or(is_named))
+            && self.fits(&rule.matcher)
+    }
+
+    /// Tests all of a matcher but its users and groups.
+    pub(super) fn fits(&self, matcher: &Matcher) -> bool {
+        let resource = self.info.resource();
         let about_resources = [&matcher.api_groups, &matcher.resources, &matcher.names, &matcher.namespaces];
         let fits_target = match resource {
             None => {
@@ -38,14 +42,9 @@ impl RequestAttributes<'_> {
             Some(resource) => {
                 let full = [resource.plural, resource.subresource].join("/");
                 let full = full.trim_end_matches('/');
-                let is_named =
-                    matcher.resources.iter().any(|pattern| !pattern.negated && pattern.value == full);
                 let values = [resource.group, full, resource.name, resource.namespace];
                 (matcher.paths.is_empty() || about_resources.iter().any(|list| !list.is_empty()))
                     && about_resources.iter().zip(values).all(|(list, value)| fits(list, [value]))
-                    && (is_named
-                        || !self.is_heartbeat(resource.group, full)
-                        || !(rule.deny || rule.limit.is_some()))
             }
         };
         let is_watch_list = self.is_watch_list();
@@ -55,7 +54,7 @@ impl RequestAttributes<'_> {
         fits_target
             && fits(&matcher.verbs, [&*verb.as_str().to_ascii_lowercase()])
             && matcher.watch_list.is_none_or(|wanted| wanted == is_watch_list)
-            && fits(&matcher.user_agents, [self.user_agent])
+            && fits(&matcher.user_agents, [&*self.user_agent])
             && allows(&matcher.sources, |range| range.contains(&self.source))
             && matcher.unpaginated.is_none_or(|wanted| {
                 counts_as_list || (verb == Verb::List && self.is_unpaginated() == wanted)
@@ -76,35 +75,28 @@ impl RequestAttributes<'_> {
         self.info.verb == Verb::List && (from_cache || limit.is_none_or(|limit| limit <= 0))
     }
 
-    /// Whether the request is a heartbeat. Delaying one can cost a leader its Lease, or get a node's pods evicted.
-    fn is_heartbeat(&self, group: &str, resource: &str) -> bool {
-        matches!(
-            (group, resource, self.info.verb),
-            ("coordination.k8s.io", "leases", Verb::Get | Verb::Create | Verb::Update | Verb::Patch)
-                | ("", "nodes/status", Verb::Update | Verb::Patch)
-        )
+    /// Returns the resource if the request is a heartbeat. Delaying one can cost a leader its Lease, or get a node's pods
+    /// evicted.
+    pub(super) fn heartbeat(&self) -> Option<&'static str> {
+        let resource = self.info.resource()?;
+        match (resource.group, resource.plural, resource.subresource, self.info.verb) {
+            ("coordination.k8s.io", "leases", "", Verb::Get | Verb::Create | Verb::Update | Verb::Patch) => {
+                Some("leases")
+            }
+            ("", "nodes", "status", Verb::Update | Verb::Patch) => Some("nodes/status"),
+            _ => None,
+        }
     }
 }
 
-impl UserInfo {
-    /// Creates a user, and adds the group that an apiserver would add.
-    pub fn authenticated(name: String, mut groups: Vec<String>) -> Self {
-        groups.push(
-            if name == "system:anonymous" { "system:unauthenticated" } else { "system:authenticated" }.into(),
-        );
-        Self { name, groups }
-    }
-
-    pub fn anonymous() -> Self {
-        Self::authenticated("system:anonymous".into(), Vec::new())
-    }
-
-    pub(super) fn fits(&self, matcher: &Matcher) -> bool {
-        fits(&matcher.users, [&*self.name]) && fits(&matcher.groups, self.groups.iter().map(String::as_str))
-    }
+pub(super) fn user_fits(user: &UserInfo, matcher: &Matcher) -> bool {
+    fits(&matcher.users, [&*user.name]) && fits(&matcher.groups, user.groups.iter().map(String::as_str))
 }
 
-fn fits<'a>(patterns: &[Pattern<String>], values: impl IntoIterator<Item = &'a str> + Clone) -> bool {
+pub(super) fn fits<'a>(
+    patterns: &[Pattern<String>],
+    values: impl IntoIterator<Item = &'a str> + Clone,
+) -> bool {
     allows(patterns, |pattern| values.clone().into_iter().any(|value| glob(pattern, value)))
 }
 
@@ -146,11 +138,11 @@ mod tests {
         let attributes = RequestAttributes {
             info: &info,
             uri: &uri,
-            user_agent: "operator/v1.2",
+            user_agent: "operator/v1.2".into(),
             source: [10, 1, 2, 3].into(),
         };
         attributes.matches(&config.rules[0])
-            && UserInfo::authenticated("alice".into(), vec!["dev".into()]).fits(&config.rules[0].matcher)
+            && user_fits(&UserInfo::authenticated("alice", vec!["dev".into()]), &config.rules[0].matcher)
     }
 
     #[test]

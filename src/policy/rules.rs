@@ -1,9 +1,11 @@
 //! The configured rules, in order, with their limiters.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use super::limiter::Limiter;
-use super::matching::{RequestAttributes, UserInfo};
+use super::matching::{RequestAttributes, user_fits};
+use crate::callers::UserInfo;
 use crate::config;
 
 /// The rules in order. It is shared by all workers.
@@ -15,6 +17,9 @@ pub struct Policy {
 pub struct Rule {
     pub config: config::Rule,
     pub limiter: Option<Limiter>,
+    pub hits: AtomicU64,
+    /// The requests that the rule has denied or limited, or in a dry run would have.
+    pub refusals: AtomicU64,
 }
 
 impl Policy {
@@ -23,10 +28,19 @@ impl Policy {
         let rule = |config: &config::Rule| {
             let kept = before.rules.iter().find(|rule| rule.config == *config).cloned();
             kept.unwrap_or_else(|| {
-                Arc::new(Rule { config: config.clone(), limiter: config.limit.clone().map(Limiter::new) })
+                Arc::new(Rule {
+                    config: config.clone(),
+                    limiter: config.limit.clone().map(Limiter::new),
+                    hits: 0.into(),
+                    refusals: 0.into(),
+                })
             })
         };
         Self { rules: rules.iter().map(rule).collect() }
+    }
+
+    pub fn rules(&self) -> &[Arc<Rule>] {
+        &self.rules
     }
 
     pub fn is_empty(&self) -> bool {
@@ -57,7 +71,7 @@ impl Policy {
         for rule in self
             .rules
             .iter()
-            .filter(|rule| attributes.matches(&rule.config) && user.fits(&rule.config.matcher))
+            .filter(|rule| attributes.matches(&rule.config) && user_fits(user, &rule.config.matcher))
         {
             matched.push(rule.clone());
             if !rule.config.dry_run {

@@ -40,7 +40,7 @@ pub fn bind(wanted: Option<SocketAddr>) -> Result<TcpListener, StartError> {
 }
 
 impl AdminServer {
-    pub fn start(admin: &Rc<Admin>, listener: TcpListener, wanted: Option<SocketAddr>) -> Self {
+    pub fn start(admin: &Admin, listener: TcpListener, wanted: Option<SocketAddr>) -> Self {
         let lacks_default_port = wanted.is_none() && listener.local_addr().ok() != Some(DEFAULT_ADMIN_LISTEN);
         let listener = watch::Sender::new(Rc::new(listener));
         let is_closing = watch::Sender::new(false);
@@ -72,7 +72,7 @@ impl AdminServer {
     }
 }
 
-async fn serve(admin: Rc<Admin>, listener: Rc<TcpListener>, mut is_closing: watch::Receiver<bool>) {
+async fn serve(admin: Admin, listener: Rc<TcpListener>, mut is_closing: watch::Receiver<bool>) {
     if let Ok(address) = listener.local_addr() {
         tracing::info!(admin = %address, "admin listener is up");
     }

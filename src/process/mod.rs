@@ -7,6 +7,7 @@ mod admin_server;
 mod balancing;
 pub mod control;
 mod drain;
+mod guarding;
 mod keys;
 mod listeners;
 mod placement;

@@ -12,7 +12,7 @@ use tokio::time::sleep;
 
 use super::control::{Answer, ControlClient};
 use super::keys::Keys;
-use crate::admin::Admin;
+use crate::admin::Reporter;
 use crate::cluster::Cluster;
 use crate::config::{Config, PkiFiles, Problems, Sources};
 use crate::downstream::SharedState;
@@ -25,7 +25,7 @@ pub struct Reloader<'a> {
     pub keys: Keys,
     pub cluster: &'a Cluster,
     pub shared: &'a SharedState,
-    pub admin: &'a Admin,
+    pub reporter: &'a Reporter,
     pub logger: &'a Logger,
 }
 
@@ -81,7 +81,7 @@ impl Reloader<'_> {
     }
 
     fn outcome(&self) -> Answer {
-        match self.admin.unapplied.borrow().as_slice() {
+        match self.reporter.unapplied.borrow().as_slice() {
             [] => Ok("The gateway has reloaded its config and its key files.".into()),
             problems => {
                 Err(format!("{}\nThe gateway has not taken this up, and keeps serving.", problems.join("\n")))
@@ -96,7 +96,7 @@ impl Reloader<'_> {
         else {
             return;
         };
-        self.admin.unapplied.replace(problems.iter().map(ToString::to_string).chain(pending).collect());
+        self.reporter.unapplied.replace(problems.iter().map(ToString::to_string).chain(pending).collect());
         for problem in problems.iter() {
             tracing::warn!(
                 problem = problem.to_string().as_str(),

@@ -16,9 +16,9 @@ use super::successor::{self, Successor};
 use super::systemd::{self, Supervisor};
 use super::takeover::Offer;
 use super::workers::Workers;
-use super::{balancing, listeners};
+use super::{balancing, guarding, listeners};
 use crate::config::{Config, Sources};
-use crate::replicas::Replica;
+use crate::replicas::{Replica, Sharing};
 use crate::telemetry::log::Logger;
 
 /// Returns when the gateway has drained.
@@ -43,7 +43,9 @@ async fn serve(sources: Sources, config: Config, launch: Launch, logger: &Logger
         config,
         keys,
         shared,
-        admin,
+        reporter,
+        overrides,
+        sharing,
         cluster,
         workers,
         listeners,
@@ -56,7 +58,7 @@ async fn serve(sources: Sources, config: Config, launch: Launch, logger: &Logger
     let listen = config.listen;
     let replica = Replica::new(snapshot.clone(), shared.metrics.clone());
     let mut reloader =
-        Reloader { sources, config, keys, cluster: &cluster, shared: &shared, admin: &admin, logger };
+        Reloader { sources, config, keys, cluster: &cluster, shared: &shared, reporter: &reporter, logger };
     let offer = Offer { listeners: &listeners, admin: &admin_server };
     let stopped = async {
         let replaced = successor::until_replaced(&offer, listen, supervisor, &mut control.upgrades);
@@ -64,15 +66,16 @@ async fn serve(sources: Sources, config: Config, launch: Launch, logger: &Logger
             () = stop.next() => {}
             successor = replaced => return Ending::Replaced(successor),
             () = replica.keep_renewing() => {}
+            never = sharing.keep_sharing(async |question| reporter.answer(question).await) => match never {},
         }
         tracing::info!("received a stop signal");
         let config = snapshot.borrow().config.clone();
         let plan = Plan::new(Cause::Signal, &config.timeouts);
         // A gateway that is about to restart serves as ever until its port closes, so keepalived must see it as ready.
-        admin.draining.set(!plan.waits_for_requests);
+        reporter.draining.set(!plan.waits_for_requests);
         let delay = config.timeouts.drain_delay.unwrap_or_default();
         tokio::select! {
-            () = stop.unless_repeated(withdraw(&replica, &workers, plan, delay)) => Ending::Stopped(plan),
+            () = stop.unless_repeated(withdraw(&replica, &sharing, &workers, plan, delay)) => Ending::Stopped(plan),
             () = successor::until_taken_over_by_hand(&offer, supervisor) => Ending::Replaced(None),
         }
     };
@@ -81,7 +84,9 @@ async fn serve(sources: Sources, config: Config, launch: Launch, logger: &Logger
         () = workers.keep_accepting(&listeners.clients, &shared, &snapshot) => {
             return Err(StartError::System(std::io::Error::other("a worker thread has ended")));
         }
-        never = admin.keep_history(snapshot.clone()) => match never {},
+        never = reporter.keep_history(snapshot.clone()) => match never {},
+        never = overrides.keep_applying() => match never {},
+        never = guarding::keep_guarding(&shared, &snapshot) => match never {},
         never = reloader.keep_reloading(reload, &mut control.reloads) => match never {},
         never = balancing::keep_balancing(&shared, &replica, &snapshot) => match never {},
     };
@@ -92,7 +97,7 @@ async fn serve(sources: Sources, config: Config, launch: Launch, logger: &Logger
 
     match ending {
         Ending::Stopped(plan) => {
-            admin.draining.set(true);
+            reporter.draining.set(true);
             let finish = async {
                 drain::drain(&workers, &shared, plan).await;
                 drain::linger(&workers, plan).await;
@@ -104,6 +109,7 @@ async fn serve(sources: Sources, config: Config, launch: Launch, logger: &Logger
             let handing_over = async {
                 tokio::join!(
                     replica.hand_over(),
+                    sharing.leave(),
                     admin_server.close(),
                     drain::drain(&workers, &shared, plan)
                 );
@@ -120,9 +126,9 @@ enum Ending {
 }
 
 /// Does what has to happen while the port is still open.
-async fn withdraw(replica: &Replica, workers: &Workers, plan: Plan, delay: Duration) {
+async fn withdraw(replica: &Replica, sharing: &Sharing, workers: &Workers, plan: Plan, delay: Duration) {
     // The load balancer in front of the gateways needs time to notice that this one is stopping.
-    let was_published = replica.leave().await;
+    let (was_published, ()) = tokio::join!(replica.leave(), sharing.leave());
     sleep(if was_published { delay.max(KUBE_PROXY_DELAY) } else { delay }).await;
     if plan.waits_for_requests {
         drain::wait_for_requests(workers).await;

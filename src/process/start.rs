@@ -15,10 +15,13 @@ use super::start_error::StartError;
 use super::systemd;
 use super::takeover::{FIRST_PROBES_TIMEOUT, Predecessor};
 use super::workers::Workers;
-use crate::admin::{Admin, Serving};
+use crate::admin::{Admin, Reporter, Serving};
 use crate::cluster::{Cluster, keep_discovering, saved_drains};
 use crate::config::{Config, Sources};
 use crate::downstream::SharedState;
+use crate::overrides::Overrides;
+use crate::replicas::Sharing;
+use crate::setup::host::host_name;
 use crate::telemetry::Metrics;
 
 /// How this process was started.
@@ -36,7 +39,9 @@ pub struct Started {
     pub config: Arc<Config>,
     pub keys: Keys,
     pub shared: Arc<SharedState>,
-    pub admin: Rc<Admin>,
+    pub reporter: Rc<Reporter>,
+    pub overrides: Rc<Overrides>,
+    pub sharing: Rc<Sharing>,
     pub cluster: Rc<Cluster>,
     pub workers: Workers,
     pub listeners: Listeners,
@@ -57,7 +62,8 @@ pub async fn start(
 ) -> Result<Started, StartError> {
     let is_successor = launch.replaces.is_some();
     let shared = SharedState::new(Arc::new(Metrics::new()?));
-    let admin = Admin::new(shared.clone());
+    let reporter = Reporter::new(shared.clone());
+    let admin = Admin(reporter.clone());
     let admin_listen = config.admin_listen;
     // Liveness is served while the gateway waits for its keys, unless another process still has the port.
     let origin = match find_predecessor(&config, &launch)? {
@@ -82,6 +88,7 @@ pub async fn start(
     let cluster = Rc::new(Cluster::start(config.clone(), keys.pki.clone(), shared.metrics.clone()));
     let saved = saved_drains::load(&config);
     cluster.restore_drains(saved.clone());
+    let overrides = Overrides::load(cluster.clone(), shared.metrics.clone(), config.state_dir.clone());
     let mut background = JoinSet::new();
     let discovering = cluster.clone();
     background.spawn_local(async move { keep_discovering(&discovering).await });
@@ -91,25 +98,44 @@ pub async fn start(
     let (listeners, admin_server) = match origin {
         Origin::Fresh(admin_server) => (Listeners::bind(config.listen, stored_listener)?, admin_server),
         Origin::After(predecessor) => {
-            let (listeners, listener) = predecessor.take_over(&config, &cluster, is_successor).await?;
+            let (listeners, listener) =
+                predecessor.take_over(&config, &cluster, &overrides, is_successor).await?;
             (listeners, AdminServer::start(&admin, listener, admin_listen))
         }
     };
     background.spawn_local(saved_drains::keep_saving(config.state_dir.clone(), saved, cluster.drains()));
-    let serving =
-        Serving { cluster: cluster.clone(), snapshot: snapshot.clone(), workers: workers.handles() };
-    let _ = admin.serving.set(serving);
+    let listen = listeners.clients.local_addr()?;
+    let sharing = Sharing::new(format!("{} ({listen})", host_name()), snapshot.clone(), overrides.clone());
+    let _ = reporter.serving.set(Serving {
+        cluster: cluster.clone(),
+        snapshot: snapshot.clone(),
+        workers: workers.handles(),
+        overrides: overrides.clone(),
+        sharing: sharing.clone(),
+    });
     if is_fresh {
         // Clients wait in the listen queue until the first probes have finished, so that they are not refused.
         let _ = timeout(FIRST_PROBES_TIMEOUT, snapshot.wait_for(|snapshot| snapshot.is_settled())).await;
+        sharing.catch_up().await;
     }
-    let listen = listeners.clients.local_addr()?;
     tracing::info!(%listen, workers = config.workers, version = env!("CARGO_PKG_VERSION"), "serving");
     // systemd listens only to its main process, and the predecessor reports the change.
     if !is_successor {
         systemd::notify_ready("serving");
     }
-    Ok(Started { config, keys, shared, admin, cluster, workers, listeners, admin_server, background })
+    Ok(Started {
+        config,
+        keys,
+        shared,
+        reporter,
+        overrides,
+        sharing,
+        cluster,
+        workers,
+        listeners,
+        admin_server,
+        background,
+    })
 }
 
 fn find_predecessor(config: &Config, launch: &Launch) -> Result<Option<Predecessor>, StartError> {

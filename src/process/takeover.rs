@@ -24,9 +24,10 @@ use tokio::time::{sleep, timeout};
 use super::admin_server::{self, AdminServer};
 use super::listeners::{self, Listeners};
 use super::start_error::StartError;
-use crate::admin::client::AdminClient;
+use crate::admin::client::{AdminClient, Scope};
 use crate::cluster::Cluster;
 use crate::config::{Config, Endpoint};
+use crate::overrides::Overrides;
 use crate::text::printable;
 
 /// A running gateway that listens on the address that this process wants.
@@ -41,13 +42,14 @@ impl Predecessor {
         }
     }
 
-    /// Takes the sockets and the drains over, and returns the admin listener with the others. It first waits until this
+    /// Takes the sockets, the drains and the blocks over, and returns the admin listener with the others. It first waits until this
     /// process can serve, so that a bad config cannot replace a good one. If it `has_same_flags` as the old process, an admin
     /// address that is not set has been removed from the config.
     pub async fn take_over(
         self,
         config: &Config,
         cluster: &Cluster,
+        overrides: &Overrides,
         has_same_flags: bool,
     ) -> Result<(Listeners, TcpListener), StartError> {
         until_able_to_serve(cluster, TIMEOUT).await?;
@@ -61,7 +63,8 @@ impl Predecessor {
         let [clients, admin, takeover] =
             timeout(TIMEOUT, receiving).await.map_err(|e| failed(e.into()))?.map_err(failed)?;
         let admin = TcpListener::from_std(admin.into())?;
-        inherit_drains(admin.local_addr()?, cluster).await;
+        let old = AdminClient(admin.local_addr()?);
+        tokio::join!(inherit_drains(&old, cluster), inherit_orders(&old, overrides));
         until_able_to_serve(cluster, HANDOVER_STEP_TIMEOUT).await?;
         let admin = match config.admin_listen {
             Some(wanted) if wanted != admin.local_addr()? => admin_server::bind(Some(wanted))?,
@@ -88,13 +91,20 @@ async fn until_able_to_serve(cluster: &Cluster, limit: Duration) -> Result<(), S
 }
 
 /// The drains are read from `/status`, because every release shows them there.
-async fn inherit_drains(admin: SocketAddr, cluster: &Cluster) {
-    let status = timeout(HANDOVER_STEP_TIMEOUT, AdminClient(admin).status()).await;
+async fn inherit_drains(old: &AdminClient, cluster: &Cluster) {
+    let status = timeout(HANDOVER_STEP_TIMEOUT, old.status(Scope::Local)).await;
     match status.unwrap_or(Err("it does not answer".into())) {
         Ok(status) => {
             cluster.restore_drains(status.drains().filter_map(|name| Endpoint::parse(name).ok()).collect())
         }
         Err(why) => tracing::warn!(reason = why.as_str(), "cannot ask the old process for its drains"),
+    }
+}
+
+/// An older release has no orders, and `inherit_drains` reports a process that does not answer.
+async fn inherit_orders(old: &AdminClient, overrides: &Overrides) {
+    if let Ok(Ok(orders)) = timeout(HANDOVER_STEP_TIMEOUT, old.orders()).await {
+        overrides.inherit(&orders);
     }
 }
 

@@ -14,10 +14,12 @@ use tokio::time::{Instant, timeout_at};
 
 use super::buffered_response::{BufferedResponse, MAX_BUFFERED};
 use super::hint_reporter::HintReporter;
+use super::latency_sampler::LatencySampler;
 use super::one_view::{OnForbidden, OneView};
 use super::pending_response::PendingResponse;
 use super::rejection::{self, RejectionDetector};
 use super::retry_policy::{Exhausted, FailedAttempt, RetryPolicy, RetryReason, RetryState};
+use super::token_namer::TokenNamer;
 use crate::auth::{Caller, TokenCache, TokenStatus};
 use crate::balance::BackendId;
 use crate::cluster::{Backend, BackendState, Condition, NoTrust};
@@ -40,6 +42,8 @@ pub struct Dispatcher {
     tokens: Rc<RefCell<TokenCache>>,
     policy: RefCell<RetryPolicy>,
     pub reporter: HintReporter,
+    namer: Rc<TokenNamer>,
+    sampler: LatencySampler,
 }
 
 /// The state that one request carries from attempt to attempt.
@@ -68,8 +72,11 @@ impl Dispatcher {
         router: Rc<Router>,
         sender: Rc<Sender>,
         tokens: Rc<RefCell<TokenCache>>,
+        namer: Rc<TokenNamer>,
     ) -> Rc<Self> {
         Rc::new(Self {
+            namer,
+            sampler: LatencySampler::default(),
             reporter: HintReporter::new(view.clone()),
             view,
             router,
@@ -132,6 +139,7 @@ impl Dispatcher {
                 (_, OnForbidden::AskHome) => Some(RetryReason::Forbidden),
                 (_, OnForbidden::KeepEarlierAnswer) => None,
                 (Ok(response), OnForbidden::PassOn) => {
+                    self.sampler.sample(call, &response, now);
                     self.reporter.response(call, cache_use, &response, attempts.server_errors > 0, now);
                     let rejection = match rejection::may_be_rejection(response.head.status) {
                         true => Box::pin(self.detect_rejection(call, &response)).await,
@@ -215,6 +223,7 @@ impl Dispatcher {
         {
             handle.backend.errors.fetch_add(1, Relaxed);
         }
+        self.namer.note_response(call, &head);
         let at_backend = at_backend.and_then(|request| request.answered(head.status));
         let mut buffered = BufferedResponse::new(&call.client.replay_quota);
         if rejection::may_be_rejection(head.status) || is_worth_buffering(call, &head) {

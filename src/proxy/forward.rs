@@ -5,6 +5,9 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::task::{Poll, ready};
 
+use http::{HeaderMap, header};
+use tokio::time::Instant;
+
 use super::dispatcher::Dispatcher;
 use super::pending_response::PendingResponse;
 use crate::cluster::Abandon;
@@ -37,6 +40,7 @@ pub async fn relay_response(
         ([Chunk::Last(data)], _) => data.is_empty(),
         _ => false,
     };
+    let mut size = UncompressedSize::new(&head.headers);
     let (sink, mut record) = responder.begin(call, &in_flight.handle.series, head, is_empty);
     if let Some(mut sink) = sink {
         // A log stream cannot be resumed on another backend, so it continues even if its backend is taken out of use.
@@ -48,7 +52,11 @@ pub async fn relay_response(
                 rest.keep_uploading(cx, &mut upload);
             }
             loop {
-                ready!(call.client.poll_room(cx, &mut sink, &mut stall))?;
+                let room = call.client.poll_room(cx, &mut sink, &mut stall);
+                if call.info.kind == RequestKind::Plain {
+                    record.meter.set_client_ready(room.is_ready());
+                }
+                ready!(room)?;
                 let chunk = match (chunks.next(), &mut rest) {
                     (Some(chunk), _) => chunk,
                     (None, Some(rest)) => match rest.poll_chunk(cx) {
@@ -59,6 +67,7 @@ pub async fn relay_response(
                 };
                 let is_end = chunk.is_end();
                 record.sent(chunk.data().len() as u64);
+                size.add(chunk.data());
                 sink.send(chunk)?;
                 if is_end {
                     return Poll::Ready(Ok(()));
@@ -71,6 +80,8 @@ pub async fn relay_response(
             Some(copy.await)
         };
         drop((rest, stall));
+        record.meter.stop_clock(Instant::now());
+        call.listing_done(size.total(matches!(copied, Some(Ok(())))));
         match copied {
             Some(Ok(())) => call.client.flush(sink).await,
             // A list or a log that is cut short must not look complete.
@@ -78,4 +89,29 @@ pub async fn relay_response(
         }
     }
     record.received(upload.bytes_received());
+}
+
+/// Measures a body as the apiserver encoded it. A gzip stream ends with that size, in four bytes.
+struct UncompressedSize {
+    is_gzip: bool,
+    sent: u64,
+    last_bytes: u32,
+}
+
+impl UncompressedSize {
+    fn new(headers: &HeaderMap) -> Self {
+        let is_gzip = headers.get(header::CONTENT_ENCODING).is_some_and(|encoding| encoding == "gzip");
+        Self { is_gzip, sent: 0, last_bytes: 0 }
+    }
+
+    fn add(&mut self, data: &[u8]) {
+        self.sent += data.len() as u64;
+        for byte in &data[data.len().saturating_sub(4)..] {
+            self.last_bytes = self.last_bytes >> 8 | u32::from(*byte) << 24;
+        }
+    }
+
+    fn total(&self, is_complete: bool) -> u64 {
+        if self.is_gzip && is_complete { self.last_bytes.into() } else { self.sent }
+    }
 }

@@ -1,13 +1,13 @@
 //! Applies the configured rules to a request. A gateway without rules skips this module.
 
 use std::rc::Rc;
-
-use http::header;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::token_users::TokenUserCache;
 use crate::auth::Caller;
+use crate::callers::UserInfo;
 use crate::downstream::{Call, Refusal};
-use crate::policy::{Grant, Policy, RequestAttributes, UserInfo};
+use crate::policy::{Grant, Policy};
 use crate::text::{MAX_FIELD_LENGTH, clip};
 
 /// One worker's enforcer. The state of the rules' limits is in the `Policy`, which all workers share.
@@ -21,27 +21,18 @@ impl RuleEnforcer {
     }
 
     pub async fn apply_rules(&self, policy: &Policy, call: &Call) -> Result<Grant, Refusal> {
-        let agent =
-            call.head.headers.get(header::USER_AGENT).map(|agent| String::from_utf8_lossy(agent.as_bytes()));
-        let user_agent = agent.as_deref().unwrap_or("");
-        let attributes = RequestAttributes {
-            info: &call.info,
-            uri: &call.head.uri,
-            user_agent,
-            source: call.client.address.ip(),
-        };
-        let user = match &call.caller {
-            Caller::Certificate(user) => {
-                Rc::new(UserInfo::authenticated(user.name().into(), user.groups().collect()))
-            }
-            Caller::Anonymous => Rc::new(UserInfo::anonymous()),
+        let attributes = call.attributes();
+        let looked_up = match &call.caller {
             Caller::Token(token) if policy.needs_user(&attributes) => {
-                self.token_users.user_of(*token, call).await
+                Some(self.token_users.user_of(*token, call).await)
             }
-            Caller::Token(_) => Rc::default(),
+            Caller::Token(_) => Some(Rc::default()),
+            Caller::Certificate(_) | Caller::Anonymous => None,
         };
+        let unknown = UserInfo::default();
+        let user = looked_up.as_deref().or(call.account.principal().user()).unwrap_or(&unknown);
         let mut grant = Grant::default();
-        for rule in policy.matches(&attributes, &user) {
+        for rule in policy.matches(&attributes, user) {
             let config = &rule.config;
             let decision = match &rule.limiter {
                 _ if config.deny => Err(Refusal::Denied(config.name.clone())),
@@ -54,6 +45,10 @@ impl RuleEnforcer {
                     Err(wait) => Err(Refusal::Limited(config.name.clone(), wait)),
                 },
             };
+            rule.hits.fetch_add(1, Relaxed);
+            if decision.is_err() {
+                rule.refusals.fetch_add(1, Relaxed);
+            }
             let outcome = match (&decision, config.dry_run) {
                 (Ok(()), false) => "passed",
                 (Ok(()), true) => "would_pass",
@@ -66,7 +61,7 @@ impl RuleEnforcer {
             if config.log {
                 let (rule, user, verb, path) =
                     (&*config.name, &*user.name, call.info.verb.as_str(), call.info.path());
-                let [path, agent] = [path, user_agent].map(|text| clip(text, MAX_FIELD_LENGTH));
+                let [path, agent] = [path, &attributes.user_agent].map(|text| clip(text, MAX_FIELD_LENGTH));
                 tracing::info!(rule, outcome, user, verb, path, client = %call.client.address, agent, "rule matched");
             }
             if !config.dry_run {

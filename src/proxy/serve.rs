@@ -11,15 +11,18 @@ use tokio::sync::watch::Receiver;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep};
 
+use super::admission::Admission;
 use super::dispatcher::Dispatcher;
 use super::forward::forward;
-use super::rule_enforcer::RuleEnforcer;
+use super::token_namer::TokenNamer;
 use super::token_users::TokenUserCache;
 use super::tunnel::tunnel;
 use super::watch_opener::WatchOpener;
-use crate::auth::{Caller, TokenCache};
+use crate::auth::TokenCache;
+use crate::callers::Work;
 use crate::cluster::{ClusterSnapshot, PROBE_HEADER};
 use crate::downstream::{Call, Client, Head, Refusal, Reply, Responder, Service, Stage, WorkerState};
+use crate::guard;
 use crate::io::{RequestBody, Source, Upload};
 use crate::kube::cache_use::CacheUse;
 use crate::kube::request_info::{RequestInfo, RequestKind};
@@ -28,12 +31,12 @@ use crate::telemetry::Record;
 use crate::upstream::CurrentView;
 use crate::watch::{Watches, keep_rebalancing};
 
-/// One worker's gateway. An ordinary request takes no lock that another worker could hold, unless its caller
-/// differs from that of the request before it on its connection.
+/// One worker's gateway. An ordinary request takes no lock that another worker could hold, unless it is a list, has a
+/// new token, or is one of the guard's samples.
 pub struct Proxy {
     worker: Rc<WorkerState>,
     view: Rc<CurrentView>,
-    rule_enforcer: RuleEnforcer,
+    admission: Admission,
     dispatcher: Rc<Dispatcher>,
     watch_opener: Rc<WatchOpener>,
     watches: Rc<Watches>,
@@ -44,7 +47,7 @@ impl Service for Proxy {
         // A request that arrives after a change, such as the removal of a CA, must see that change.
         self.update();
         let view = self.view.get();
-        let ClusterSnapshot { config, pki, policy, .. } = &*view.snapshot;
+        let ClusterSnapshot { config, pki, policy, blocks, .. } = &*view.snapshot;
         let (request, body) = request.map(RequestBody).into_parts();
 
         // Classify the request, and identify its caller.
@@ -58,13 +61,13 @@ impl Service for Proxy {
             (Instant::now(), || CacheUse::of(&info, &request.uri) == CacheUse::PolicyWrite);
         client.note_request(caller.as_ref().ok(), &config.balance, writes_policy, now);
 
-        // Start its record, which reaches the access log when it is dropped.
-        let mut record = Record::start(now);
+        // Start its record, which books it to its caller and reaches the access log when it is dropped.
+        let account = client.account(caller.as_ref().ok(), &request.headers);
+        let mut record = Record::new(account.clone());
         if config.log.access {
-            let user = caller.as_ref().map_or("(rejected)".into(), Caller::describe);
-            record.log_access(client.address, &user, &request.method, &info, &request.headers);
+            record.log_access(client.address, &request.method, &info, &request.headers, now);
         }
-        let mut responder = Responder::new(reply, record, request.method == Method::HEAD);
+        let mut responder = Responder::new(reply, record, request.method == Method::HEAD, now);
 
         // Admit it within the gateway's own limits.
         let admitted = client
@@ -72,20 +75,25 @@ impl Service for Proxy {
             .and(caller)
             .and_then(|caller| Ok((caller, Head::new(request, &info, client)?)));
         let mut call = match admitted {
-            Ok((caller, head)) => Call::new(client.clone(), caller, info, head),
+            Ok((caller, head)) => Call::new(client.clone(), caller, account, info, head),
             Err(refusal) => return responder.refuse(client, &info, &refusal),
         };
 
-        // Apply the operator's rules, which may make it wait, and relay it.
-        if policy.is_empty() {
+        // Apply the blocks, the rules and the guard, which may make it wait, and relay it.
+        let work = if guard::is_listing(&call.info, &call.head.uri) { Work::Listing } else { Work::Other };
+        if policy.is_empty() && blocks.0.is_empty() && work == Work::Other {
+            responder.meter().dispatched(work, now);
             return self.relay(call, body, responder);
         }
-        let (proxy, policy) = (self.clone(), policy.clone());
+        let proxy = self.clone();
         spawn_local(async move {
-            let granted =
-                responder.unless_client_gone(pin!(proxy.rule_enforcer.apply_rules(&policy, &call))).await;
+            let granted = responder.unless_client_gone(pin!(proxy.admission.admit(&call, work))).await;
             match granted {
                 Ok(grant) => {
+                    if grant.was_held {
+                        responder.meter().note_held();
+                    }
+                    responder.meter().dispatched(work, Instant::now());
                     call.grant = Some(Box::new(grant));
                     proxy.relay(call, body, responder);
                 }
@@ -130,12 +138,14 @@ impl Proxy {
         let tokens = Rc::new(RefCell::new(TokenCache::new(Instant::now())));
         let router = Router::new(view.clone(), tokens.clone());
         let sender = Sender::new(view.clone(), tokens.clone());
-        let dispatcher = Dispatcher::new(view.clone(), router.clone(), sender.clone(), tokens.clone());
+        let token_users = TokenUserCache::new(router.clone(), sender.clone(), tokens.clone());
+        let namer = TokenNamer::new(view.clone(), token_users.clone());
+        let dispatcher = Dispatcher::new(view.clone(), router.clone(), sender.clone(), tokens, namer.clone());
         let watches = Watches::new(view.clone(), router.clone(), sender.clone());
         Rc::new(Self {
             worker,
+            admission: Admission::new(view.clone(), token_users, namer),
             view,
-            rule_enforcer: RuleEnforcer::new(TokenUserCache::new(router, sender, tokens)),
             watch_opener: WatchOpener::new(dispatcher.clone(), watches.clone()),
             dispatcher,
             watches,

@@ -1,6 +1,6 @@
 //! Asks an apiserver which user a token belongs to, and caches the answer.
 //!
-//! Only the rules use this. The token is still sent with every request, and the apiserver still decides who is calling.
+//! Rules, blocks and reports use this. The token is still sent with every request, and the apiserver still decides who is calling.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -10,12 +10,12 @@ use http::{HeaderName, HeaderValue, Method, StatusCode, header};
 use tokio::time::{Instant, timeout};
 
 use crate::auth::{TokenCache, TokenHash};
+use crate::callers::UserInfo;
 use crate::cluster::Backend;
 use crate::downstream::Call;
 use crate::io::Upload;
 use crate::kube::review;
 use crate::limits::RecentMap;
-use crate::policy::UserInfo;
 use crate::routing::{PickConstraints, Router, Sender};
 
 pub struct TokenUserCache {
@@ -89,7 +89,7 @@ impl TokenUserCache {
             let attempt = self.sender.send(&in_flight.handle, call, request.clone(), &mut body);
             let Ok(Ok(mut answer)) = timeout(LOOKUP_TIMEOUT / 3, attempt).await else { continue };
             if let Some(user) = answer.body.read_limited().await.and_then(|body| review::user_info(&body)) {
-                return Some(UserInfo { name: user.username, groups: user.groups });
+                return Some(UserInfo { name: user.username.into(), groups: user.groups });
             }
             let mut tokens = self.tokens.borrow_mut();
             if answer.head.status == StatusCode::UNAUTHORIZED

@@ -1,4 +1,4 @@
-//! Tells this host's addresses from others.
+//! This host's name and addresses.
 
 use std::net::{IpAddr, Ipv6Addr, UdpSocket};
 
@@ -9,4 +9,8 @@ pub fn is_this_host(ip: IpAddr) -> bool {
     let routed =
         UdpSocket::bind((source, 0)).and_then(|socket| socket.connect((ip, 9)).and(socket.local_addr()));
     ip.is_unspecified() || routed.is_ok_and(|local| local.ip() == ip)
+}
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }

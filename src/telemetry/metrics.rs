@@ -11,7 +11,9 @@ use prometheus::{
     Opts, Registry, TextEncoder,
 };
 
+use super::caller_series::caller_series;
 use super::series::{BackendSeries, RequestMetrics};
+use crate::callers::report::CallerReport;
 
 pub struct Metrics {
     registry: Registry,
@@ -25,6 +27,8 @@ pub struct Metrics {
     pub refusals: IntCounterVec,
     pub limit_hits: IntCounterVec,
     pub rule_matches: IntCounterVec,
+    pub blocks: IntGauge,
+    pub guard: GuardMetrics,
     pub replica_peers: IntGauge,
     pub endpoints_displaced: IntGauge,
     pub watch_moves: IntCounterVec,
@@ -52,6 +56,14 @@ pub struct Metrics {
     backend_token_disagreements: IntCounterVec,
     backend_dead_connections: IntCounterVec,
     backend_dropped_headers: IntCounterVec,
+}
+
+pub struct GuardMetrics {
+    pub enabled: IntGauge,
+    pub engaged: IntGauge,
+    pub slowdown: Gauge,
+    pub waiting: IntGauge,
+    pub held: IntCounter,
 }
 
 /// One backend's series, resolved ahead of the request path.
@@ -142,6 +154,29 @@ impl Metrics {
                 "Requests that a rule matched.",
                 &["rule", "outcome"],
             )?,
+            blocks: gauge("blocks", "Blocks that are in force.")?,
+            guard: GuardMetrics {
+                enabled: gauge("guard_enabled", "1 if the guard may hold lists.")?,
+                engaged: gauge(
+                    "guard_engaged",
+                    "1 while the guard holds lists, or would if it were enabled.",
+                )?,
+                slowdown: register(
+                    &registry,
+                    Gauge::with_opts(opts(
+                        "guard_slowdown_ratio",
+                        "Cheap requests' latency over their usual one.",
+                    )),
+                )?,
+                waiting: gauge("guard_waiting_lists", "Lists that the guard is holding.")?,
+                held: register(
+                    &registry,
+                    IntCounter::with_opts(opts(
+                        "guard_held_lists_total",
+                        "Lists that the guard has held, or would have.",
+                    )),
+                )?,
+            },
             replica_peers: gauge("replica_peers", "Other gateways that this one shares its load with.")?,
             endpoints_displaced: gauge(
                 "endpoints_displaced",
@@ -241,12 +276,13 @@ impl Metrics {
             (&self.replays, "server_error throttled forbidden"),
             (&self.connection_moves, "failover balance"),
             (&self.refusals, "unauthorized bad_request unavailable lost draining rule loop too_many"),
+            (&self.refusals, "blocked guard"),
             (&self.watch_moves, "broken ended unready drained expired rebalance failback"),
             (
                 &self.watch_ends,
                 "client timeout backend drain slow_client expired refused no_backend unstable rewound",
             ),
-            (&self.watch_ends, "in_snapshot no_cursor unparsed aggregated error"),
+            (&self.watch_ends, "in_snapshot no_cursor unparsed aggregated error blocked"),
             (&self.watch_refreshes, "fresh stale"),
             (&self.reloads, "ok failed"),
             (&self.limit_hits, "connections handshakes frames stalled_streams"),
@@ -309,10 +345,11 @@ impl Metrics {
         }
     }
 
-    /// Renders all metrics in Prometheus's text format.
-    pub fn render(&self) -> prometheus::Result<Vec<u8>> {
-        let mut text = Vec::new();
-        TextEncoder::new().encode(&self.registry.gather(), &mut text)?;
+    /// Renders all metrics in Prometheus's text format, with series for these callers.
+    pub fn render(&self, callers: &CallerReport) -> prometheus::Result<Vec<u8>> {
+        let (mut families, mut text) = (self.registry.gather(), Vec::new());
+        families.extend(caller_series(callers)?.gather());
+        TextEncoder::new().encode(&families, &mut text)?;
         Ok(text)
     }
 }

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 use http::StatusCode;
 use prometheus::{Histogram, HistogramVec, IntCounter, IntCounterVec};
 
+use crate::callers::Operation;
 use crate::kube::request_info::{RequestInfo, Verb};
 
 /// The four metrics of requests. Their labels are the resource, the verb, the code and the backend.
@@ -45,6 +46,7 @@ pub(super) struct Series {
     pub latency: Histogram,
     pub request_bytes: IntCounter,
     pub response_bytes: IntCounter,
+    pub operation: Arc<Operation>,
 }
 
 /// One worker's cached series for one backend, which let it avoid the registry's lock.
@@ -86,6 +88,7 @@ impl BackendSeries {
             latency: metrics.latency.with_label_values(&labels),
             request_bytes: metrics.request_bytes.with_label_values(&labels),
             response_bytes: metrics.response_bytes.with_label_values(&labels),
+            operation: Arc::new(Operation { verb, resource: resource.into(), backend: self.backend.clone() }),
         }
     }
 }
@@ -199,7 +202,7 @@ mod tests {
                 RequestInfo::classify(&http::Method::GET, &path.parse().unwrap(), &http::HeaderMap::new());
             cache.get(&info, code.try_into().unwrap()).requests.inc();
         }
-        let text = String::from_utf8(metrics.render().unwrap()).unwrap();
+        let text = String::from_utf8(metrics.render(&Default::default()).unwrap()).unwrap();
         text.lines().filter(|line| line.starts_with("evenkeel_requests_total")).count()
     }
 
@@ -216,7 +219,8 @@ mod tests {
         for cache in [&first, &other] {
             cache.get(&info, StatusCode::OK).requests.inc();
         }
-        let has = |name| String::from_utf8(metrics.render().unwrap()).unwrap().contains(name);
+        let has =
+            |name| String::from_utf8(metrics.render(&Default::default()).unwrap()).unwrap().contains(name);
         drop(first);
         assert!(has("a:1"));
         drop(second);

@@ -79,6 +79,9 @@ impl ClientStream {
             bytes = with_columns.into();
         }
         self.owes_newline = ends_event == Some(Encoding::Json) && bytes.last() != Some(&b'\n');
+        if ends_event.is_some() {
+            self.record.meter.count_event();
+        }
         self.write(bytes);
     }
 

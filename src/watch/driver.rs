@@ -15,6 +15,7 @@ use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::attempt::Opened;
 use super::client_stream::ClientStream;
+use super::initial_events::InitialEvents;
 use super::machine::Finding;
 use super::registry::{Command, Registration};
 use super::session::{Watch, hash};
@@ -25,7 +26,7 @@ use super::{attempt, lookup};
 use crate::cluster::Watcher;
 use crate::downstream::{Call, Responder};
 use crate::kube::responses;
-use crate::kube::watch::{Encoding, EventKind, WatchRequest};
+use crate::kube::watch::{Encoding, EventKind, Start, WatchRequest};
 use crate::upstream::{BackendResponse, InFlightGuard};
 use crate::watch::machine::{
     Action, Actions, Attempt, AttemptError, Ending, FirstItem, Input, LookupError, Machine, MoveReason,
@@ -53,6 +54,7 @@ struct Driver {
     /// The attempt or the lookup. It is polled for as long as it exists, because it may hold a turn in a queue that
     /// other watches wait in.
     task: Option<LocalBoxFuture<'static, TaskOutput>>,
+    initial_events: Option<Box<InitialEvents>>,
     registration: Registration,
 }
 
@@ -97,10 +99,9 @@ pub fn relay_watch(watches: Rc<Watches>, opened: OpenedWatch, responder: Respond
         deadline: started + request.timeout().unwrap_or_else(random_timeout),
         jitter: fastrand::u8(..),
     };
-    if let (None, Some(grant)) = (encoding, &call.grant) {
-        // The end of the initial events cannot be seen in this format.
-        grant.initial_events_done();
-    }
+    // The end of the initial events cannot be seen in a format that the gateway does not parse.
+    let start = if encoding.is_some() { request.start } else { Start::InitialEvents };
+    let initial_events = record.meter.is_listing().then(|| InitialEvents::new(start, Instant::now()));
     call.head.detach(&call.client);
     let release = in_flight.handle.state().release();
     let watch = Rc::new(Watch {
@@ -125,6 +126,7 @@ pub fn relay_watch(watches: Rc<Watches>, opened: OpenedWatch, responder: Respond
         watcher: (!is_aggregated).then(|| watcher_of(&watch, &stream)),
         stream: Some(stream),
         task: None,
+        initial_events,
         registration: watch.watches.registry.register(spec.backend),
         watch,
     };
@@ -147,7 +149,8 @@ impl Driver {
     }
 
     /// The client may be slow to take the end, and only its side is kept for that long.
-    fn end(self, Ending { reason, finish }: Ending) {
+    fn end(mut self, Ending { reason, finish }: Ending) {
+        self.end_initial_events();
         let Self { watch, machine, client, .. } = self;
         watch.call.client.metrics().watch_ends.with_label_values(&[reason.as_str()]).inc();
         let deadline = machine.deadline();
@@ -158,6 +161,10 @@ impl Driver {
         loop {
             let read = self.read_stream(cx);
             self.client.flush();
+            let is_reading = !self.client.is_blocked();
+            if self.initial_events.as_mut().is_some_and(|events| is_reading && events.poll_silent(cx)) {
+                self.end_initial_events();
+            }
             match read.and_then(|()| self.take_one_input(cx, timer.as_mut())) {
                 Ok(true) => {}
                 Ok(false) => return Poll::Pending,
@@ -173,7 +180,11 @@ impl Driver {
         }
         let now = Instant::now();
         while self.stream.is_some() {
-            match self.client.poll_room(cx, &self.watch.call.client) {
+            let room = self.client.poll_room(cx, &self.watch.call.client);
+            if self.initial_events.is_some() {
+                self.client.record.meter.set_client_ready(room.is_ready());
+            }
+            match room {
                 Poll::Pending => break,
                 Poll::Ready(Err(_)) => self.step(Input::ClientLeft, now)?,
                 Poll::Ready(Ok(Some(waited))) => self.step(Input::ClientUnblocked { waited }, now)?,
@@ -229,6 +240,9 @@ impl Driver {
             Item::End => return self.step(Input::StreamEnded, now),
             Item::Broken => return self.step(Input::StreamBroken, now),
         };
+        if let Some(events) = &mut self.initial_events {
+            events.add(bytes.len(), now);
+        }
         match actions.first() {
             Some(Action::Forward) => self.client.send(bytes, self.watch.encoding.filter(|_| ends_event)),
             _ => self.client.skip(&bytes),
@@ -242,6 +256,7 @@ impl Driver {
             match command {
                 Command::Drain(at) => Input::GatewayDraining(at),
                 Command::End => Input::GatewayExiting,
+                Command::ClusterChanged if self.watch.is_blocked() => Input::Blocked,
                 Command::ClusterChanged => Input::ClusterChanged,
                 Command::Rebalance => Input::Rebalance,
             }
@@ -303,11 +318,7 @@ impl Driver {
             match action {
                 // `relay` has sent the bytes, which come before any other action.
                 Action::Forward => {}
-                Action::InitialEventsDone => {
-                    if let Some(grant) = &self.watch.call.grant {
-                        grant.initial_events_done();
-                    }
-                }
+                Action::InitialEventsDone => self.end_initial_events(),
                 Action::CloseStream => self.set_stream(None),
                 Action::Open(attempt) => self.open(attempt),
                 Action::CancelTask => self.drop_task(),
@@ -326,6 +337,14 @@ impl Driver {
             }
         }
         Ok(())
+    }
+
+    fn end_initial_events(&mut self) {
+        let events = self.initial_events.take();
+        self.watch.call.listing_done(events.as_ref().map_or(0, |events| events.bytes));
+        if let Some(events) = events {
+            self.client.record.meter.stop_clock(events.last_data);
+        }
     }
 
     /// The watch counts against its target from now on, so that later picks see the new load.

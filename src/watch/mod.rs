@@ -7,6 +7,7 @@ mod attempt;
 mod client_stream;
 mod driver;
 mod gzip;
+mod initial_events;
 mod lookup;
 mod machine;
 #[cfg(test)]

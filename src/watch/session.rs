@@ -73,6 +73,21 @@ impl Watch {
         Some(status)
     }
 
+    /// Returns whether a block ends this watch, which then counts as that block's hit.
+    pub fn is_blocked(&self) -> bool {
+        let snapshot = self.watches.view.snapshot();
+        // A token whose user is not known may be an administrator's.
+        let Some(user) = self.call.account.principal().user().filter(|_| !snapshot.blocks.0.is_empty())
+        else {
+            return false;
+        };
+        snapshot.blocks.end_watch(
+            &self.call.attributes(),
+            user,
+            user.role(&snapshot.config.callers.admin_groups),
+        )
+    }
+
     /// This has to be asked before every further request in the caller's name.
     pub fn is_caller_valid(&self) -> bool {
         self.call.client.is_still_valid(&self.call.caller, &self.watches.view.snapshot().pki)

@@ -38,7 +38,9 @@ impl Watches {
     pub fn cluster_changed(&self, before: &ClusterSnapshot) {
         let snapshot = self.view.snapshot();
         self.queues.borrow_mut().retain(|backend, _| snapshot.state_of(*backend).is_some());
-        let concerns_all = snapshot.joins != before.joins || !Arc::ptr_eq(&snapshot.config, &before.config);
+        let concerns_all = snapshot.joins != before.joins
+            || !Arc::ptr_eq(&snapshot.config, &before.config)
+            || !snapshot.blocks.is_same(&before.blocks);
         let is_well =
             |backend| snapshot.state_of(backend).is_some_and(|state| state.usable && state.faults.is_empty());
         self.registry.notify(|backend| concerns_all || !is_well(backend));

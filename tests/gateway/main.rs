@@ -4,6 +4,7 @@
 
 mod access;
 mod balancing;
+mod blocks;
 mod certificates;
 mod cli;
 mod clients;
@@ -17,6 +18,7 @@ mod endpoints;
 mod failover;
 mod front_proxy_pairs;
 mod goaway;
+mod guard;
 mod health;
 mod identity;
 mod incidents;
@@ -40,6 +42,7 @@ mod stacks;
 mod succession;
 mod telemetry;
 mod tls_settings;
+mod top;
 mod trusted_headers;
 mod tunnels;
 mod upgrade;

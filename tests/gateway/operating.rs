@@ -6,15 +6,11 @@ use lab::control_plane::ControlPlane;
 use lab::fleet::{Fleet, Plan};
 use lab::gateway::{Gateway, plain_get};
 use lab::pki::Template;
-use lab::sandbox::{Finished, Port, Sandbox, Signal};
+use lab::sandbox::{Port, Sandbox, Signal};
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::rig::{CONFIG_MAPS, Scripted, evenkeel, gateway_for, service_account_token};
-
-async fn ask(sandbox: &Sandbox, gateway: &Gateway, args: &[&str]) -> Finished {
-    evenkeel(sandbox, &[args, &["--admin-listen", &gateway.admin_address().to_string()]].concat()).await
-}
+use crate::rig::{CONFIG_MAPS, Scripted, ask, ask_for_json, evenkeel, gateway_for, service_account_token};
 
 async fn send(admin: SocketAddr, method_and_target: &str) -> String {
     let (mut socket, mut answer) = (tokio::net::TcpStream::connect(admin).await.unwrap(), String::new());
@@ -25,7 +21,7 @@ async fn send(admin: SocketAddr, method_and_target: &str) -> String {
 }
 
 async fn status(sandbox: &Sandbox, gateway: &Gateway) -> Value {
-    serde_json::from_str(&ask(sandbox, gateway, &["status", "--output", "json"]).await.ok()).unwrap()
+    ask_for_json(sandbox, gateway, &["status"]).await
 }
 
 #[tokio::test]
@@ -73,9 +69,10 @@ async fn a_drain_empties_a_backend_unnoticed_survives_a_reload_and_can_be_undone
         assert_eq!(gateway.dial().token(&token).client().get(CONFIG_MAPS).await.status, code);
     }
     let report = status(&sandbox, &gateway).await;
-    let users: Vec<_> =
+    let mut users: Vec<_> =
         report["topCallers"].as_array().unwrap().iter().map(|c| c["user"].as_str().unwrap()).collect();
-    assert_eq!(users, ["admin", "(token)", "system:serviceaccount:default:robot"]);
+    users.sort_unstable();
+    assert_eq!(users, ["(token)", "admin", "system:serviceaccount:default:robot"]);
 }
 
 #[tokio::test]
@@ -106,7 +103,8 @@ async fn the_last_backend_is_drained_only_by_force_and_a_drain_waits_for_a_log()
     let _log = client.call("GET", "/api/v1/namespaces/a/pods/b/log?follow=true").send().await.unwrap();
     let waited = ask(&sandbox, &gateway, &["drain", &name, "--force", "--timeout", "300ms"]).await;
     assert!(
-        !waited.success && waited.stderr.contains("1 other requests, logs or tunnels; it stays drained"),
+        !waited.success
+            && waited.stderr.contains("1 other requests, logs or tunnels; it stays drained\n  1 of admin"),
         "{waited:?}"
     );
     assert!(client.get("/version").await.text().contains("it is drained"));
@@ -135,11 +133,21 @@ async fn the_network_gets_metrics_but_no_names_and_no_drain_until_it_is_trusted(
         launch.ports = [Port::reserve(), Port::reserve_on([192, 0, 2, 1].into())].into();
         let gateway = launch.start().await;
         let admin = gateway.admin_address();
-        for (path, code) in [("/metrics", 200), ("/status", code), ("/history", code), ("/drain", 405)] {
+        for (path, code) in [
+            ("/metrics", 200),
+            ("/status", code),
+            ("/history", code),
+            ("/callers", code),
+            ("/overrides", code),
+            ("/drain", 405),
+        ] {
             assert_eq!(plain_get(admin, path).await.unwrap().0, code, "{path}");
         }
         let answer = send(admin, &format!("POST /drain?backend={name}")).await;
         assert!(answer.starts_with(&format!("HTTP/1.0 {code}")), "{answer}");
+        for route in ["POST /block", "POST /unblock"] {
+            assert_eq!(send(admin, route).await.starts_with("HTTP/1.0 403"), code == 403, "{route}");
+        }
         // On the gateway's own host the commands work whatever the listener's address.
         let state = &status(&rig.sandbox, &gateway).await["backends"][0]["state"];
         assert_eq!(state, if code == 200 { "drained" } else { "ready" });

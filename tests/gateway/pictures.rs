@@ -23,7 +23,7 @@ fn inside<'a>(page: &'a str, id: &str, tag: &str) -> &'a str {
 #[tokio::test]
 async fn a_rolling_restart_shows_on_the_page_and_in_every_panel() {
     let mut plane = ControlPlane::start().await;
-    let gateway = gateway_for(&plane).args(&["--rebalance-watches"]).start().await;
+    let gateway = gateway_for(&plane).args(&["--rebalance-watches", "--caller-metrics", "5"]).start().await;
     let alerts = parts::root().join("grafana/alerts.yaml");
     let prometheus = Prometheus::start(&plane.sandbox, gateway.admin_address(), &alerts).await;
     let direct = plane.servers.iter().map(Apiserver::client).collect();
@@ -67,7 +67,8 @@ async fn a_rolling_restart_shows_on_the_page_and_in_every_panel() {
         assert!(inside(&page, "changes", "tbody").contains(&format!(r#"{address}</td><td class="out">"#)));
     }
     assert!(!inside(&page, "totals", "small").contains("watches moved: 0 ") && !page.contains("NaN"));
-    assert!(inside(&page, "callers", "tbody").contains("kubectl/v1."));
+    assert!(inside(&page, "callers", "tbody").contains(">admin</button>"));
+    assert!(inside(&page, "cost", "svg").contains(r#"class="series0" d="M"#));
 }
 
 #[tokio::test]

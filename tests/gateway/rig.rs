@@ -22,6 +22,26 @@ pub async fn evenkeel(sandbox: &Sandbox, args: &[&str]) -> Finished {
     sandbox::run(command).await
 }
 
+/// Runs a command against a running gateway.
+pub async fn ask(sandbox: &Sandbox, gateway: &Gateway, args: &[&str]) -> Finished {
+    evenkeel(sandbox, &[args, &["--admin-listen", &gateway.admin_address().to_string()]].concat()).await
+}
+
+pub async fn ask_for_json(sandbox: &Sandbox, gateway: &Gateway, args: &[&str]) -> Value {
+    serde_json::from_str(&ask(sandbox, gateway, &[args, &["--output", "json"]].concat()).await.ok()).unwrap()
+}
+
+/// Starts two gateways that share through the API, and returns when each knows of the other.
+pub async fn start_pair(plane: &ControlPlane, flags: &[&str]) -> [Gateway; 2] {
+    apply_rbac(plane).await;
+    let start = || gateway_for(plane).args(flags).start();
+    let pair: [_; 2] = tokio::join!(start(), start()).into();
+    for gateway in &pair {
+        gateway.process.logs("sharing blocks and drains").await;
+    }
+    pair
+}
+
 /// Returns the settings for a gateway in front of all of a control plane's apiservers.
 pub fn gateway_for(plane: &ControlPlane) -> Launch {
     Launch::new(BINARY, &plane.sandbox, &plane.pki, &plane.addresses())

@@ -6,16 +6,12 @@ use std::path::Path;
 use lab::client::Protocol;
 use lab::fleet::{Fleet, Format, Harm, Plan};
 use lab::gateway::{Gateway, Launch, plain_get};
-use lab::sandbox::{self, Finished, Sandbox, Signal};
+use lab::sandbox::{self, Signal};
 use lab::sim::SimCluster;
 use serde_json::Value;
 use tokio::net::UnixDatagram;
 
-use crate::rig::{BINARY, Scripted, evenkeel};
-
-async fn ask(sandbox: &Sandbox, gateway: &Gateway, args: &[&str]) -> Finished {
-    evenkeel(sandbox, &[args, &["--admin-listen", &gateway.admin_address().to_string()]].concat()).await
-}
+use crate::rig::{BINARY, Scripted, ask, evenkeel};
 
 async fn status(gateway: &Gateway) -> Value {
     serde_json::from_str(&gateway.page("/status").await.1).unwrap()

@@ -111,6 +111,10 @@ impl Apiserver {
         self.process = None;
     }
 
+    pub fn process(&self) -> &Process {
+        self.process.as_ref().expect("it is not running")
+    }
+
     pub fn freeze(&mut self) {
         self.process.as_mut().unwrap().signal(Signal::STOP);
     }

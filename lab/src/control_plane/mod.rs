@@ -70,6 +70,21 @@ impl ControlPlane {
         self.servers[0].client()
     }
 
+    /// Lets a group do anything, and returns when every apiserver knows that. Its members still wait for seats.
+    pub async fn allow_everything(&self, group: &str) {
+        let binding = serde_json::json!({
+            "metadata": {"name": group},
+            "roleRef": {"kind": "ClusterRole", "name": "cluster-admin"},
+            "subjects": [{"kind": "Group", "name": group}],
+        });
+        self.direct().create("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", &binding).await;
+        for server in &self.servers {
+            let client = server.dial().credential(self.pki.user("first", &[group])).client();
+            crate::until("the binding is in force", async || client.get("/api/v1/nodes").await.status == 200)
+                .await;
+        }
+    }
+
     /// Returns how many requests with these labels each apiserver has served since it started.
     pub async fn requests(&self, labels: &[(&str, &str)]) -> Vec<f64> {
         join_all(

@@ -219,7 +219,8 @@ async fn answer(
     let checks = ["/readyz", "/version", "/selfsubjectreviews", "/extension-apiserver-authentication"];
     let is_check = checks.iter().any(|end| seen.path().ends_with(end))
         || seen.head.uri.to_string().contains("evenkeel:probe")
-        || seen.path().ends_with("/v1");
+        || seen.path().ends_with("/v1")
+        || seen.path().ends_with("/namespaces/evenkeel/configmaps");
     if !is_the_gateways || !is_check {
         if state.keeps_log {
             state.log.lock().unwrap().push(format!(

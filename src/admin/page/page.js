@@ -1,19 +1,25 @@
-// Draws /status and /history. Whatever a client or a backend wrote goes in as a text node, never as markup.
+// Draws /status, /history and /callers. Whatever a client or a backend wrote goes in as a text node, never as markup.
 "use strict";
 
 const MAX_SPAN = 600;
 const COLOURS = 6;
+const CALLERS = 15;
+const NODES = "system:node:*";
 const MARGIN = { left: 44, right: 6, top: 8, bottom: 18 };
 const FAILOVERS = [["moves", "watches moved"], ["replays", "replays"], ["goaways", "GOAWAYs"]];
 
 const byId = (id) => document.getElementById(id);
 const clock = (time) => new Date(time * 1000).toLocaleTimeString([], { hourCycle: "h23" });
 const figure = (value, scale, digits, unit) => (value === null ? "–" : `${(value * scale).toFixed(digits)} ${unit}`);
+const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3, maximumFractionDigits: 2, roundingPriority: "lessPrecision" }).format;
 const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 
 let samples = [];
 let changes = [];
 let current = null;
+let report = null;
+/** The user whose details are shown. */
+let expanded = null;
 
 function build(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
@@ -29,11 +35,12 @@ function fillTable(id, rows, otherwise) {
   const body = byId(id);
   const fresh = rows.map((cells) => html("tr", "", ...cells.map((cell) => html("td", ...cell))));
   if (!fresh.length) fresh.push(html("tr", "", html("td", "", otherwise)));
-  // A row that has not changed is kept, so that any text selected in it stays selected.
+  // A cell that has not changed is kept, so that selected text stays selected and a button keeps its focus.
   fresh.forEach((row, index) => {
     const old = body.children[index];
     if (!old) body.append(row);
-    else if (!old.isEqualNode(row)) old.replaceWith(row);
+    else if (old.children.length !== row.children.length) old.replaceWith(row);
+    else [...row.children].forEach((cell, column) => old.children[column].isEqualNode(cell) || old.children[column].replaceWith(cell));
   });
   while (body.children.length > fresh.length) body.lastChild.remove();
 }
@@ -58,16 +65,16 @@ function frame(id, shown) {
 }
 
 /** Each series is a colour and a function from a sample to its value. */
-function drawStack(id, shown, series) {
+function drawStack(id, shown, series, leastPeak = 2) {
   const { chart, box, floor, right } = frame(id, shown);
-  const peak = Math.max(2, ...shown.map((sample) => sum(series.map(([, value]) => value(sample)))));
-  const unit = 10 ** Math.max(0, Math.floor(Math.log10(peak / 5)));
+  const peak = Math.max(leastPeak, ...shown.map((sample) => sum(series.map(([, value]) => value(sample)))));
+  const unit = Math.max(leastPeak / 2, 10 ** Math.floor(Math.log10(peak / 5)));
   const top = 2 * Math.ceil(peak / 2 / unit) * unit;
   const y = (value) => floor - (value / top) * (floor - MARGIN.top);
   for (const value of [0, top / 2, top]) {
     chart.append(
       svg("line", { x1: MARGIN.left, x2: right, y1: y(value), y2: y(value) }),
-      svg("text", { x: MARGIN.left - 6, y: y(value) + 4, "text-anchor": "end" }, value >= 1e4 ? `${value / 1e3}k` : value),
+      svg("text", { x: MARGIN.left - 6, y: y(value) + 4, "text-anchor": "end" }, short(value)),
     );
   }
   const below = shown.map(() => 0);
@@ -89,6 +96,59 @@ function drawHealth(shown, backends) {
       chart.append(svg("path", { class: state, d: boxes.join("") }, svg("title", {}, `${name}: ${state}`)));
     }
   });
+}
+
+function drawCallers(shown) {
+  const colours = new Map(report.callers.slice(0, COLOURS).map(({ user }) => user).sort().map((user, index) => [user, `series${index}`]));
+  const rate = (count) => ["number", short(count / report.seconds)];
+  const figures = (usage) => [
+    ["number", `${((100 * usage.cost) / (report.total.cost || 1)).toFixed(1)} %`],
+    rate(usage.requests), rate(usage.bytes), rate(usage.apiserverSeconds), ["number", usage.watches], rate(usage.events),
+    ["number", usage.errors], ["number", usage.throttled], ["number", usage.held],
+  ];
+  const details = (caller) => [["operations", "request"], ["sources", "source"], ["userAgents", "user agent"]].flatMap(
+    ([field, kind]) => (caller[field] ?? []).map((part) => [["text part", part.name], ["faint", kind], ...figures(part)]));
+  fillTable("callers", report.callers.flatMap((caller) => {
+    const button = html("button", "", caller.user);
+    button.setAttribute("aria-expanded", caller.user === expanded);
+    const name = ["text", html("i", colours.get(caller.user) ?? "others"), button];
+    return [[name, ["text", caller.userAgents?.[0]?.name ?? ""], ...figures(caller)], ...(caller.user === expanded ? details(caller) : [])];
+  }), "None lately");
+  fillTable("deprecated", report.deprecated.map((used) => [
+    ["text", build(html("span", "", used.api), { title: used.warning }, [])], ["text", used.user], ["number", used.requests],
+    ["", new Date(used.lastCalled * 1000).toLocaleString([], { hourCycle: "h23" })],
+  ]), "None called");
+  if (!shown.length) return;
+
+  const isIn = (row, user) => (row === NODES ? user.startsWith(NODES.slice(0, -1)) : user === row);
+  const costOf = (row) => (sample) => sum(Object.entries(sample.callers).map(([user, cost]) => (isIn(row, user) ? cost : 0)));
+  const series = [...colours].map(([row, colour]) => [colour, costOf(row)]);
+  const others = (sample) => Math.max(0, sample.cost - sum(series.map(([, value]) => value(sample))));
+  drawStack("cost", shown, [...series, ["others", others]], 0.02);
+}
+
+function drawPolicy() {
+  const { enabled, episode, slowdown, waiting } = current.guard;
+  const whom = episode?.users.join(", ") || "everyone";
+  const now = enabled ? `The guard is holding the lists of ${whom}, with ${waiting} waiting.` : `With --guard, the lists of ${whom} would be held now.`;
+  const past = enabled ? `The guard held the lists of ${whom}` : `With --guard, the lists of ${whom} would have been held`;
+  byId("guard").className = episode && !episode.ended ? "text degraded" : "text faint";
+  if (!episode) byId("guard").textContent = enabled ? "The guard is on, and has held nobody." : "The guard is off, and would have held nobody.";
+  else if (episode.ended) byId("guard").textContent = `${past} until ${clock(episode.ended)}.`;
+  else byId("guard").textContent = `${now} Cheap requests take ${slowdown.toFixed(1)} times as long as usual.`;
+
+  const left = (seconds) => (seconds < 120 ? `${seconds} s` : `${Math.round(seconds / 60)} min`);
+  fillTable("blocks", [
+    ...current.blocks.map((block) => [
+      ["text", `block ${block.id}`],
+      ["text", `${block.rate ? `allows ${block.rate}/s to` : "stops"} ${block.matching}${block.reason && `: ${block.reason}`}`],
+      ["number", block.hits], ["number", left(block.secondsLeft)],
+    ]),
+    ...current.rules.map((rule) => [
+      ["text", `rule ${rule.name}`], ["text", `has matched ${rule.hits} requests${rule.dryRun ? ", as a dry run" : ""}`],
+      ["number", rule.refusals], ["number", "–"],
+    ]),
+  ], "None");
 }
 
 function draw() {
@@ -114,9 +174,8 @@ function draw() {
   fillTable("changes", [...changes].reverse().map((change) => [
     ["", clock(change.time)], ["", change.backend], state(change), ["text", change.reason],
   ]), "None yet");
-  fillTable("callers", current.topCallers.map((caller) => [
-    ["text", caller.user], ["text", caller.userAgent], ["number", caller.requestsPerSecond.toFixed(1)],
-  ]), "None lately");
+  drawCallers(shown);
+  drawPolicy();
   if (!shown.length) return;
 
   const backends = names.map((name) => ({
@@ -142,7 +201,9 @@ async function get(path) {
 async function refresh() {
   let trouble;
   try {
-    const [status, history] = await Promise.all([get("status"), get(`history?after=${samples.at(-1)?.time ?? 0}`)]);
+    const callers = `callers?seconds=${byId("span").value}&foldNodes=${byId("fold").checked}&limit=${CALLERS}`;
+    const [status, history, top] = await Promise.all(["status", `history?after=${samples.at(-1)?.time ?? 0}`, callers].map(get));
+    report = top;
     [current, changes, samples] = [status, history.changes, [...samples, ...history.samples].slice(-MAX_SPAN)];
     const unapplied = status.unapplied.length ? `Not taken up: ${status.unapplied.join(" ")}` : null;
     trouble = status.trouble ? `The gateway is not ready: ${status.trouble}` : unapplied;
@@ -158,5 +219,10 @@ async function refresh() {
 }
 
 byId("span").addEventListener("change", draw);
+byId("callers").addEventListener("click", ({ target }) => {
+  if (target.tagName !== "BUTTON") return;
+  expanded = target.textContent === expanded ? null : target.textContent;
+  draw();
+});
 addEventListener("resize", draw);
 refresh();

@@ -95,6 +95,7 @@ impl Findings<'_> {
         let found = Condition::from_readyz(answer.status(), answer.body());
         let marks_flow_control = responses::passed_flow_control(answer.headers());
         self.backend.heartbeat.note_received();
+        self.backend.timing.figures().new_probe = (found == Condition::Ready).then(|| sent.elapsed());
         self.publisher.update_backend(self.backend, |state| {
             state.evidence.silent_since = None;
             if found == Condition::Ready {

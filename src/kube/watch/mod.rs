@@ -7,4 +7,4 @@ pub mod table;
 
 pub use self::event::{Encoding, Event, EventKind, ObjectType};
 pub use self::framing::{Boundary, Framer};
-pub use self::request::{Scope, Start, WatchRequest, has_shard_info, list_version};
+pub use self::request::{Scope, Start, WatchRequest, has_shard_info, list_version, selects_one_name};

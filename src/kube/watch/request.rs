@@ -183,7 +183,7 @@ pub fn has_shard_info(body: &[u8]) -> bool {
 
 /// Whether the path or the field selector limits the request to one name. A selector that contains a
 /// backslash never counts, because a comma in it may be escaped and not end a term.
-fn selects_one_name(uri: &Uri, resource: &Resource<'_>) -> bool {
+pub fn selects_one_name(uri: &Uri, resource: &Resource<'_>) -> bool {
     let selector = Query::of(uri).first("fieldSelector").unwrap_or_default();
     let names_one = |term: &[u8]| term.starts_with(b"metadata.name=");
     !resource.name.is_empty()

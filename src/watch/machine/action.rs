@@ -118,6 +118,7 @@ pub enum EndReason {
     Backend,
     /// The gateway is stopping.
     GatewayDrain,
+    Blocked,
     /// The backend has ended the watch because the client had fallen behind.
     SlowClient,
     /// No backend has the history after the cursor.
@@ -157,6 +158,7 @@ impl EndReason {
             Self::Timeout => "timeout",
             Self::Backend => "backend",
             Self::GatewayDrain => "drain",
+            Self::Blocked => "blocked",
             Self::SlowClient => "slow_client",
             Self::Expired => "expired",
             Self::Refused => "refused",

@@ -56,6 +56,8 @@ pub enum Input<'a> {
         waited: Duration,
     },
     ClientLeft,
+    /// An operator has blocked the caller.
+    Blocked,
     /// The time that `Machine::alarm` gave has come.
     Alarm,
     ClusterChanged,

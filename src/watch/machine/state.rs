@@ -157,6 +157,7 @@ impl Machine {
                 return Ok(());
             }
             Input::ClientLeft => return Err(Ending { reason: EndReason::Client, finish: Finish::Nothing }),
+            Input::Blocked => return Err(self.forced_end(EndReason::Blocked)),
             Input::Alarm => {}
             Input::ClusterChanged => {
                 if let Some(search) = &mut self.search {

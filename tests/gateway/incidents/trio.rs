@@ -4,7 +4,7 @@ use lab::client::{Client, Dial};
 use lab::control_plane::{ControlPlane, FaultInjector, served_by};
 use lab::gateway::{Gateway, Launch};
 use lab::haproxy::HaProxy;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::rig::BINARY;
 
@@ -33,17 +33,7 @@ impl Trio {
 
     /// The apiservers have to be running.
     pub async fn in_front_of(plane: ControlPlane, injectors: Vec<FaultInjector>) -> Self {
-        let binding = json!({
-            "metadata": {"name": "users"},
-            "roleRef": {"kind": "ClusterRole", "name": "cluster-admin"},
-            "subjects": [{"kind": "Group", "name": "users"}],
-        });
-        plane.direct().create("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", &binding).await;
-        for server in &plane.servers {
-            let client = server.dial().credential(plane.pki.user("first", &["users"])).client();
-            lab::until("the binding is in force", async || client.get("/api/v1/nodes").await.status == 200)
-                .await;
-        }
+        plane.allow_everything("users").await;
         let addresses: Vec<_> = injectors.iter().map(FaultInjector::address).collect();
         let launch = Launch::new(BINARY, &plane.sandbox, &plane.pki, &addresses);
         let (gateway, haproxy) =

@@ -157,20 +157,29 @@ impl Cluster {
             "selector": {"matchLabels": {"app": name}},
             "template": {"metadata": {"labels": {"app": name}}, "spec": {"containers": [container]}},
         }});
-        let (client, path, start) =
-            (self.direct().remove(0), format!("{DEPLOYMENTS}/{name}"), Instant::now());
-        wait::until("the Deployment is stored", async || {
-            let reply = client.call("POST", DEPLOYMENTS).json(&deployment).try_reply().await;
-            reply.is_ok_and(|reply| matches!(reply.status, 201 | 409))
-        })
-        .await;
+        let (path, start) = (format!("{DEPLOYMENTS}/{name}"), Instant::now());
+        self.write("POST", DEPLOYMENTS, &deployment).await;
         wait::until("a new Deployment is ready", async || {
-            client.get(&path).await.json()["status"]["readyReplicas"] == 1
+            self.get(&path).await["status"]["readyReplicas"] == 1
         })
         .await;
         let time = start.elapsed();
-        client.call("DELETE", &path).reply().await.ok();
+        self.write("DELETE", &path, &json!({})).await;
         time
+    }
+
+    /// Creates or deletes an object on the first apiserver that answers. A new kubelet can restart any of them.
+    async fn write(&self, method: &str, path: &str, body: &Value) {
+        wait::until(&format!("{method} {path} is done"), async || {
+            for client in self.direct() {
+                let reply = client.call(method, path).json(body).try_reply().await;
+                if reply.is_ok_and(|reply| matches!(reply.status, 200 | 201 | 404 | 409)) {
+                    return true;
+                }
+            }
+            false
+        })
+        .await;
     }
 
     /// Runs `doctor` on a master, and returns its findings other than "ok", each as its level and its check.

@@ -61,7 +61,10 @@ pub async fn run(cluster: &mut Cluster) {
         wait::until("doctor finds nothing", async || cluster.doctor(master).await.is_empty()).await;
     }
     for client in cluster.direct() {
-        assert_eq!(client.get("/version").await.ok()["minor"], "34");
+        let is_new = async || {
+            client.call("GET", "/version").try_reply().await.is_ok_and(|reply| reply.json()["minor"] == "34")
+        };
+        wait::until("the apiserver has the new release", is_new).await;
     }
     if service::is_published(cluster) {
         service::until_published(cluster).await;

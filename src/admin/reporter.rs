@@ -1,0 +1,235 @@
+//! Puts together what this gateway knows, and adds what the others answer.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::convert::Infallible;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::runtime::Handle;
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, MissedTickBehavior};
+
+use super::history::History;
+use super::report::{
+    BackendStatus, BlockStatus, GatewayGuard, Health, Reach, Reached, RuleStatus, Status, Top, TopCaller,
+};
+use crate::callers::Ledger;
+use crate::callers::report::{CallerQuery, CallerReport, MAX_CALLERS};
+use crate::clock::unix_now;
+use crate::cluster::{BackendState, Cluster, ClusterSnapshot};
+use crate::downstream::SharedState;
+use crate::overrides::Overrides;
+use crate::replicas::Sharing;
+
+pub struct Reporter {
+    pub(super) shared: Arc<SharedState>,
+    /// The parts that exist only once the gateway serves. It is unset while the gateway waits for its key files.
+    pub serving: OnceCell<Serving>,
+    pub draining: Cell<bool>,
+    /// What the last reload could not take up.
+    pub unapplied: RefCell<Vec<String>>,
+    pub(super) history: RefCell<History>,
+}
+
+pub struct Serving {
+    pub cluster: Rc<Cluster>,
+    pub snapshot: watch::Receiver<Arc<ClusterSnapshot>>,
+    pub workers: Vec<Handle>,
+    pub overrides: Rc<Overrides>,
+    pub sharing: Rc<Sharing>,
+}
+
+/// What one gateway asks the others.
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "camelCase")]
+enum Question {
+    Status,
+    Callers(CallerQuery),
+}
+
+impl Reporter {
+    pub fn new(shared: Arc<SharedState>) -> Rc<Self> {
+        Rc::new(Self {
+            shared,
+            serving: OnceCell::new(),
+            draining: Cell::new(false),
+            unapplied: RefCell::default(),
+            history: RefCell::default(),
+        })
+    }
+
+    /// Records health changes, and a sample each second, until the future is dropped.
+    pub async fn keep_history(&self, mut snapshot: watch::Receiver<Arc<ClusterSnapshot>>) -> Infallible {
+        let mut seconds = tokio::time::interval(Duration::from_secs(1));
+        seconds.set_missed_tick_behavior(MissedTickBehavior::Skip);
+        loop {
+            self.history.borrow_mut().note_changes(&snapshot.borrow_and_update(), unix_now());
+            tokio::select! {
+                Ok(()) = snapshot.changed() => {}
+                _ = seconds.tick() => {
+                    let costs = self.with_ledger(|ledger| ledger.tick(Instant::now())).await;
+                    self.history.borrow_mut().sample(&snapshot.borrow(), &self.shared.metrics, costs, unix_now());
+                    self.shared.client_certificates.forget_unused(unix_now());
+                }
+            }
+        }
+    }
+
+    /// Answers another gateway. A question from a later release gets no answer.
+    pub async fn answer(&self, question: Value) -> Option<Value> {
+        let serving = self.serving.get()?;
+        Some(match serde_json::from_value(question).ok()? {
+            Question::Status => json!(self.status(serving).await),
+            Question::Callers(mut query) => loop {
+                let answer = json!(self.top(serving, &query).await);
+                if answer.to_string().len() <= MAX_ANSWER_LENGTH || query.limit == 0 {
+                    break answer;
+                }
+                query.limit = query.limit.min(MAX_CALLERS) / 2;
+                query.detailed /= 2;
+            },
+        })
+    }
+
+    pub(super) async fn status_of_all(&self, serving: &Serving) -> Status {
+        let (reach, others) = ask(serving, &Question::Status).await;
+        Status { reach: Some(reach), others, ..self.status(serving).await }
+    }
+
+    pub(super) async fn top_of_all(&self, serving: &Serving, query: &CallerQuery) -> Top {
+        // A caller that is not among the first on any one gateway can still be so in the sum.
+        let wider = CallerQuery { limit: query.limit.saturating_mul(4).min(MAX_CALLERS), ..query.clone() };
+        let (reach, others) = ask(serving, &Question::Callers(wider.clone())).await;
+        let tops = [self.top(serving, &wider).await].into_iter().chain(others);
+        let (reports, guards): (Vec<_>, Vec<_>) = tops.map(|top| (top.report, top.guards)).unzip();
+        Top { report: CallerReport::combine(reports, query), guards: guards.concat(), reach: Some(reach) }
+    }
+
+    pub(super) async fn top(&self, serving: &Serving, query: &CallerQuery) -> Top {
+        let guard = GatewayGuard { gateway: serving.sharing.name.clone(), guard: self.shared.guard.report() };
+        Top { report: self.callers(query.clone()).await, guards: vec![guard], reach: None }
+    }
+
+    pub(super) async fn callers(&self, query: CallerQuery) -> CallerReport {
+        self.with_ledger(move |ledger| ledger.report(&query, Instant::now())).await
+    }
+
+    pub(super) async fn status(&self, serving: &Serving) -> Status {
+        let callers = self.callers(CallerQuery { limit: TOP_CALLERS, ..CallerQuery::default() }).await;
+        let snapshot = serving.snapshot.borrow().clone();
+        let mut backends = self.backends(&snapshot);
+        for (backend, _) in backends.iter_mut().zip(&snapshot.backends).filter(|(_, state)| state.drained) {
+            let name = backend.name.clone();
+            backend.open_by = self.with_ledger(move |ledger| ledger.open_on(&name)).await;
+        }
+        let rules = snapshot.policy.rules().iter().map(|rule| RuleStatus {
+            name: rule.config.name.clone(),
+            dry_run: rule.config.dry_run,
+            hits: rule.hits.load(Relaxed),
+            refusals: rule.refusals.load(Relaxed),
+        });
+        let blocks = snapshot.blocks.0.iter().map(|block| BlockStatus {
+            id: block.id.clone(),
+            spec: block.spec.clone(),
+            matching: block.spec.matcher.to_string(),
+            until: block.until,
+            seconds_left: block.until.saturating_sub(unix_now()).max(0).unsigned_abs(),
+            hits: block.hits.load(Relaxed),
+            spared: block.spared.load(Relaxed),
+        });
+        Status {
+            name: serving.sharing.name.clone(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: Some(std::process::id()),
+            trouble: self.unreadiness(),
+            unapplied: self.unapplied.borrow().clone(),
+            drained: serving.cluster.drains().borrow().iter().map(ToString::to_string).collect(),
+            clients: self.shared.metrics.client_connections.get().max(0) as u64,
+            backends,
+            top_callers: callers.callers.iter().map(|caller| TopCaller::of(caller, &callers)).collect(),
+            expiring_certificates: self.shared.client_certificates.soonest(EXPIRING_CERTIFICATES),
+            blocks: blocks.collect(),
+            rules: rules.collect(),
+            guard: Some(self.shared.guard.report()),
+            reach: None,
+            others: Vec::new(),
+        }
+    }
+
+    pub(super) fn unreadiness(&self) -> Option<String> {
+        self.own_unreadiness().or_else(|| {
+            let snapshot = self.serving.get()?.snapshot.borrow();
+            (!snapshot.can_serve_or_check_is_pending())
+                .then(|| format!("no backend can serve: {}", snapshot.why_unavailable()))
+        })
+    }
+
+    pub(super) fn own_unreadiness(&self) -> Option<String> {
+        if self.draining.get() {
+            Some("shutting down".into())
+        } else if self.serving.get().is_none() {
+            Some("waiting for the key files".into())
+        } else {
+            None
+        }
+    }
+
+    fn backends(&self, snapshot: &ClusterSnapshot) -> Vec<BackendStatus> {
+        let history = self.history.borrow();
+        let rate = |state: &BackendState| history.requests_per_second(&state.backend.name);
+        let all: f64 = snapshot.backends.iter().map(rate).sum();
+        let backend = |state: &BackendState| {
+            let figures = *state.backend.timing.figures();
+            BackendStatus {
+                name: state.backend.name.to_string(),
+                health: Health::of(state),
+                requests_per_second: rate(state),
+                share: if all > 0.0 { rate(state) / all } else { 0.0 },
+                watches: state.backend.watch_count() as u64,
+                open: state.backend.metrics.open_requests.get().max(0) as u64,
+                open_by: Vec::new(),
+                error_rate: history.error_rate(&state.backend.name),
+                latency_seconds: figures.latency.map(|latency| latency.as_secs_f64()),
+                lag_seconds: figures.lag.map(|lag| lag.as_secs_f64()),
+            }
+        };
+        snapshot.backends.iter().map(backend).collect()
+    }
+
+    /// The ledger works on another thread, because the backends' health probes run on this one.
+    async fn with_ledger<T: Default + Send + 'static>(
+        &self,
+        work: impl FnOnce(&Ledger) -> T + Send + 'static,
+    ) -> T {
+        let shared = self.shared.clone();
+        spawn_blocking(move || work(&shared.ledger)).await.unwrap_or_default()
+    }
+}
+
+/// An answer that cannot be read counts as none.
+async fn ask<T: DeserializeOwned>(serving: &Serving, question: &Question) -> (Reach, Vec<T>) {
+    let own = Reached { name: serving.sharing.name.clone(), answered: true };
+    let (mut reach, mut answers) = (Reach { gateways: vec![own], trouble: None }, Vec::new());
+    match serving.sharing.ask(json!(question)).await {
+        Err(why) => reach.trouble = Some(why),
+        Ok(peers) => {
+            for (name, answer) in peers {
+                let answer = answer.and_then(|answer| serde_json::from_value(answer).ok());
+                reach.gateways.push(Reached { name, answered: answer.is_some() });
+                answers.extend(answer);
+            }
+        }
+    }
+    (reach, answers)
+}
+
+const TOP_CALLERS: usize = 10;
+const EXPIRING_CERTIFICATES: usize = 5;
+/// A ConfigMap holds 1 MiB, and a request to write one escapes its text once more.
+const MAX_ANSWER_LENGTH: usize = 768 * 1024;

@@ -1,0 +1,98 @@
+//! Decides whether and when a request goes on: first the blocks, then the rules, and for a list the guard.
+
+use std::rc::Rc;
+
+use tokio::time::Instant;
+
+use super::rule_enforcer::RuleEnforcer;
+use super::token_namer::TokenNamer;
+use super::token_users::TokenUserCache;
+use crate::callers::{Role, Work};
+use crate::clock::date;
+use crate::downstream::{Call, Refusal};
+use crate::guard::{self, Ticket};
+use crate::kube::api_resource::ResourceKey;
+use crate::kube::query::Query;
+use crate::policy::{Block, Grant};
+use crate::text::printable;
+use crate::upstream::CurrentView;
+
+/// One worker's admission.
+pub struct Admission {
+    view: Rc<CurrentView>,
+    rule_enforcer: RuleEnforcer,
+    namer: Rc<TokenNamer>,
+}
+
+impl Admission {
+    pub fn new(view: Rc<CurrentView>, token_users: Rc<TokenUserCache>, namer: Rc<TokenNamer>) -> Self {
+        Self { view, rule_enforcer: RuleEnforcer::new(token_users), namer }
+    }
+
+    pub async fn admit(&self, call: &Call, work: Work) -> Result<Grant, Refusal> {
+        let snapshot = self.view.snapshot();
+        self.apply_blocks(call).await?;
+        let mut grant = match snapshot.policy.is_empty() {
+            true => Grant::default(),
+            false => self.rule_enforcer.apply_rules(&snapshot.policy, call).await?,
+        };
+        if work == Work::Listing {
+            self.pass_guard(call, &mut grant).await?;
+        }
+        // A block that has come while the request waited applies to it too.
+        if !self.view.get().snapshot.blocks.is_same(&snapshot.blocks) {
+            self.apply_blocks(call).await?;
+        }
+        Ok(grant)
+    }
+
+    async fn apply_blocks(&self, call: &Call) -> Result<(), Refusal> {
+        let (snapshot, attributes) = (self.view.snapshot(), call.attributes());
+        if !snapshot.blocks.may_apply(&attributes) {
+            return Ok(());
+        }
+        let user = self.namer.user_to_judge(call).await;
+        let role = user.role(&snapshot.config.callers.admin_groups);
+        let admitted = snapshot.blocks.admit(&attributes, &user, role).await;
+        admitted.map_err(|(block, wait)| Refusal::Blocked(explain(block), wait))
+    }
+
+    /// Only a confirmed user has a place of its own in the guard's queue, so that a made-up token can neither get
+    /// another user held nor jump the queue.
+    async fn pass_guard(&self, call: &Call, grant: &mut Grant) -> Result<(), Refusal> {
+        let (guard, principal) = (&call.client.worker.shared.guard, call.account.principal());
+        if principal.user().is_none() && guard.holds(principal.name()) {
+            self.namer.user_to_judge(call).await;
+        }
+        let role =
+            principal.user().map(|user| user.role(&self.view.get().snapshot.config.callers.admin_groups));
+        if role == Some(Role::Administrator) {
+            return Ok(());
+        }
+        let ticket = Ticket {
+            user: principal.shared_name(),
+            role: role.unwrap_or(Role::Other),
+            resource: ResourceKey::of(&call.info.resource().unwrap_or_default()),
+            is_later_page: Query::of(&call.head.uri).first("continue").is_some_and(|token| !token.is_empty()),
+        };
+        let (permit, was_held) = match guard.admit(&ticket, Instant::now()) {
+            guard::Admission::Now { permit, would_be_held } => (permit, would_be_held),
+            guard::Admission::Later(wait) => (wait.for_turn().await.ok_or(Refusal::Overloaded)?, true),
+            guard::Admission::Refused => return Err(Refusal::Overloaded),
+        };
+        if was_held {
+            call.client.metrics().guard.held.inc();
+        }
+        *grant.guard_permit.get_mut() = Some(permit);
+        grant.was_held = was_held;
+        Ok(())
+    }
+}
+
+fn explain(block: &Block) -> String {
+    let action =
+        block.spec.rate.map_or("blocked".into(), |rate| format!("limited to {rate} requests a second"));
+    let reason = Some(&block.spec.reason).filter(|reason| !reason.is_empty());
+    let reason = reason.map(|reason| format!(": {}", printable(reason))).unwrap_or_default();
+    format!("{action} by an operator until {} (block {}){reason}", date(block.until), block.id)
+}
