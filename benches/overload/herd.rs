@@ -60,7 +60,7 @@ pub async fn run() -> Vec<String> {
     targets.into_iter().filter(|(is_met, _)| !is_met).map(|(_, miss)| miss.into()).collect()
 }
 
-/// Times count from the moment at which the apiservers are ready again.
+/// Times count from the kill.
 async fn measure(plane: &mut ControlPlane, kind: Kind) -> Outcome {
     let front = Front::start(kind, plane, &plane.addresses()).await;
     let client = |user: &str| front.dial(plane, 0, plane.pki.user(user, &[GROUP])).client();
@@ -87,15 +87,17 @@ async fn measure(plane: &mut ControlPlane, kind: Kind) -> Outcome {
     // The renewals move etcd past the watches' version, and give the guard its calm figures.
     sleep(Duration::from_secs(8)).await;
 
+    assert!(renewed.try_recv().is_ok(), "the Lease cannot be renewed");
     plane.servers.iter_mut().for_each(Apiserver::kill);
+    let killed = Instant::now();
+    sleep(DOWNTIME).await;
     plane.start_servers().await;
-    let back = Instant::now();
     let synced: Vec<_> =
-        join_all(informers).await.into_iter().map(|at| (at.unwrap() - back).as_secs_f64()).collect();
+        join_all(informers).await.into_iter().map(|at| (at.unwrap() - killed).as_secs_f64()).collect();
     renewing.abort();
-    let mut times = vec![back];
+    let mut times = vec![killed];
     times.extend(
-        std::iter::from_fn(|| renewed.try_recv().ok()).filter(|at| *at > back).chain([Instant::now()]),
+        std::iter::from_fn(|| renewed.try_recv().ok()).filter(|at| *at > killed).chain([Instant::now()]),
     );
     Outcome {
         control_plane_synced: synced[..5].iter().copied().fold(0.0, f64::max),
@@ -141,7 +143,7 @@ async fn resync(client: Client, mut watch: Watch, version: u64) -> Instant {
 /// A leader gives one attempt half of its deadline.
 async fn renew(leader: &Client) -> bool {
     let spec = json!({"holderIdentity": fastrand::u64(..).to_string()});
-    let lease = json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "spec": spec});
+    let lease = json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": "kube-scheduler"}, "spec": spec});
     let call = leader.call(
         "PATCH",
         "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/kube-scheduler?fieldManager=a",
@@ -166,3 +168,5 @@ impl Backoff {
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const RENEW_DEADLINE: f64 = 10.0;
+/// HAProxy needs this long to see that a server is down. A kubelet takes about as long to start one again.
+const DOWNTIME: Duration = Duration::from_secs(2);

@@ -53,7 +53,7 @@ pub async fn block(
     let seen: Vec<_> = seen.await.unwrap_or_default();
     let config = serving.snapshot.borrow().config.clone();
     let outcome = spec
-        .check_aim(&seen, &config.callers.admin_groups)
+        .check_targets(&seen, &config.callers.admin_groups)
         .and_then(|()| serving.overrides.block(spec, duration));
     serving.overrides.save().await;
     outcome.map_or_else(|why| text(StatusCode::CONFLICT, why), |()| text(StatusCode::OK, "ok"))

@@ -38,6 +38,11 @@ impl TokenHash {
 /// Returns the service account that a bearer token claims to belong to. The claim is not verified here, so it may name
 /// a caller only after an apiserver has accepted the token. Before that it may only count against the caller.
 pub fn claimed_service_account(headers: &HeaderMap) -> Option<String> {
+    // A WebSocket can carry a second token, which the apiserver accepts if it rejects the first.
+    let mut protocols = headers.get_all(header::SEC_WEBSOCKET_PROTOCOL).iter();
+    if protocols.any(|line| memchr::memmem::find(line.as_bytes(), b"bearer.authorization").is_some()) {
+        return None;
+    }
     let claims = bearer(headers, |token| BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok())??;
     let claims: serde_json::Value = serde_json::from_slice(&claims).ok()?;
     claims["sub"].as_str().filter(|name| name.starts_with("system:serviceaccount:")).map(str::to_owned)

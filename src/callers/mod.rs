@@ -17,7 +17,7 @@ mod user;
 pub use self::account::{Account, Accounts};
 pub use self::ledger::{Ledger, MAX_HISTORY};
 pub use self::meter::{Meter, Work};
-pub use self::principal::TokenDirectory;
+pub use self::principal::{Lookup, LookupFailure, TokenDirectory};
 pub use self::tally::{Operation, Tally};
 pub use self::usage::Usage;
 pub use self::user::{ADMIN_GROUPS, NODE_PREFIX, Role, UserInfo};

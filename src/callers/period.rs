@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::report::NODES;
+use super::report::{MAX_DETAILS_OF_A_KIND, NODES};
 use super::tally::Entry;
 use super::usage::Usage;
 use super::user::NODE_PREFIX;
@@ -100,7 +100,6 @@ impl Sums {
 pub const OTHERS: &str = "(others)";
 /// This is more than the nodes of the largest cluster.
 pub const MAX_USERS: usize = 20_000;
-pub const MAX_DETAILS_OF_A_KIND: usize = 64;
 const MAX_DETAILS: usize = 4096;
 const MAX_OPEN_USERS: usize = 50_000;
 const MAX_OPEN_DETAILS: usize = 100_000;

@@ -14,14 +14,24 @@ use crate::text::clip;
 #[derive(Debug, Default)]
 pub struct Principal {
     user: OnceLock<UserInfo>,
-    /// Only a token has this. It is locked while an apiserver is asked for the user, and holds when that last failed.
-    lookup: Option<Arc<tokio::sync::Mutex<Option<Instant>>>>,
+    /// Only a token has this. It is locked while an apiserver is asked for the user, and holds the last failure.
+    lookup: Option<Arc<tokio::sync::Mutex<LastFailure>>>,
 }
 
 /// The right to ask for a token's user. While it is held, reports wait for the name.
 pub struct Lookup {
     principal: Arc<Principal>,
-    failed_at: OwnedMutexGuard<Option<Instant>>,
+    last_failure: OwnedMutexGuard<LastFailure>,
+}
+
+type LastFailure = Option<(Instant, LookupFailure)>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LookupFailure {
+    /// An apiserver has answered 401, so the token belongs to nobody.
+    Rejected,
+    /// The token may belong to anyone.
+    Unanswered,
 }
 
 /// The principals of the tokens that an apiserver has accepted. It lets all workers name them during an outage too.
@@ -57,31 +67,29 @@ impl Principal {
         let _ = self.user.set(user);
     }
 
-    /// Returns `None` if the user is known, or if a lookup is under way or has just failed.
-    pub fn begin_lookup(self: &Arc<Self>, now: Instant) -> Option<Lookup> {
-        let failed_at = self.lookup.clone().filter(|_| self.user().is_none())?.try_lock_owned().ok()?;
-        failed_at
-            .is_none_or(|at| now >= at + RETRY_PAUSE)
-            .then(|| Lookup { principal: self.clone(), failed_at })
+    /// Returns `None` if the user is known, if a lookup is under way, or if one has failed within `pause`.
+    pub fn begin_lookup(self: &Arc<Self>, pause: Duration, now: Instant) -> Option<Lookup> {
+        let last_failure = self.lookup.clone().filter(|_| self.user().is_none())?.try_lock_owned().ok()?;
+        last_failure
+            .is_none_or(|(at, _)| now >= at + pause)
+            .then(|| Lookup { principal: self.clone(), last_failure })
     }
 
     pub fn is_being_looked_up(&self) -> bool {
         self.user().is_none() && self.lookup.as_ref().is_some_and(|lookup| lookup.try_lock().is_err())
     }
 
-    /// Waits until no lookup is under way. Whoever makes the lookup sets its deadline.
-    pub async fn settled(&self) {
-        if let Some(lookup) = &self.lookup {
-            drop(lookup.lock().await);
-        }
+    /// Waits until no lookup is under way, and returns how the last has failed. Whoever makes a lookup sets its deadline.
+    pub async fn settled(&self) -> Option<LookupFailure> {
+        self.lookup.as_ref()?.lock().await.map(|(_, failure)| failure)
     }
 }
 
 impl Lookup {
-    pub fn finish(mut self, user: Option<UserInfo>, now: Instant) {
-        match user {
-            Some(user) => self.principal.set_user(user),
-            None => *self.failed_at = Some(now),
+    pub fn finish(mut self, outcome: Result<UserInfo, LookupFailure>, now: Instant) {
+        match outcome {
+            Ok(user) => self.principal.set_user(user),
+            Err(failure) => *self.last_failure = Some((now, failure)),
         }
     }
 }
@@ -107,5 +115,4 @@ impl TokenDirectory {
 }
 
 const MAX_TOKENS: usize = 32_768;
-const RETRY_PAUSE: Duration = Duration::from_secs(30);
 const MAX_NAME_LENGTH: usize = 253;

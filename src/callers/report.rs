@@ -160,7 +160,7 @@ impl CallerReport {
         sum.callers = callers.into_values().collect();
         sum.callers.sort_by(|a, b| query.sort.compare(&a.usage, &b.usage).then_with(|| a.user.cmp(&b.user)));
         sum.callers.truncate(query.limit.min(MAX_CALLERS));
-        let max_parts = if query.user.is_some() { super::period::MAX_DETAILS_OF_A_KIND } else { MAIN_PARTS };
+        let max_parts = if query.user.is_some() { MAX_DETAILS_OF_A_KIND } else { MAIN_PARTS };
         for caller in &mut sum.callers {
             for parts in [&mut caller.operations, &mut caller.sources, &mut caller.user_agents] {
                 *parts = combine_parts(std::mem::take(parts), query.sort, max_parts);
@@ -195,5 +195,6 @@ fn combine_parts(parts: Vec<Part>, sort: Sort, max: usize) -> Vec<Part> {
 /// The name of the row for all nodes. It is also the pattern that blocks them.
 pub const NODES: &str = "system:node:*";
 pub const MAX_CALLERS: usize = 1000;
+pub const MAX_DETAILS_OF_A_KIND: usize = 64;
 const MAIN_PARTS: usize = 5;
 const MAX_DEPRECATED: usize = 400;

@@ -44,6 +44,7 @@ pub async fn run(args: &Args) -> Outcome {
     let scope = args.which.scope.scope();
     gateway.drain(&args.which.backend, args.force, scope).await?;
     let (started, mut shown) = (Instant::now(), None);
+    let mut has_reached_others = false;
     loop {
         let status = gateway.status(scope).await?;
         let reach = status
@@ -51,11 +52,22 @@ pub async fn run(args: &Args) -> Outcome {
             .as_ref()
             .map(|reach| format!("\n{}", printable(&reach.to_string())))
             .unwrap_or_default();
-        let Some(progress) = what_is_left(&status, &name)? else {
-            return Ok(writeln!(std::io::stdout(), "{name} is drained and empty{reach}")?);
+        has_reached_others |= !status.others.is_empty();
+        // A gateway that does not answer may still be using the backend.
+        let is_any_silent = status.reach.as_ref().is_some_and(|reach| {
+            reach.trouble.is_some() && has_reached_others
+                || reach.gateways.iter().any(|gateway| !gateway.answered)
+        });
+        let progress = match what_is_left(&status, &name)? {
+            Some(progress) => progress,
+            None if is_any_silent => Progress {
+                counts: format!("{name} is empty on the gateways that answer"),
+                users: reach.clone(),
+            },
+            None => return Ok(writeln!(std::io::stdout(), "{name} is drained and empty{reach}")?),
         };
         if args.timeout.is_some_and(|timeout| started.elapsed() >= timeout) {
-            return Err(format!("{}; it stays drained{}{reach}", progress.counts, progress.users).into());
+            return Err(format!("{}; it stays drained{}", progress.counts, progress.users).into());
         } else if shown.as_ref() != Some(&progress) {
             eprintln!("{}{}", progress.counts, progress.users);
             shown = Some(progress);

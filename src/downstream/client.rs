@@ -60,6 +60,8 @@ pub struct Client {
     accounts: Accounts,
     /// Held while the user of a token is looked up for the rules, so that concurrent requests share one lookup.
     pub lookup: tokio::sync::Mutex<()>,
+    /// When a lookup for a block or the guard last found a token of this client to be invalid.
+    pub token_rejected_at: Cell<Option<Instant>>,
 }
 
 impl Client {
@@ -89,6 +91,7 @@ impl Client {
             watch_headers: RefCell::default(),
             accounts: Accounts::new(address.ip()),
             lookup: tokio::sync::Mutex::default(),
+            token_rejected_at: Cell::new(None),
             open_requests: Cell::new(0),
             worker,
         })

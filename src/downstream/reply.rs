@@ -16,7 +16,7 @@ use super::refusal::Refusal;
 use crate::callers::Meter;
 use crate::io::{Chunk, PipeBody, Sink};
 use crate::kube::deprecation::Deprecation;
-use crate::kube::request_info::{RequestInfo, RequestKind};
+use crate::kube::request_info::{RequestInfo, RequestKind, Verb};
 use crate::kube::responses::AUDIT_ID;
 use crate::telemetry::{Record, SeriesCache};
 
@@ -110,6 +110,11 @@ impl Responder {
         let stays_open = call.info.kind != RequestKind::Plain && head.status.as_u16() < 300;
         let (sink, mut record) = self.send_head(series, &call.info, head, without_body);
         if stays_open {
+            // Only the watch relay can see where initial events end.
+            if call.info.kind != RequestKind::Watch && (call.info.verb != Verb::List || sink.is_none()) {
+                record.meter.stop_clock(Instant::now());
+                call.listing_done(0);
+            }
             record.meter.stays_open();
         }
         (sink, record)

@@ -37,9 +37,10 @@ impl CheapKind {
 
 /// Whether an apiserver has to read and encode a collection, as for a list or a watch's initial events.
 pub fn is_listing(info: &RequestInfo, uri: &Uri) -> bool {
-    let sends_objects = match (info.kind, info.verb) {
-        (RequestKind::Plain, Verb::List) => true,
-        (RequestKind::Watch, _) => Query::of(uri).flag("sendInitialEvents").unwrap_or_else(|| {
+    // The kind does not matter: any client can add `Connection: Upgrade` to a list.
+    let sends_objects = match info.verb {
+        Verb::List => true,
+        Verb::Watch => Query::of(uri).flag("sendInitialEvents").unwrap_or_else(|| {
             matches!(&*Query::of(uri).first("resourceVersion").unwrap_or_default(), b"" | b"0")
         }),
         _ => false,

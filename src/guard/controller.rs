@@ -31,7 +31,8 @@ pub struct Controller {
     episode: Option<Episode>,
     slowdown: f64,
     slow_since: Option<Instant>,
-    has_had_a_backend: bool,
+    /// Until a backend has been usable, or this time has come, a gateway that lacks one is only starting.
+    starting_until: Instant,
     /// The bytes that are listed each second in a calm cluster.
     usual_volume: f64,
 }
@@ -46,11 +47,19 @@ struct Episode {
     /// Whether the lists in flight were within the limit at the last reading. Until they are, a slowdown shows the
     /// backlog, and not that the limit is too high.
     was_within_limit: bool,
+    /// The part of the slowdown that stays when the held users' lists are few and small, and so has another cause.
+    background: f64,
 }
 
 impl Controller {
-    pub fn new() -> Self {
-        Self { episode: None, slowdown: 1.0, slow_since: None, has_had_a_backend: false, usual_volume: 0.0 }
+    pub fn new(now: Instant) -> Self {
+        Self {
+            episode: None,
+            slowdown: 1.0,
+            slow_since: None,
+            starting_until: now + START_TIME,
+            usual_volume: 0.0,
+        }
     }
 
     pub fn hold(&self) -> Option<&Hold> {
@@ -82,8 +91,9 @@ impl Controller {
         let is_surge = volume >= MIN_SURGE.max(3.0 * self.usual_volume);
 
         // The hold is in place during the outage, because the first lists come as soon as a backend does.
-        self.has_had_a_backend |= seen.usable_backends > 0;
-        if seen.usable_backends == 0 && self.has_had_a_backend {
+        if seen.usable_backends > 0 {
+            self.starting_until = now;
+        } else if now >= self.starting_until {
             let episode = Episode::new(Scope::Everyone, seen, now);
             self.episode = Some(Episode { recovering_until: Some(now + MAX_RECOVERY), ..episode });
             return;
@@ -100,7 +110,9 @@ impl Controller {
             episode.adjust_limit(seen, is_surge);
             let held = seen.demands.iter().filter(|demand| episode.hold.scope.covers(&demand.user));
             let is_over_limit = held.map(|demand| demand.lists).sum::<f64>() > episode.hold.limit;
-            if seen.waiting > 0 || is_over_limit && self.slow_since.is_some() {
+            // A user that stands out stays held while the slowdown lasts, because a new hold would start low again.
+            let is_suspect = is_over_limit || episode.hold.scope != Scope::Everyone;
+            if seen.waiting > 0 || is_suspect && self.slow_since.is_some() {
                 episode.needed_at = now;
                 episode.has_been_needed = true;
             }
@@ -144,6 +156,7 @@ impl Episode {
             has_been_needed: false,
             recovering_until: None,
             was_within_limit: false,
+            background: 1.0,
         }
     }
 
@@ -153,10 +166,18 @@ impl Episode {
             let is_within_limit = seen.counted as f64 <= limit.ceil();
             let is_settled =
                 std::mem::replace(&mut self.was_within_limit, is_within_limit) && is_within_limit;
-            let headroom = target(scope) / slowdown;
+            let held = seen.demands.iter().filter(|demand| scope.covers(&demand.user));
+            let lists_little = held.map(|demand| demand.bytes_per_second).sum::<f64>() < MIN_SURGE;
+            self.background = match slowdown {
+                _ if slowdown < SLOW => 1.0,
+                _ if is_settled && lists_little && *limit <= 1.0 => slowdown,
+                _ => self.background.min(slowdown),
+            };
+            let headroom = target(scope) * self.background / slowdown;
             // If little is being listed, then the slowdown has another cause, and holding everyone cannot help.
             let is_blameless = *scope == Scope::Everyone && !is_surge;
-            if seen.waiting > 0 && is_settled && (is_blameless || headroom > DEAD_BAND) {
+            let may_grow = seen.waiting > 0 && (lists_little || self.background == 1.0);
+            if may_grow && is_settled && (is_blameless || headroom > DEAD_BAND) {
                 *limit *= headroom.sqrt().clamp(MIN_GROWTH, MAX_GROWTH);
             } else if is_settled && !is_blameless && headroom < 1.0 / DEAD_BAND {
                 *limit *= headroom.sqrt().max(1.0 / MAX_GROWTH);
@@ -211,6 +232,7 @@ fn floor(scope: &Scope, seen: &Observation<'_>) -> f64 {
     }
 }
 
+const START_TIME: Duration = Duration::from_secs(5);
 const SLOW: f64 = 3.0;
 /// A controller that starts its informers is done within this time.
 const MIN_SLOW_TIME: Duration = Duration::from_millis(900);

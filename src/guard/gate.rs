@@ -81,7 +81,9 @@ impl Guard {
     pub fn admit(self: &Arc<Self>, ticket: &Ticket, now: Instant) -> Admission {
         let mut state = self.state();
         let Decisions { queue, controller, .. } = &mut state.decisions;
-        if queue.waiting() >= MAX_WAITING && queue.holds(&ticket.user) && ticket.role != Role::ControlPlane {
+        let is_full = queue.waiting() >= MAX_WAITING && ticket.role != Role::ControlPlane
+            || queue.open_of(&ticket.user) >= MAX_OF_A_USER;
+        if is_full && queue.holds(&ticket.user) {
             return Admission::Refused;
         }
         let (id, must_wait) = queue.arrive(ticket, now);
@@ -100,8 +102,8 @@ impl Guard {
         }
     }
 
-    pub fn observe(&self, kind: CheapKind, latency: Duration) {
-        self.state().decisions.slowdown.add(kind, latency);
+    pub fn observe(&self, kind: CheapKind, user: &Arc<str>, latency: Duration) {
+        self.state().decisions.slowdown.add(kind, user, latency);
     }
 
     /// It has to be called every `TICK`.
@@ -135,7 +137,7 @@ impl Guard {
 
 impl Decisions {
     pub fn new(now: Instant) -> Self {
-        Self { queue: Queue::new(now), slowdown: Slowdown::new(now), controller: Controller::new() }
+        Self { queue: Queue::new(now), slowdown: Slowdown::new(now), controller: Controller::new(now) }
     }
 
     /// Returns the waiting lists that are no longer held.
@@ -230,5 +232,6 @@ impl Drop for Permit {
 pub const TICK: Duration = Duration::from_millis(500);
 /// Clients allow a request the apiserver's 60 s, and the list itself needs some of that.
 const MAX_WAIT: Duration = Duration::from_secs(45);
-/// This is four lists for each node of the largest cluster. One user's share is bounded by `limits.requests`.
+/// This is four lists for each node of the largest cluster.
 const MAX_WAITING: usize = 60_000;
+const MAX_OF_A_USER: usize = 15_000;

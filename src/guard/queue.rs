@@ -1,9 +1,10 @@
 //! Counts each user's lists, and lets those that are held through in a fair order.
 //!
-//! The control plane goes first. Among other users, the one that has had the least of the apiservers' time goes next.
+//! The control plane goes first, but leaves every fourth turn to others. Among other users, the one that has had the least of the apiservers' time goes next.
 //! One user's resources take turns, so a webhook's list does not wait behind a loop of the same service account.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Bound;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -59,22 +60,26 @@ pub struct Queue {
     waiting: usize,
     /// The `service` of the user that was served last. One that has been idle starts from here, with no credit.
     virtual_time: Duration,
+    /// How many turns in a row the control plane has had.
+    priority_streak: u8,
     paused_until: Instant,
     next_id: u64,
     aged_at: Instant,
 }
 
+/// Whether the user is outside the control plane, the time that it has had, and its name.
 type Turn = (bool, Duration, Arc<str>);
+/// A user's lists of one resource. Its later pages are all in `None`.
+type Lane = Option<ResourceKey>;
 
 #[derive(Default)]
 struct User {
     is_control_plane: bool,
     /// Its lists that are in flight or waiting.
     open: usize,
-    /// Its waiting lists, by their round.
-    waiting: BTreeSet<(u64, ListId)>,
-    round: u64,
-    last_rounds: BTreeMap<ResourceKey, u64>,
+    /// Its waiting lists, with the times at which they came.
+    waiting: BTreeMap<Lane, BTreeMap<ListId, Instant>>,
+    last_lane: Lane,
     service: Duration,
     last_duration: Duration,
     new_bytes: u64,
@@ -89,7 +94,7 @@ struct List {
 
 #[derive(Clone, Copy)]
 enum Phase {
-    Waiting { round: u64 },
+    Waiting(Lane),
     Sent { at: Instant, is_counted: bool },
 }
 
@@ -112,6 +117,7 @@ impl Queue {
             counted: 0,
             waiting: 0,
             virtual_time: Duration::ZERO,
+            priority_streak: 0,
             paused_until: now,
             next_id: 0,
             aged_at: now,
@@ -134,10 +140,10 @@ impl Queue {
                 user.service = user.service.max(self.virtual_time);
                 self.turns.insert(user.turn(&ticket.user));
             }
-            let round = if ticket.is_later_page { 0 } else { user.next_round(ticket.resource) };
-            user.waiting.insert((round, id));
+            let lane = (!ticket.is_later_page).then_some(ticket.resource);
+            user.waiting.entry(lane).or_default().insert(id, now);
             self.waiting += 1;
-            phase = Phase::Waiting { round };
+            phase = Phase::Waiting(lane);
         }
         self.lists.insert(id, List { user: ticket.user.clone(), phase });
         (id, must_wait)
@@ -148,10 +154,15 @@ impl Queue {
         if self.hold.as_ref().is_some_and(|hold| self.counted as f64 >= hold.limit) {
             return None;
         }
-        let (_, service, name) = self.turns.pop_first()?;
+        let first_of_others = self.turns.range((true, Duration::ZERO, Arc::default())..).next();
+        let turn = first_of_others
+            .filter(|_| self.priority_streak >= MAX_PRIORITY_STREAK)
+            .or(self.turns.first())?
+            .clone();
+        let (is_other, service, name) = self.turns.take(&turn)?;
+        self.priority_streak = if is_other { 0 } else { self.priority_streak.saturating_add(1) };
         let user = self.users.get_mut(&name)?;
-        let (round, id) = user.waiting.pop_first()?;
-        user.round = user.round.max(round);
+        let id = user.take_next(now)?;
         user.service += user.last_duration;
         if !user.waiting.is_empty() {
             self.turns.insert(user.turn(&name));
@@ -172,9 +183,9 @@ impl Queue {
         user.open -= 1;
         user.new_bytes += bytes;
         match phase {
-            Phase::Waiting { round } => {
+            Phase::Waiting(lane) => {
                 self.waiting -= 1;
-                user.waiting.remove(&(round, id));
+                user.remove(lane, id);
                 if user.waiting.is_empty() {
                     self.turns.remove(&user.turn(&name));
                 }
@@ -210,7 +221,8 @@ impl Queue {
             self.turns.extract_if(.., |turn| hold.as_ref().is_none_or(|hold| !hold.scope.covers(&turn.2)));
         let waiting =
             uncovered.filter_map(|turn| Some(std::mem::take(&mut self.users.get_mut(&turn.2)?.waiting)));
-        let released: Vec<_> = waiting.flatten().map(|(_, id)| id).collect();
+        let released: Vec<_> =
+            waiting.flat_map(BTreeMap::into_values).flat_map(BTreeMap::into_keys).collect();
         for id in &released {
             self.lists.entry(*id).and_modify(|list| list.phase = Phase::Sent { at: now, is_counted: false });
         }
@@ -226,8 +238,6 @@ impl Queue {
             let rate = std::mem::take(&mut user.new_bytes) as f64 / elapsed;
             user.mean_open += weight(LISTS_AVERAGING) * (user.open as f64 - user.mean_open);
             user.bytes_per_second += weight(BYTES_AVERAGING) * (rate - user.bytes_per_second);
-            let round = user.round;
-            user.last_rounds.retain(|_, last| *last > round);
             user.open > 0 || user.mean_open > 0.01 || user.bytes_per_second > 1000.0
         });
         let demand = |(name, user): (&Arc<str>, &User)| Demand {
@@ -240,6 +250,11 @@ impl Queue {
 
     pub fn holds(&self, user: &str) -> bool {
         self.hold.as_ref().is_some_and(|hold| hold.scope.covers(user))
+    }
+
+    /// Returns how many of a user's lists are in flight or waiting.
+    pub fn open_of(&self, user: &str) -> usize {
+        self.users.get(user).map_or(0, |user| user.open)
     }
 
     pub fn counted(&self) -> usize {
@@ -257,10 +272,23 @@ impl User {
         (!self.is_control_plane, self.service, name.clone())
     }
 
-    fn next_round(&mut self, resource: ResourceKey) -> u64 {
-        let last = self.last_rounds.entry(resource).or_default();
-        *last = (*last).max(self.round) + 1;
-        *last
+    /// Once a lane's oldest list has waited long, the newest goes first. Otherwise each would be sent just as its client
+    /// gives up, and none would finish.
+    fn take_next(&mut self, now: Instant) -> Option<ListId> {
+        let next_lane = self.waiting.range((Bound::Excluded(self.last_lane), Bound::Unbounded)).next();
+        let (&lane, lists) =
+            self.waiting.get_key_value(&None).or(next_lane).or(self.waiting.first_key_value())?;
+        let (oldest, came_at) = lists.first_key_value()?;
+        let id = *if now - *came_at < MAX_FIFO_WAIT { oldest } else { lists.last_key_value()?.0 };
+        self.last_lane = lane.or(self.last_lane);
+        self.remove(lane, id);
+        Some(id)
+    }
+
+    fn remove(&mut self, lane: Lane, id: ListId) {
+        if self.waiting.get_mut(&lane).is_some_and(|lists| lists.remove(&id).is_some() && lists.is_empty()) {
+            self.waiting.remove(&lane);
+        }
     }
 }
 
@@ -273,6 +301,9 @@ fn pause_after(duration: Duration, limit: f64) -> Duration {
 const MAX_CYCLE: Duration = Duration::from_millis(600);
 /// A list whose client does not read, or whose aggregated server hangs, takes no place after this time.
 const MAX_COUNTED_TIME: Duration = Duration::from_secs(10);
+/// Many clients give up after 30 s.
+const MAX_FIFO_WAIT: Duration = Duration::from_secs(15);
+const MAX_PRIORITY_STREAK: u8 = 3;
 const ASSUMED_DURATION: Duration = Duration::from_millis(50);
 const LISTS_AVERAGING: Duration = Duration::from_millis(1500);
 const BYTES_AVERAGING: Duration = Duration::from_secs(4);
@@ -313,12 +344,22 @@ mod tests {
         for (lists, order) in [
             ("a1 a1 a1 b1", "a1 b1 a1 a1"),
             ("a1 b1 c1 c1", "c1 c1 a1 b1"),
-            ("a1 a1 a1 a2", "a1 a2 a1 a1"),
+            ("a1 c1 c1 c1 c1 c1", "c1 c1 c1 a1 c1 c1"),
             ("a1 a1 a1+", "a1+ a1 a1"),
             ("s1 s1 s1 t1 t1 t1 t1 t1", "s1 t1 s1 t1 t1 t1 s1 t1"),
         ] {
             assert_eq!(order_of(lists), order, "{lists}");
         }
+        assert!(order_of("a1 a1 a1 a1 a2").ends_with("a1 a1 a1"));
+    }
+
+    #[test]
+    fn the_newest_list_goes_first_once_the_oldest_has_waited_long() {
+        let now = Instant::now();
+        let mut queue = Queue::new(now);
+        queue.set_hold(Some(Hold { scope: Scope::Everyone, limit: 2.0 }), now);
+        let ids = ["a1"; 3].map(|list| queue.arrive(&ticket(list), now).0);
+        assert_eq!([now, now + MAX_FIFO_WAIT].map(|at| queue.next(at).unwrap().0), [ids[0], ids[2]]);
     }
 
     #[test]

@@ -132,10 +132,14 @@ fn run(scene: &Scene, seconds: f64, seed: u64) -> Outcome {
             {
                 let seconds = latency(CALM_LATENCY);
                 outcome.slowdowns.push((time, seconds / CALM_LATENCY));
-                gateway.slowdown.add(CheapKind::Get, Duration::from_secs_f64(seconds));
+                gateway.slowdown.add(CheapKind::Get, &"reader".into(), Duration::from_secs_f64(seconds));
             }
             for _ in (0..usable_backends).filter(|_| every(1.0, step, index)) {
-                gateway.slowdown.add(CheapKind::Probe, Duration::from_secs_f64(latency(0.002)));
+                gateway.slowdown.add(
+                    CheapKind::Probe,
+                    &"gateway".into(),
+                    Duration::from_secs_f64(latency(0.002)),
+                );
             }
             let mut released = Vec::new();
             if every(TICK.as_secs_f64(), step, index) {
@@ -283,6 +287,21 @@ fn whom_the_guard_holds_depends_on_the_cause() {
             assert_eq!(outcome.story(), story, "{what}, seed {seed}");
         }
     }
+}
+
+#[test]
+fn a_controller_that_starts_while_etcd_is_slow_is_not_kept_at_one_list() {
+    let start_up = Group { bytes: 30_000, pause: Some(0.0), ..looping("operator", 60, 30.0..90.0) };
+    let outcome = run(&Scene { slow_etcd: 20.0..90.0, ..scene(&[start_up]) }, 90.0, 0);
+    assert!(outcome.lists_of("operator", 50.0..90.0).iter().all(|(_, took)| *took < 2.0));
+}
+
+#[test]
+fn a_loop_in_the_control_plane_starves_nobody_after_an_outage() {
+    let runaway = Group { role: Role::ControlPlane, ..looping("runaway", 150, 31.0..1e9) };
+    let herd = Group { are_distinct: true, pause: None, ..looping("herd", 100, 31.0..1e9) };
+    let outcome = run(&Scene { outage: 20.0..30.0, ..scene(&[runaway, herd]) }, 130.0, 0);
+    assert_eq!((outcome.lists_of("herd", 0.0..75.0).len(), outcome.story().as_str()), (100, "-, *, runaway"));
 }
 
 #[test]

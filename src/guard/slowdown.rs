@@ -1,5 +1,7 @@
 //! Measures how much slower cheap requests are than when the cluster is calm.
 
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -8,6 +10,7 @@ use super::class::CheapKind;
 
 pub struct Slowdown {
     samples: Vec<(CheapKind, Duration)>,
+    samples_of_user: HashMap<Arc<str>, usize>,
     window_start: Instant,
     baselines: [Baseline; CheapKind::ALL.len()],
     last_reading: f64,
@@ -23,11 +26,23 @@ struct Baseline {
 impl Slowdown {
     pub fn new(now: Instant) -> Self {
         let baseline = Baseline { log_seconds: ASSUMED_LATENCY.as_secs_f64().ln(), windows: 0 };
-        Self { samples: Vec::new(), window_start: now, baselines: [baseline; _], last_reading: 1.0 }
+        Self {
+            samples: Vec::new(),
+            samples_of_user: HashMap::new(),
+            window_start: now,
+            baselines: [baseline; _],
+            last_reading: 1.0,
+        }
     }
 
-    pub fn add(&mut self, kind: CheapKind, latency: Duration) {
-        if self.samples.len() < MAX_SAMPLES {
+    /// One user gives only a few samples, so that it can neither stage a slowdown nor hide one among other users.
+    pub fn add(&mut self, kind: CheapKind, user: &Arc<str>, latency: Duration) {
+        if self.samples.len() >= MAX_SAMPLES {
+            return;
+        }
+        let count = self.samples_of_user.entry(user.clone()).or_default();
+        if *count < MAX_SAMPLES_OF_A_USER {
+            *count += 1;
             self.samples.push((kind, latency + SLACK));
         }
     }
@@ -49,6 +64,7 @@ impl Slowdown {
             }
         }
         self.samples.clear();
+        self.samples_of_user.clear();
         self.window_start = now;
         Some((reading * std::mem::replace(&mut self.last_reading, reading)).sqrt())
     }
@@ -78,4 +94,5 @@ const SLACK: Duration = Duration::from_micros(500);
 const FIRST_WINDOWS: u32 = 4;
 const MIN_SAMPLES: usize = 8;
 const MAX_SAMPLES: usize = 1024;
+const MAX_SAMPLES_OF_A_USER: usize = 12;
 const MAX_WINDOW: Duration = Duration::from_millis(1900);

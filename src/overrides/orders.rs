@@ -97,9 +97,9 @@ impl Orders {
                 "{MAX_BLOCKS} blocks are in force, which is the limit; lift some, or use a pattern"
             ));
         }
-        put(&mut self.blocks, id, BlockOrder { spec, until }, now_millis);
+        put(&mut self.blocks, id.clone(), BlockOrder { spec, until }, now_millis);
         self.trim();
-        Ok(())
+        self.blocks.get(&id).map(drop).ok_or("too many blocks are stored; lift some".into())
     }
 
     /// Returns the blocks that have been lifted.
@@ -139,6 +139,14 @@ impl Orders {
         });
         self.trim();
         *self != before
+    }
+
+    /// Drops the orders that no gateway with a sane clock has given. One from the far future could never be undone.
+    pub fn drop_implausible(&mut self, now: UnixSeconds) {
+        let is_plausible = |stamp: i64| (0..=now + MAX_CLOCK_SKEW).contains(&(stamp / 1000));
+        self.blocks
+            .retain(|_, block| is_plausible(block.stamp) && block.order.until <= now + DAY + MAX_CLOCK_SKEW);
+        self.drains.retain(|_, drain| is_plausible(drain.stamp));
     }
 
     /// Forgets orders that are twice as old as any that `merge` would add. The gap keeps gateways whose clocks differ
@@ -190,6 +198,7 @@ fn trim<T, R: Ord>(orders: &mut BTreeMap<String, T>, max: usize, rank: impl Fn(&
 const MAX_BLOCKS: usize = 64;
 const MAX_DRAINS: usize = 256;
 const DAY: UnixSeconds = 86_400;
+const MAX_CLOCK_SKEW: UnixSeconds = 3600;
 
 #[cfg(test)]
 mod tests {
@@ -228,6 +237,17 @@ mod tests {
             ("10.0.0.1:6443", "a b", "DNS name"),
         ] {
             assert!(Orders::parse(SAMPLE.replace(old, new).as_bytes()).unwrap_err().contains(cause), "{new}");
+        }
+    }
+
+    #[test]
+    fn an_order_that_could_not_be_undone_or_would_not_end_is_dropped() {
+        for (old, new, is_kept) in
+            [("1600", "1601", true), ("1600", "99999", false), ("1000000", "9223372036854775807", false)]
+        {
+            let mut orders = Orders::parse(SAMPLE.replace(old, new).as_bytes()).unwrap();
+            orders.drop_implausible(1000);
+            assert_eq!(orders.blocks.len(), usize::from(is_kept), "{new}");
         }
     }
 

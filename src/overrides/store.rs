@@ -61,9 +61,10 @@ impl Overrides {
         Rc::new(overrides)
     }
 
-    /// Takes the orders of an earlier process. The effect of its drains is restored separately.
+    /// Takes the orders of an earlier process. Its undrains are not repeated, because a local drain may have followed.
     pub fn inherit(&self, orders: &Orders) {
-        let stamps = orders.drains.iter().map(|(backend, drain)| (backend.clone(), drain.stamp));
+        let undrains = orders.drains.iter().filter(|(_, drain)| !drain.order.drained);
+        let stamps = undrains.map(|(backend, drain)| (backend.clone(), drain.stamp));
         self.applied_drains.borrow_mut().extend(stamps);
         self.merge(orders);
     }

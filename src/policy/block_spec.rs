@@ -46,7 +46,7 @@ impl BlockSpec {
         }
     }
 
-    /// This is what protects the cluster. `check_aim` only tells an operator ahead.
+    /// This is what protects the cluster. `check_targets` only tells an operator ahead.
     pub fn spares(&self, role: Role) -> bool {
         match role {
             Role::Administrator => true,
@@ -56,7 +56,7 @@ impl BlockSpec {
     }
 
     /// Refuses a block that names callers whom it would spare. `seen` are the named users that have called lately.
-    pub fn check_aim(&self, seen: &[UserInfo], admin_groups: &[String]) -> Result<(), String> {
+    pub fn check_targets(&self, seen: &[UserInfo], admin_groups: &[String]) -> Result<(), String> {
         let Matcher { users, groups, user_agents, .. } = &self.matcher;
         let is_admin_group =
             |group: &&str| ADMIN_GROUPS.contains(group) || admin_groups.iter().any(|own| own == group);
@@ -143,7 +143,7 @@ mod tests {
                 let spec: BlockSpec =
                     serde_json::from_value(json!({"match": matcher, "force": force})).unwrap();
                 let seen = if spec.named_users().any(|name| name == "root") { &seen[..] } else { &[] };
-                let refusal = spec.check_aim(seen, &["sre".into()]).err().unwrap_or_default();
+                let refusal = spec.check_targets(seen, &["sre".into()]).err().unwrap_or_default();
                 assert!(
                     refusal.contains(expected) && refusal.is_empty() == expected.is_empty(),
                     "{matcher}: {refusal}"

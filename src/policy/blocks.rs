@@ -48,17 +48,26 @@ impl Blocks {
 
     /// Whether the outcome depends on who is calling.
     pub fn may_apply(&self, attributes: &RequestAttributes<'_>) -> bool {
-        self.0.iter().any(|block| attributes.fits(&block.spec.matcher))
+        self.0.iter().any(|block| block.covers(attributes))
     }
 
-    /// The error gives the block that refuses the request, and how long the client should wait.
+    pub fn has_rate_for(&self, attributes: &RequestAttributes<'_>, user: &UserInfo) -> bool {
+        self.0.iter().any(|block| {
+            block.rates.is_some() && block.covers(attributes) && user_fits(user, &block.spec.matcher)
+        })
+    }
+
+    /// Under a rate, requests with the same `allowance` count together. The error gives the block that refuses the request, and how long the client should wait.
     pub async fn admit(
         &self,
         attributes: &RequestAttributes<'_>,
         user: &UserInfo,
         role: Role,
+        allowance: &str,
     ) -> Result<(), (&Block, Duration)> {
-        for block in self.0.iter().filter(|block| block.matches(attributes, user)) {
+        for block in
+            self.0.iter().filter(|block| block.covers(attributes) && user_fits(user, &block.spec.matcher))
+        {
             if block.spec.spares(role) {
                 block.spared.fetch_add(1, Relaxed);
                 continue;
@@ -66,9 +75,9 @@ impl Blocks {
             let admitted = match &block.rates {
                 None => Err(Duration::ZERO),
                 Some(rates) if attributes.heartbeat().is_some() => {
-                    rates.heartbeats.admit(&user.name, false).await
+                    rates.heartbeats.admit(allowance, false).await
                 }
-                Some(rates) => rates.others.admit(&user.name, false).await,
+                Some(rates) => rates.others.admit(allowance, false).await,
             };
             if let Err(wait) = admitted {
                 block.hits.fetch_add(1, Relaxed);
@@ -84,7 +93,8 @@ impl Blocks {
             block.rates.is_none()
                 && !block.is_about_lists()
                 && !block.spec.spares(role)
-                && block.matches(attributes, user)
+                && attributes.fits(&block.spec.matcher)
+                && user_fits(user, &block.spec.matcher)
         };
         let Some(block) = self.0.iter().find(ends_it) else { return false };
         block.hits.fetch_add(1, Relaxed);
@@ -114,7 +124,9 @@ impl Block {
         self.spec.matcher.unpaginated == Some(true) || self.spec.matcher.watch_list == Some(true)
     }
 
-    fn matches(&self, attributes: &RequestAttributes<'_>, user: &UserInfo) -> bool {
-        attributes.fits(&self.spec.matcher) && user_fits(user, &self.spec.matcher)
+    /// From 1.35 client-go lists with a watch-list, so a block of `list` covers that too.
+    fn covers(&self, attributes: &RequestAttributes<'_>) -> bool {
+        attributes.fits(&self.spec.matcher)
+            || attributes.is_watch_list() && attributes.fits_as(&self.spec.matcher, true)
     }
 }

@@ -31,6 +31,12 @@ impl RequestAttributes<'_> {
 
     /// Tests all of a matcher but its users and groups.
     pub(super) fn fits(&self, matcher: &Matcher) -> bool {
+        // A watch-list sends a whole collection, and is how client-go lists from 1.35.
+        self.fits_as(matcher, matcher.unpaginated == Some(true) && self.is_watch_list())
+    }
+
+    /// With `counts_as_list`, a watch-list is taken for an unpaginated list.
+    pub(super) fn fits_as(&self, matcher: &Matcher, counts_as_list: bool) -> bool {
         let resource = self.info.resource();
         let about_resources = [&matcher.api_groups, &matcher.resources, &matcher.names, &matcher.namespaces];
         let fits_target = match resource {
@@ -47,17 +53,14 @@ impl RequestAttributes<'_> {
                     && about_resources.iter().zip(values).all(|(list, value)| fits(list, [value]))
             }
         };
-        let is_watch_list = self.is_watch_list();
-        // A watch-list sends a whole collection, and is how client-go lists from 1.35.
-        let counts_as_list = is_watch_list && matcher.unpaginated == Some(true);
         let verb = if counts_as_list { Verb::List } else { self.info.verb };
         fits_target
             && fits(&matcher.verbs, [&*verb.as_str().to_ascii_lowercase()])
-            && matcher.watch_list.is_none_or(|wanted| wanted == is_watch_list)
+            && matcher.watch_list.is_none_or(|wanted| wanted == self.is_watch_list())
             && fits(&matcher.user_agents, [&*self.user_agent])
             && allows(&matcher.sources, |range| range.contains(&self.source))
             && matcher.unpaginated.is_none_or(|wanted| {
-                counts_as_list || (verb == Verb::List && self.is_unpaginated() == wanted)
+                verb == Verb::List && (counts_as_list || self.is_unpaginated()) == wanted
             })
     }
 

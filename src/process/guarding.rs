@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
+use crate::auth::User;
 use crate::cluster::ClusterSnapshot;
 use crate::downstream::SharedState;
 use crate::guard::{CheapKind, Conditions, TICK};
@@ -19,7 +20,7 @@ pub async fn keep_guarding(
         let snapshot = snapshot.borrow().clone();
         let usable = || snapshot.backends.iter().filter(|state| state.usable);
         for probe in usable().filter_map(|state| state.backend.timing.figures().new_probe.take()) {
-            guard.observe(CheapKind::Probe, probe);
+            guard.observe(CheapKind::Probe, &User::GATEWAY_NAME.into(), probe);
         }
         guard.tick(
             Conditions { is_enabled: snapshot.config.guard, usable_backends: usable().count() },

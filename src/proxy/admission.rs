@@ -1,5 +1,6 @@
 //! Decides whether and when a request goes on: first the blocks, then the rules, and for a list the guard.
 
+use std::borrow::Cow;
 use std::rc::Rc;
 
 use tokio::time::Instant;
@@ -7,7 +8,8 @@ use tokio::time::Instant;
 use super::rule_enforcer::RuleEnforcer;
 use super::token_namer::TokenNamer;
 use super::token_users::TokenUserCache;
-use crate::callers::{Role, Work};
+use crate::auth::claimed_service_account;
+use crate::callers::{LookupFailure, Role, UserInfo, Work};
 use crate::clock::date;
 use crate::downstream::{Call, Refusal};
 use crate::guard::{self, Ticket};
@@ -51,9 +53,25 @@ impl Admission {
         if !snapshot.blocks.may_apply(&attributes) {
             return Ok(());
         }
-        let user = self.namer.user_to_judge(call).await;
+        // A service account's token is taken at its word, since a false claim gets 401 in any case.
+        let is_confirmed = call.account.principal().user().is_some();
+        let claim = (!is_confirmed).then(|| claimed_service_account(&call.head.headers)).flatten();
+        let user = match claim {
+            Some(name) => Cow::Owned(UserInfo::service_account(&name)),
+            None => match self.namer.confirm(call).await {
+                Ok(user) => Cow::Borrowed(user),
+                Err(LookupFailure::Rejected) => Cow::default(),
+                // The token may be an administrator's.
+                Err(LookupFailure::Unanswered) => return Ok(()),
+            },
+        };
+        // False claims must not use up the rate of the user that they name.
+        if !is_confirmed && snapshot.blocks.has_rate_for(&attributes, &user) {
+            let _ = self.namer.confirm(call).await;
+        }
+        let allowance = if call.account.principal().user().is_some() { &*user.name } else { "" };
         let role = user.role(&snapshot.config.callers.admin_groups);
-        let admitted = snapshot.blocks.admit(&attributes, &user, role).await;
+        let admitted = snapshot.blocks.admit(&attributes, &user, role, allowance).await;
         admitted.map_err(|(block, wait)| Refusal::Blocked(explain(block), wait))
     }
 
@@ -61,12 +79,13 @@ impl Admission {
     /// another user held nor jump the queue.
     async fn pass_guard(&self, call: &Call, grant: &mut Grant) -> Result<(), Refusal> {
         let (guard, principal) = (&call.client.worker.shared.guard, call.account.principal());
-        if principal.user().is_none() && guard.holds(principal.name()) {
-            self.namer.user_to_judge(call).await;
-        }
+        let may_be_admin = principal.user().is_none()
+            && guard.holds(principal.name())
+            && self.namer.confirm(call).await == Err(LookupFailure::Unanswered)
+            && claimed_service_account(&call.head.headers).is_none();
         let role =
             principal.user().map(|user| user.role(&self.view.get().snapshot.config.callers.admin_groups));
-        if role == Some(Role::Administrator) {
+        if may_be_admin || role == Some(Role::Administrator) {
             return Ok(());
         }
         let ticket = Ticket {

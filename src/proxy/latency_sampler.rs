@@ -22,15 +22,14 @@ impl LatencySampler {
         if self.last_sample.get().is_some_and(|last| sent.max(last) - sent.min(last) < MIN_GAP) {
             return;
         }
-        let status = response.head.status;
-        let is_usual =
-            status.is_success() || matches!(status, StatusCode::NOT_FOUND | StatusCode::TOO_MANY_REQUESTS);
+        let Some(user) = call.account.principal().user() else { return };
+        let is_served = response.head.status.is_success() || response.head.status == StatusCode::NOT_FOUND;
         // A large object is slow by itself, and would let its reader stage an overload.
         if let Some(kind) =
-            CheapKind::of(&call.info, &call.head.uri).filter(|_| is_usual && response.rest.is_none())
+            CheapKind::of(&call.info, &call.head.uri).filter(|_| is_served && response.rest.is_none())
         {
             self.last_sample.set(Some(sent));
-            call.client.worker.shared.guard.observe(kind, sent.elapsed());
+            call.client.worker.shared.guard.observe(kind, &user.name, sent.elapsed());
         }
     }
 }

@@ -10,7 +10,7 @@ use http::{HeaderName, HeaderValue, Method, StatusCode, header};
 use tokio::time::{Instant, timeout};
 
 use crate::auth::{TokenCache, TokenHash};
-use crate::callers::UserInfo;
+use crate::callers::{LookupFailure, UserInfo};
 use crate::cluster::Backend;
 use crate::downstream::Call;
 use crate::io::Upload;
@@ -56,7 +56,10 @@ impl TokenUserCache {
     }
 
     async fn look_up(&self, token: TokenHash, call: &Call, stale: Option<Rc<UserInfo>>) -> Rc<UserInfo> {
-        let (user, keep) = match (timeout(LOOKUP_TIMEOUT, self.review(call)).await.ok().flatten(), stale) {
+        let (user, keep) = match (
+            timeout(LOOKUP_TIMEOUT, self.review(call, LOOKUP_TIMEOUT / 3)).await.ok().and_then(Result::ok),
+            stale,
+        ) {
             (Some(user), _) => (Rc::new(user), TTL),
             (None, Some(user)) if !user.name.is_empty() => (user, TTL / 10),
             (None, _) => (Rc::default(), FAILURE_TTL),
@@ -66,8 +69,9 @@ impl TokenUserCache {
     }
 
     /// Asks each backend in turn, since one may be unable to verify a token that the others can.
-    async fn review(&self, call: &Call) -> Option<UserInfo> {
-        let mut request = call.head.internal_get(review::PATH, "application/json")?;
+    pub async fn review(&self, call: &Call, attempt_timeout: Duration) -> Result<UserInfo, LookupFailure> {
+        let mut failure = LookupFailure::Unanswered;
+        let mut request = call.head.internal_get(review::PATH, "application/json").ok_or(failure)?;
         *request.method_mut() = Method::POST;
         let headers = request.headers_mut();
         // Rules apply to the real caller, not to the user that the caller impersonates.
@@ -77,25 +81,28 @@ impl TokenUserCache {
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         let mut asked = Vec::new();
         loop {
-            let mut in_flight = self.router.route(
-                call,
-                PickConstraints { excluded: &asked, ..PickConstraints::default() },
-                Instant::now(),
-            )?;
+            let mut in_flight = self
+                .router
+                .route(
+                    call,
+                    PickConstraints { excluded: &asked, ..PickConstraints::default() },
+                    Instant::now(),
+                )
+                .ok_or(failure)?;
             in_flight.stop_counting();
             let backend: &Backend = &in_flight.handle.backend;
             asked.push(backend.id);
             let mut body = Upload::of(review::BODY);
             let attempt = self.sender.send(&in_flight.handle, call, request.clone(), &mut body);
-            let Ok(Ok(mut answer)) = timeout(LOOKUP_TIMEOUT / 3, attempt).await else { continue };
+            let Ok(Ok(mut answer)) = timeout(attempt_timeout, attempt).await else { continue };
             if let Some(user) = answer.body.read_limited().await.and_then(|body| review::user_info(&body)) {
-                return Some(UserInfo { name: user.username.into(), groups: user.groups });
+                return Ok(UserInfo { name: user.username.into(), groups: user.groups });
             }
-            let mut tokens = self.tokens.borrow_mut();
-            if answer.head.status == StatusCode::UNAUTHORIZED
-                && !tokens.may_retry_elsewhere(backend.id, Instant::now())
-            {
-                return None;
+            if answer.head.status == StatusCode::UNAUTHORIZED {
+                failure = LookupFailure::Rejected;
+                if !self.tokens.borrow_mut().may_retry_elsewhere(backend.id, Instant::now()) {
+                    return Err(failure);
+                }
             }
         }
     }

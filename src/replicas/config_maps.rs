@@ -13,17 +13,17 @@ use crate::kube::objects::{ConfigMap, List, ObjectMeta};
 use crate::overrides::Orders;
 
 /// Everything but the answers, as of one list.
-pub struct Board {
+pub struct SharedObjects {
     pub version: String,
     /// The shared orders, or why they cannot be read.
     pub orders: Result<Orders, String>,
     /// It is empty if no order has ever been shared.
     pub orders_version: String,
-    pub gateways: Vec<Posted<Presence>>,
-    pub questions: Vec<Posted<Message>>,
+    pub gateways: Vec<Stored<GatewayRecord>>,
+    pub questions: Vec<Stored<Message>>,
 }
 
-pub struct Posted<T> {
+pub struct Stored<T> {
     pub name: String,
     /// The id of the gateway that wrote it.
     pub author: String,
@@ -32,7 +32,7 @@ pub struct Posted<T> {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Presence {
+pub struct GatewayRecord {
     pub name: String,
     pub renewed_at: UnixSeconds,
 }
@@ -52,20 +52,20 @@ struct Versioned<T> {
     contents: T,
 }
 
-pub async fn read_board(api: &mut ApiClient) -> Result<Board, ApiError> {
+pub async fn read_shared(api: &mut ApiClient) -> Result<SharedObjects, ApiError> {
     let list = list(api, "evenkeel%2Fkind+in+(overrides,question,gateway)").await?;
     let shared = list.items.iter().find(|item| item.metadata.name == ORDERS);
     let text = shared.map(|shared| shared.data.get(KEY).map_or("", String::as_str));
-    Ok(Board {
+    Ok(SharedObjects {
         orders: text.map_or(Ok(Orders::default()), |text| Orders::parse(text.as_bytes())),
         orders_version: shared.map(|shared| shared.metadata.resource_version.clone()).unwrap_or_default(),
-        gateways: posted(&list, "gateway"),
-        questions: posted(&list, "question"),
+        gateways: stored(&list, "gateway"),
+        questions: stored(&list, "question"),
         version: list.metadata.resource_version,
     })
 }
 
-/// Returns when the orders or the questions have changed since the board was read, or after `seconds`.
+/// Returns when the orders or the questions have changed since the objects were read, or after `seconds`.
 pub async fn until_changed(api: &mut ApiClient, version: &str, seconds: u64) -> Result<(), ApiError> {
     let selector = "labelSelector=evenkeel%2Fkind+in+(overrides,question)";
     api.until_event(&format!(
@@ -80,9 +80,9 @@ pub async fn write_orders(api: &mut ApiClient, orders: &Orders, version: &str) -
     write(api, ORDERS, &[(KIND, "overrides")], orders.to_json(), version).await
 }
 
-pub async fn write_presence(api: &mut ApiClient, own_id: &str, presence: Presence) -> Result<(), ApiError> {
+pub async fn write_record(api: &mut ApiClient, own_id: &str, record: GatewayRecord) -> Result<(), ApiError> {
     let labels = [(KIND, "gateway"), (AUTHOR, own_id)];
-    write(api, &format!("gateway-{own_id}"), &labels, versioned(presence), "").await
+    write(api, &format!("gateway-{own_id}"), &labels, versioned(record), "").await
 }
 
 pub async fn write_question(
@@ -104,8 +104,8 @@ pub async fn write_answer(
     write(api, &answer_name(own_id, question), &labels, versioned(answer), "").await
 }
 
-pub async fn read_answers(api: &mut ApiClient, question: &str) -> Result<Vec<Posted<Message>>, ApiError> {
-    Ok(posted(&list(api, &format!("evenkeel%2Fquestion%3D{question}")).await?, "answer"))
+pub async fn read_answers(api: &mut ApiClient, question: &str) -> Result<Vec<Stored<Message>>, ApiError> {
+    Ok(stored(&list(api, &format!("evenkeel%2Fquestion%3D{question}")).await?, "answer"))
 }
 
 pub fn answer_name(own_id: &str, question: &str) -> String {
@@ -116,7 +116,7 @@ pub async fn delete(api: &mut ApiClient, name: &str) -> Result<(), ApiError> {
     api.delete(&format!("{CONFIG_MAPS}/{name}"), None).await
 }
 
-/// Deletes a gateway's presence, its questions and its answers.
+/// Deletes a gateway's record, its questions and its answers.
 pub async fn delete_all_of(api: &mut ApiClient, id: &str) -> Result<(), ApiError> {
     api.delete(&format!("{CONFIG_MAPS}?labelSelector=evenkeel%2Fgateway%3D{id}"), None).await
 }
@@ -145,11 +145,11 @@ fn versioned(contents: impl Serialize) -> String {
 }
 
 /// Leaves out what is malformed, or in a later format.
-fn posted<T: DeserializeOwned>(list: &List<ConfigMap>, kind: &str) -> Vec<Posted<T>> {
+fn stored<T: DeserializeOwned>(list: &List<ConfigMap>, kind: &str) -> Vec<Stored<T>> {
     let read = |ConfigMap { metadata, data }: &ConfigMap| {
         let Versioned { version, contents } = serde_json::from_str(data.get(KEY)?).ok()?;
         let (name, author) = (metadata.name.clone(), metadata.labels.get(AUTHOR)?.clone());
-        (version == 1 && metadata.labels.get(KIND)? == kind).then_some(Posted { name, author, contents })
+        (version == 1 && metadata.labels.get(KIND)? == kind).then_some(Stored { name, author, contents })
     };
     list.items.iter().filter_map(read).collect()
 }
@@ -175,8 +175,8 @@ mod tests {
         ];
         let list = serde_json::from_value(json!({"items": items})).unwrap();
         let gateways: Vec<_> =
-            posted::<Presence>(&list, "gateway").into_iter().map(|one| one.contents.name).collect();
+            stored::<GatewayRecord>(&list, "gateway").into_iter().map(|one| one.contents.name).collect();
         assert_eq!(gateways, ["m1 (0.0.0.0:8443)"]);
-        assert_eq!(posted::<Message>(&list, "question")[0].contents.body["kind"], "status");
+        assert_eq!(stored::<Message>(&list, "question")[0].contents.body["kind"], "status");
     }
 }

@@ -14,7 +14,7 @@ use tokio::sync::{Notify, watch};
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::config_maps::{self, Board, Message, Posted, Presence};
+use super::config_maps::{self, GatewayRecord, Message, SharedObjects, Stored};
 use crate::clock::unix_now;
 use crate::cluster::{ApiClient, ApiError, ClusterSnapshot};
 use crate::overrides::Overrides;
@@ -26,7 +26,7 @@ pub struct Sharing {
     pub name: String,
     snapshot: watch::Receiver<Arc<ClusterSnapshot>>,
     overrides: Rc<Overrides>,
-    /// When this gateway last wrote its presence.
+    /// When this gateway last wrote its record.
     announced_at: Cell<Option<Instant>>,
     /// An operator's command cuts the pause after a failed round short.
     retry_now: Notify,
@@ -136,51 +136,52 @@ impl Sharing {
         api: &mut ApiClient,
         answer: impl AsyncFn(Value) -> Option<Value>,
     ) -> Result<String, ApiError> {
-        let board = self.exchange_orders(api).await?;
-        let is_listed = board.gateways.iter().any(|gateway| gateway.author == self.id);
+        let objects = self.exchange_orders(api).await?;
+        let is_listed = objects.gateways.iter().any(|gateway| gateway.author == self.id);
         if !is_listed || self.announced_at.get().is_none_or(|at| at.elapsed() >= RENEW_INTERVAL) {
             self.announced_at.set(Some(Instant::now()));
-            config_maps::write_presence(
+            config_maps::write_record(
                 api,
                 &self.id,
-                Presence { name: self.name.clone(), renewed_at: unix_now() },
+                GatewayRecord { name: self.name.clone(), renewed_at: unix_now() },
             )
             .await?;
         }
-        let is_new = |question: &&Posted<Message>| {
+        let is_new = |question: &&Stored<Message>| {
             question.author != self.id && !self.answered.borrow().contains_key(&question.name)
         };
-        for question in board.questions.iter().filter(is_new).take(MAX_QUESTIONS) {
+        for question in objects.questions.iter().filter(is_new).take(MAX_QUESTIONS) {
             self.answered.borrow_mut().insert(question.name.clone(), Instant::now());
             if let Some(body) = answer(question.contents.body.clone()).await {
                 let message = Message { from: self.name.clone(), body };
                 config_maps::write_answer(api, &self.id, &question.name, message).await?;
             }
         }
-        self.tidy(api, &board).await?;
-        Ok(board.version)
+        self.tidy(api, &objects).await?;
+        Ok(objects.version)
     }
 
-    async fn exchange_orders(&self, api: &mut ApiClient) -> Result<Board, ApiError> {
-        let board = config_maps::read_board(api).await?;
-        let mut shared = board.orders.clone().map_err(|why| {
+    async fn exchange_orders(&self, api: &mut ApiClient) -> Result<SharedObjects, ApiError> {
+        let objects = config_maps::read_shared(api).await?;
+        let mut shared = objects.orders.clone().map_err(|why| {
             ApiError::Rejected(format!(
                 "the ConfigMap evenkeel/overrides cannot be read: {why}; delete it, or upgrade"
             ))
         })?;
+        shared.drop_implausible(unix_now());
         self.overrides.merge(&shared);
         if shared.merge(&self.overrides.subscribe().borrow(), unix_now()) {
             shared.forget_old(unix_now());
-            config_maps::write_orders(api, &shared, &board.orders_version).await?;
+            config_maps::write_orders(api, &shared, &objects.orders_version).await?;
         }
-        Ok(board)
+        Ok(objects)
     }
 
     /// Deletes the answers to questions that are gone, and what dead gateways have left.
-    async fn tidy(&self, api: &mut ApiClient, board: &Board) -> Result<(), ApiError> {
+    async fn tidy(&self, api: &mut ApiClient, objects: &SharedObjects) -> Result<(), ApiError> {
         let answered = self.answered.borrow().clone();
         for (question, seen_at) in answered {
-            let is_open = board.questions.iter().any(|open| open.name == question);
+            let is_open = objects.questions.iter().any(|open| open.name == question);
             if is_open && seen_at.elapsed() >= RENEW_INTERVAL {
                 config_maps::delete(api, &question).await?;
             } else if !is_open {
@@ -188,8 +189,9 @@ impl Sharing {
                 self.answered.borrow_mut().remove(&question);
             }
         }
-        let is_dead = |gateway: &&Posted<Presence>| gateway.author != self.id && age(gateway) > DEAD_AFTER;
-        match board.gateways.iter().find(is_dead) {
+        let is_dead =
+            |gateway: &&Stored<GatewayRecord>| gateway.author != self.id && age(gateway) > DEAD_AFTER;
+        match objects.gateways.iter().find(is_dead) {
             Some(dead) => config_maps::delete_all_of(api, &dead.author).await,
             None => Ok(()),
         }
@@ -206,11 +208,11 @@ impl Sharing {
                 }
             }
         };
-        let board = timeout_at(deadline, exchange).await.map_err(too_slow)??;
+        let objects = timeout_at(deadline, exchange).await.map_err(too_slow)??;
         if self.announced_at.get().is_none() {
             self.retry_now.notify_one();
         }
-        let others: Vec<_> = board.gateways.iter().filter(|gateway| gateway.author != self.id).collect();
+        let others: Vec<_> = objects.gateways.iter().filter(|gateway| gateway.author != self.id).collect();
         if others.is_empty() {
             return Ok(Vec::new());
         }
@@ -253,8 +255,8 @@ impl Sharing {
 /// Returns the gateways whose answers are due. A gateway that has crashed and restarted is listed twice under its name.
 fn missing<'a>(
     own_name: &str,
-    others: &[&'a Posted<Presence>],
-    answers: &[Posted<Message>],
+    others: &[&'a Stored<GatewayRecord>],
+    answers: &[Stored<Message>],
 ) -> HashSet<&'a str> {
     let has_answered =
         |name: &str| name == own_name || answers.iter().any(|answer| answer.contents.from == name);
@@ -263,7 +265,7 @@ fn missing<'a>(
 }
 
 /// This compares two hosts' clocks. It decides only whom to wait for, and a gateway that is wrongly deleted writes itself again.
-fn age(gateway: &Posted<Presence>) -> Duration {
+fn age(gateway: &Stored<GatewayRecord>) -> Duration {
     Duration::from_secs(unix_now().saturating_sub(gateway.contents.renewed_at).max(0).unsigned_abs())
 }
 

@@ -209,6 +209,12 @@ impl Driver {
                     (Some(event), _) => self.watch.learn_type(event),
                     (None, _) => {}
                 }
+                let is_live = event
+                    .as_ref()
+                    .is_some_and(|event| matches!(event.kind, EventKind::Modified | EventKind::Deleted));
+                if is_live && self.initial_events.is_some() {
+                    self.end_initial_events();
+                }
                 let is_change = event
                     .as_ref()
                     .is_some_and(|event| !matches!(event.kind, EventKind::Bookmark | EventKind::Error));

@@ -11,14 +11,15 @@ use crate::kube::watch::Start;
 pub struct InitialEvents {
     pub bytes: u64,
     pub last_data: Instant,
-    /// Only a watch-list is sure to mark their end. For another watch, a silence is taken as the end.
+    /// Only a watch-list is sure to mark their end. For another watch, a silence is taken as the end, and so is `deadline`.
     silence: Option<Pin<Box<Sleep>>>,
+    deadline: Instant,
 }
 
 impl InitialEvents {
     pub fn new(start: Start, now: Instant) -> Box<Self> {
         let silence = (start != Start::WatchList).then(|| Box::pin(sleep_until(now + SILENCE)));
-        Box::new(Self { bytes: 0, last_data: now, silence })
+        Box::new(Self { bytes: 0, last_data: now, silence, deadline: now + MAX_UNMARKED_TIME })
     }
 
     pub fn add(&mut self, bytes: usize, now: Instant) {
@@ -28,11 +29,13 @@ impl InitialEvents {
 
     pub fn poll_silent(&mut self, cx: &mut Context<'_>) -> bool {
         let Some(timer) = &mut self.silence else { return false };
-        if timer.deadline() != self.last_data + SILENCE {
-            timer.as_mut().reset(self.last_data + SILENCE);
+        let end = self.deadline.min(self.last_data + SILENCE);
+        if timer.deadline() != end {
+            timer.as_mut().reset(end);
         }
         timer.as_mut().poll(cx).is_ready()
     }
 }
 
 const SILENCE: Duration = Duration::from_millis(300);
+const MAX_UNMARKED_TIME: Duration = Duration::from_secs(10);

@@ -1,6 +1,7 @@
 //! Tests `block` and `unblock`, and how blocks and drains reach other gateways and later processes.
 
-use lab::client::Client;
+use base64::prelude::*;
+use lab::client::{Client, Protocol};
 use lab::control_plane::{ControlPlane, TOKEN};
 use lab::gateway::Gateway;
 use lab::sandbox::Signal;
@@ -15,6 +16,14 @@ const OVERRIDES: &str = "/api/v1/namespaces/evenkeel/configmaps/overrides";
 
 async fn is_blocked(client: &Client) -> bool {
     client.get("/version").await.status == 429
+}
+
+/// Returns a token that names a service account, and that nobody has signed.
+fn claiming(account: &str) -> String {
+    format!(
+        "a.{}.c",
+        BASE64_URL_SAFE_NO_PAD.encode(json!({"sub": format!("system:serviceaccount:{account}")}).to_string())
+    )
 }
 
 fn words(command: &str) -> Vec<&str> {
@@ -49,6 +58,22 @@ async fn a_block_stops_its_caller_on_both_gateways_and_spares_whom_it_must() {
     let status = ask_for_json(sandbox, &pair[0], &["status"]).await;
     assert_eq!([&status["blocks"][0]["hits"], &status["others"][0]["blocks"][0]["hits"]], [2, 3]);
     assert!((500..=601).contains(&status["blocks"][0]["secondsLeft"].as_u64().unwrap()));
+    // The apiserver would reject the made-up token, and accept the one in the subprotocol.
+    let protocol =
+        format!("base64url.bearer.authorization.k8s.io.{}, a", BASE64_URL_SAFE_NO_PAD.encode(&token));
+    let disguised =
+        pair[0].dial().token(&claiming("kube-system:job-controller")).protocol(Protocol::Http1).client();
+    let headers =
+        [("connection", "Upgrade"), ("upgrade", "websocket"), ("sec-websocket-protocol", &protocol)];
+    assert_eq!(disguised.call("GET", CONFIG_MAPS).headers(&headers).reply().await.status, 429);
+
+    run(0, "block --user system:serviceaccount:default:agent --rate 0.001").await.ok();
+    let forger = pair[0].dial().token(&claiming("default:agent")).client();
+    let mut codes = Vec::new();
+    for client in [&forger, &forger, &pods[0], &pods[0]] {
+        codes.push(client.get(CONFIG_MAPS).await.status);
+    }
+    assert_eq!(codes, [401, 429, 200, 429]);
     run(1, "unblock --user system:serviceaccount:default:agent").await.ok();
     assert!(!is_blocked(&pods[0]).await && !is_blocked(&pods[1]).await);
 
@@ -103,6 +128,8 @@ async fn orders_outlast_restarts_and_an_outage_of_the_api() {
         said.contains("These did not: ") && said.trim_end().ends_with(&format!("({}).", second.address())),
         "{said}"
     );
+    let unsure = ask(&sandbox, &first, &["drain", &backend, "--timeout", "0s"]).await;
+    assert!(!unsure.success && unsure.stderr.contains("is empty on the gateways that answer"), "{unsure:?}");
     let second = second.launch.clone().start().await;
     second.process.logs("sharing blocks and drains").await;
     assert!(is_blocked(&user(&second, "early")).await && state(&second).await == "drained");
@@ -201,4 +228,31 @@ async fn a_rate_slows_each_user_and_status_counts_blocks_and_rules() {
     let status: Value = ask_for_json(&rig.sandbox, &gateway, &["status"]).await;
     ask(&rig.sandbox, &gateway, &["unblock", status["blocks"][0]["id"].as_str().unwrap()]).await.ok();
     assert_eq!(gateway.metric("blocks", &[]).await, 0.0);
+}
+
+#[tokio::test]
+async fn a_block_of_lists_covers_watch_lists_and_spares_a_token_that_may_be_an_administrators() {
+    let rig = Scripted::new(1, async |_, seen| {
+        match (seen.header("authorization"), seen.path().ends_with("reviews")) {
+            (Some("Bearer invalid"), _) => {
+                lab::sim::early(lab::sim::json(401, &lab::sim::status(401, "Unauthorized")))
+            }
+            (_, true) => lab::sim::text(500, "a webhook is down"),
+            _ => lab::sim::text(200, ""),
+        }
+    });
+    let gateway = rig.gateway().await;
+    ask(&rig.sandbox, &gateway, &words("block --verb list")).await.ok();
+    let (alice, watch_list) = (
+        gateway.dial().credential(rig.pki.user("alice", &[])),
+        "/api/v1/pods?watch=1&sendInitialEvents=true",
+    );
+    for (dial, target, code) in [
+        (alice.clone(), watch_list, 429),
+        (alice, "/api/v1/pods/a", 200),
+        (gateway.dial().token("invalid"), "/api/v1/pods", 429),
+        (gateway.dial().token("unknown"), "/api/v1/pods", 200),
+    ] {
+        assert_eq!(dial.client().get(target).await.status, code, "{target}");
+    }
 }

@@ -107,6 +107,12 @@ async fn a_loop_is_held_and_nothing_else_is() {
             .contains("is holding the lists of looper")
     );
 
+    let disguised = scene.dial("looper", "a").protocol(lab::client::Protocol::Http1).client();
+    disguised.call("GET", "/api/v1/services").header("connection", "Upgrade").reply().await;
+    let top = ask_for_json(&scene.rig.sandbox, &scene.gateway, &["top", "--user", "looper"]).await;
+    let mut parts = top["callers"][0]["operations"].as_array().unwrap().iter();
+    assert!(parts.any(|part| part["name"] == "list services" && part["held"] == 1), "{top:#}");
+
     drop(lists);
     scene.gateway.process.logs("the overload is over").await;
     assert_eq!(scene.guard().await["waiting"], 0);

@@ -139,7 +139,7 @@ impl Seen {
     }
 
     pub fn header(&self, name: &str) -> Option<&str> {
-        self.head.headers.get(name).map(|value| value.to_str().unwrap())
+        self.head.headers.get(name).map(|value| str::from_utf8(value.as_bytes()).unwrap())
     }
 
     /// Returns the value of a query parameter, without percent-decoding it.
