@@ -14,7 +14,7 @@ pub async fn visit(sandbox: &Sandbox, url: &str, screenshot: Option<&Path>) -> S
     command
         .args(["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--no-proxy-server"])
         .args(["--disable-background-networking", "--disable-component-update", "--disable-sync"])
-        .args(["--disable-dev-shm-usage", "--hide-scrollbars", "--window-size=1200,872"])
+        .args(["--disable-dev-shm-usage", "--hide-scrollbars", "--window-size=1200,972"])
         .arg(format!("--host-resolver-rules=MAP {REBOUND} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"))
         .arg(format!("--user-data-dir={}", sandbox.fresh_path("chromium").display()))
         // Chromium does not start as root without this flag.

@@ -8,6 +8,8 @@ use serde::Serialize;
 
 use super::report::{BackendSample, Change, Health, Sample};
 use crate::balance::BackendId;
+use crate::callers::NODE_PREFIX;
+use crate::callers::report::NODES;
 use crate::clock::UnixSeconds;
 use crate::cluster::ClusterSnapshot;
 use crate::telemetry::{Metrics, total};
@@ -73,8 +75,10 @@ impl History {
         let cost = costs.values().sum();
         let mut callers: Vec<_> = costs.iter().collect();
         callers.sort_unstable_by(|a, b| b.1.total_cmp(a.1));
-        let callers =
-            callers.iter().take(SAMPLED_CALLERS).map(|(user, cost)| (user.to_string(), **cost)).collect();
+        let nodes =
+            costs.iter().filter(|(user, _)| user.starts_with(NODE_PREFIX)).map(|(_, cost)| cost).sum();
+        let callers = callers.iter().take(SAMPLED_CALLERS).map(|(user, cost)| (user.to_string(), **cost));
+        let callers = callers.chain([(NODES.to_owned(), nodes)]).collect();
         keep_last(
             &mut self.samples,
             MAX_SAMPLES,

@@ -183,7 +183,7 @@ pub struct Sample {
     pub goaways: u64,
     pub moves: u64,
     pub replays: u64,
-    /// The cost of all callers, and of the costliest by name.
+    /// The cost of all callers, and by name that of the costliest and of all nodes together.
     pub cost: f64,
     pub callers: BTreeMap<String, f64>,
 }

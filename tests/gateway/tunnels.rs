@@ -33,7 +33,7 @@ async fn a_websocket_watch_works_with_a_certificate_and_with_a_token_that_stays_
         let event: serde_json::Value = serde_json::from_slice(&raw.websocket_frame().await.unwrap()).unwrap();
         assert_eq!(event["object"]["metadata"]["name"], name);
     }
-    gateway.process.logs("user=\"(token)\"").await;
+    gateway.process.logs("user=\"token-user\"").await;
     assert!(!gateway.process.log().contains(&encoded) && !gateway.process.log().contains(TOKEN));
 }
 

@@ -4,7 +4,6 @@
 const MAX_SPAN = 600;
 const COLOURS = 6;
 const CALLERS = 15;
-const NODES = "system:node:*";
 const MARGIN = { left: 44, right: 6, top: 8, bottom: 18 };
 const FAILOVERS = [["moves", "watches moved"], ["replays", "replays"], ["goaways", "GOAWAYs"]];
 
@@ -120,9 +119,7 @@ function drawCallers(shown) {
   ]), "None called");
   if (!shown.length) return;
 
-  const isIn = (row, user) => (row === NODES ? user.startsWith(NODES.slice(0, -1)) : user === row);
-  const costOf = (row) => (sample) => sum(Object.entries(sample.callers).map(([user, cost]) => (isIn(row, user) ? cost : 0)));
-  const series = [...colours].map(([row, colour]) => [colour, costOf(row)]);
+  const series = [...colours].map(([user, colour]) => [colour, (sample) => new Map(Object.entries(sample.callers)).get(user) ?? 0]);
   const others = (sample) => Math.max(0, sample.cost - sum(series.map(([, value]) => value(sample))));
   drawStack("cost", shown, [...series, ["others", others]], 0.02);
 }

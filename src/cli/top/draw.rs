@@ -77,7 +77,7 @@ fn usage_table<'a>(screen: &Screen, report: &'a CallerReport, area: Rect) -> Tab
     for (head, parts) in
         report.callers.first().filter(|_| !screen.shows_callers()).into_iter().flat_map(columns::details)
     {
-        rows.push(Row::default());
+        rows.push(Row::new([""]));
         rows.push(Row::new(shown.iter().map(|_| String::new()).chain([format!(" {head}")])).bold());
         rows.extend(parts.iter().map(|part| row(&part.name, &part.usage)));
     }
