@@ -32,6 +32,10 @@ pub enum Front {
 pub async fn start_servers(plane: &mut ControlPlane) {
     plane.start_servers().await;
     plane.allow_everything(GROUP).await;
+    lab::until("the namespace exists", async || {
+        plane.direct().get("/api/v1/namespaces/default").await.status == 200
+    })
+    .await;
     lab::overload::fill(&plane.direct(), COLLECTION, 2000, 1536).await;
 }
 

@@ -139,7 +139,7 @@ async fn an_answer_from_a_webhook_an_aggregated_server_or_a_pod_causes_no_replay
         for client in [gateway.client(), gateway.dial().token("t").client()] {
             assert_eq!(client.post(path, &named("a")).await.status, answer().status(), "{path}");
         }
-        assert_eq!(rig.count("POST"), 2, "{path} {}", answer().status());
+        assert_eq!(rig.count(&format!("POST {path}")), 2, "{path} {}", answer().status());
     }
 }
 
