@@ -8,6 +8,7 @@ use super::backend_id::BackendId;
 use super::seen::SeenResources;
 use crate::kube::api_resource::ResourceKey;
 use crate::kube::cache_use::CacheUse;
+use crate::limits::{CountGuard, Counter};
 
 /// `adaptive` mode uses all of this. `connection` mode uses only the home.
 #[derive(Clone, Debug, Default)]
@@ -19,6 +20,8 @@ pub struct Affinity {
     pub is_spread: bool,
     /// Until then, other backends may not have seen a change of policy that the client relies on.
     stays_home_until: Option<Instant>,
+    /// Counts the open requests that prolong that time. On a slow apiserver one of them can outlast it.
+    open_policy_requests: Option<Counter>,
     /// The callers that have been forbidden something, and until when their requests stay at home. Each controller of a
     /// controller-manager is a caller of its own, and one that keeps exceeding a quota must not hold the others there.
     forbidden: Vec<(CallerKey, Instant)>,
@@ -69,6 +72,16 @@ impl Affinity {
         self.home = Some(backend);
     }
 
+    /// Returns a guard for a request that changes policy, or that waits for discovery to show such a change. Discovery follows
+    /// a new definition later than the cache does, so no wait for a cache makes a move safe for a client that is polling it.
+    pub fn begin_policy_request(&mut self, cache_use: CacheUse, now: Instant) -> Option<CountGuard> {
+        let awaits_discovery = cache_use == CacheUse::Discovery && self.has_written_policy(now);
+        (cache_use == CacheUse::PolicyWrite || awaits_discovery).then(|| {
+            self.record_policy_write(now);
+            self.open_policy_requests.get_or_insert_default().increment()
+        })
+    }
+
     /// Counts a request, and returns whether it may go to a backend other than the home.
     pub fn admit(
         &mut self,
@@ -77,17 +90,11 @@ impl Affinity {
         resource: Option<ResourceKey>,
         now: Instant,
     ) -> bool {
-        // Discovery follows a new definition later than the cache does, so no wait for a cache makes a move safe for a
-        // client that is still polling it.
-        let awaits_discovery = cache_use == CacheUse::Discovery && self.has_written_policy(now);
-        if cache_use == CacheUse::PolicyWrite || awaits_discovery {
-            self.record_policy_write(now);
-        }
         self.forbidden.retain(|(_, until)| now < *until);
         let is_flexible = !self.has_written_policy(now)
             && self.forbidden.iter().all(|(other, _)| *other != caller)
             && match (cache_use, resource, now.checked_sub(READ_BACK_PERIOD)) {
-                (CacheUse::Read | CacheUse::Discovery, ..) => false,
+                (CacheUse::Read | CacheUse::Discovery | CacheUse::PolicyWrite, ..) => false,
                 // A client that reads from the cache would wait for its home to catch up after each write elsewhere.
                 (CacheUse::Write, Some(resource), Some(since)) => !self.seen.has_read_since(resource, since),
                 _ => true,
@@ -111,6 +118,7 @@ impl Affinity {
 
     pub fn has_written_policy(&self, now: Instant) -> bool {
         self.stays_home_until.is_some_and(|until| now < until)
+            || self.open_policy_requests.as_ref().is_some_and(|open| open.get() > 0)
     }
 
     /// Whether another backend might decide a request otherwise than the client expects.
@@ -171,17 +179,6 @@ const MIN_SAMPLES: u32 = 3;
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_client_that_polls_discovery_after_a_change_of_policy_stays_home_until_it_stops() {
-        let (mut affinity, start) = (Affinity::default(), Instant::now());
-        affinity.admit(CallerKey(0), CacheUse::PolicyWrite, None, start);
-        for (delays, stays_home) in [(0.9, true), (1.8, true), (3.0, false)] {
-            let now = start + POLICY_DELAY.mul_f64(delays);
-            affinity.admit(CallerKey(0), CacheUse::Discovery, None, now);
-            assert_eq!(affinity.must_stay_home(now), stays_home, "{delays}");
-        }
-    }
     use crate::kube::request_info::Resource;
 
     const A: BackendId = BackendId(1);
@@ -192,6 +189,28 @@ mod tests {
         let mut affinity = Affinity { is_spread: true, samples: MIN_SAMPLES, ..Affinity::default() };
         affinity.set_home(A);
         affinity
+    }
+
+    #[test]
+    fn a_client_that_polls_discovery_after_a_change_of_policy_stays_home_until_it_stops() {
+        let (mut affinity, start) = (Affinity::default(), Instant::now());
+        affinity.begin_policy_request(CacheUse::PolicyWrite, start);
+        for (delays, stays_home) in [(0.9, true), (1.8, true), (3.0, false)] {
+            let now = start + POLICY_DELAY.mul_f64(delays);
+            affinity.begin_policy_request(CacheUse::Discovery, now);
+            assert_eq!(affinity.must_stay_home(now), stays_home, "{delays}");
+        }
+    }
+
+    #[test]
+    fn a_request_that_outlasts_the_delay_keeps_the_connection_at_home() {
+        let (mut affinity, start) = (established(), Instant::now());
+        let write = affinity.begin_policy_request(CacheUse::PolicyWrite, start);
+        let discovery = affinity.begin_policy_request(CacheUse::Discovery, start + 2 * POLICY_DELAY);
+        drop(write);
+        assert!(!affinity.may_rebalance(start + 9 * POLICY_DELAY));
+        drop(discovery);
+        assert!(affinity.may_rebalance(start + 9 * POLICY_DELAY));
     }
 
     #[test]
@@ -211,6 +230,7 @@ mod tests {
             (CacheUse::Read, 11, CacheUse::Write, true),
         ] {
             let mut affinity = established();
+            affinity.begin_policy_request(earlier, start);
             affinity.admit(CALLER, earlier, Some(pods), start);
             if earlier == CacheUse::Read {
                 affinity.seen.record_read(pods, A, start, start);
@@ -238,7 +258,7 @@ mod tests {
         let at = |seconds| start + Duration::from_secs(seconds);
         assert!(!Affinity { samples: 1, ..established() }.rebalance(A, B, start));
         let mut affinity = established();
-        affinity.admit(CALLER, CacheUse::PolicyWrite, None, start);
+        affinity.begin_policy_request(CacheUse::PolicyWrite, start);
         let moves = [(A, B, 2), (B, A, 3), (A, B, 3), (B, A, 12), (B, A, 13)];
         assert_eq!(
             moves.map(|(from, to, second)| affinity.rebalance(from, to, at(second))),

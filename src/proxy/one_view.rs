@@ -14,6 +14,7 @@ use crate::kube::api_resource::{ApiResource, ResourceKey};
 use crate::kube::cache_use::CacheUse;
 use crate::kube::responses;
 use crate::kube::watch::WatchRequest;
+use crate::limits::CountGuard;
 use crate::routing::PickConstraints;
 
 /// What one request has to do with its connection's view of the cluster.
@@ -21,6 +22,8 @@ pub struct OneView {
     cache_use: CacheUse,
     resource: Option<ResourceKey>,
     may_spread: bool,
+    /// It keeps the connection at home while a change of policy, or discovery after one, is under way.
+    policy_request: Option<CountGuard>,
     keeps_watch_at_home: bool,
     has_asked_home: bool,
     last_source: Option<BackendId>,
@@ -40,12 +43,13 @@ impl OneView {
     pub fn begin(call: &Call, cache_use: CacheUse, now: Instant) -> Self {
         let resource = cache_use.resource(&call.info).map(|resource| ResourceKey::of(&resource));
         let mut affinity = call.client.handle.affinity();
+        // A request that a rule routes has nothing to do with the connection's home.
+        let is_unrouted = call.routing_rule().is_none();
         Self {
             cache_use,
             resource,
-            // A request that a rule routes puts no load on the connection's home.
-            may_spread: call.routing_rule().is_none()
-                && affinity.admit(caller_key(call), cache_use, resource, now),
+            policy_request: is_unrouted.then(|| affinity.begin_policy_request(cache_use, now)).flatten(),
+            may_spread: is_unrouted && affinity.admit(caller_key(call), cache_use, resource, now),
             // A watch-list may leave too, because every release that serves one lets the gateway wait for its cache.
             keeps_watch_at_home: cache_use.is_read() && !WatchRequest::is_watch_list(&call.head.uri),
             has_asked_home: false,
@@ -133,7 +137,7 @@ impl OneView {
             head.status.is_success() || head.status == StatusCode::NOT_FOUND && self.cache_use.is_read();
         let resource =
             self.resource.filter(|_| shows_state && !responses::is_aggregated(&call.info, &head.headers));
-        if resource.is_none() && !is_forbidden {
+        if resource.is_none() && !is_forbidden && self.policy_request.is_none() {
             return;
         }
         let (mut affinity, now) = (call.client.handle.affinity(), Instant::now());
@@ -145,9 +149,10 @@ impl OneView {
             None => {}
         }
         let has_written_policy = self.cache_use == CacheUse::PolicyWrite && resource.is_some();
-        if has_written_policy {
+        if has_written_policy || self.policy_request.is_some() {
             affinity.record_policy_write(now);
-        } else if is_forbidden {
+        }
+        if is_forbidden {
             affinity.record_forbidden(caller_key(call), now);
         }
         // The backend that took a change of policy is the first to act on it, and one that is behind would keep each

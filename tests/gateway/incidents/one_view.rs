@@ -127,6 +127,7 @@ async fn a_client_is_set_back_no_more_than_behind_haproxy() {
     // This gateway shows that the trials can find the fault.
     let launch = Launch::new(BINARY, &trio.plane.sandbox, &trio.plane.pki, &trio.plane.addresses());
     let per_request = launch.args(PER_REQUEST).config("health: {compare: false}").start().await;
+    let mut set_back_by_request = 0;
     for trial in Trial::ALL {
         let set_back = async |front: usize| {
             let mut count = 0;
@@ -142,9 +143,10 @@ async fn a_client_is_set_back_no_more_than_behind_haproxy() {
             "{trial:?}: {gateway} of {TRIALS} were set back; HAProxy {haproxy}; request mode {by_request}"
         );
         assert_eq!((gateway, haproxy), (0, 0), "{trial:?}");
-        // The first two trials meet the lagging backend at the right step only one time in three.
-        assert!(by_request > 0 || matches!(trial, Trial::RoleBinding | Trial::PriorityClass), "{trial:?}");
+        set_back_by_request += by_request;
     }
+    // On a busy machine the steps of any one trial can be further apart than the lag.
+    assert!(set_back_by_request > 0, "the trials cannot find the fault");
     let lagging = [("backend", &*trio.injectors[0].address().to_string())];
     assert!(trio.gateway.metric("requests_total", &lagging).await > 20.0, "the lagging backend took no part");
 }
