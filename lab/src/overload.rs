@@ -1,9 +1,11 @@
 //! Clients that overload a control plane with lists, and one that measures what that does to others.
 
+use std::io::Read;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use flate2::read::MultiGzDecoder;
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 use tokio::task::JoinSet;
@@ -58,6 +60,16 @@ pub async fn fetch(client: &Client, target: &str) -> Result<(u16, Option<Duratio
     while body.chunk().await?.is_some() {}
     let retry_after = head.headers.get("retry-after").and_then(|value| value.to_str().ok()?.parse().ok());
     Ok((head.status.as_u16(), retry_after.map(Duration::from_secs)))
+}
+
+/// Returns a body as it was before compression, if it has been compressed.
+pub fn inflate(body: &[u8]) -> Vec<u8> {
+    if !body.starts_with(&[0x1f, 0x8b]) {
+        return body.into();
+    }
+    let mut inflated = Vec::new();
+    MultiGzDecoder::new(body).read_to_end(&mut inflated).unwrap();
+    inflated
 }
 
 /// Creates ConfigMaps named `n-0` and up, each of which is about `size` bytes in JSON.

@@ -43,11 +43,23 @@ pub struct Status {
     pub rules: Vec<RuleStatus>,
     #[serde(default)]
     pub guard: Option<GuardReport>,
+    /// It is present if lists are shared.
+    #[serde(default)]
+    pub shared_lists: Option<SharedListsStatus>,
     /// This and the next are present if all gateways have been asked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reach: Option<Reach>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub others: Vec<Status>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SharedListsStatus {
+    /// It counts from the start of the process.
+    pub saved_fetches: u64,
+    pub held_bytes: u64,
+    pub budget_bytes: u64,
 }
 
 /// Which of the cluster's gateways a question has reached.

@@ -17,7 +17,8 @@ use tokio::time::{Instant, MissedTickBehavior};
 
 use super::history::History;
 use super::report::{
-    BackendStatus, BlockStatus, GatewayGuard, Health, Reach, Reached, RuleStatus, Status, Top, TopCaller,
+    BackendStatus, BlockStatus, GatewayGuard, Health, Reach, Reached, RuleStatus, SharedListsStatus, Status,
+    Top, TopCaller,
 };
 use crate::callers::Ledger;
 use crate::callers::report::{CallerQuery, CallerReport, MAX_CALLERS};
@@ -157,6 +158,11 @@ impl Reporter {
             blocks: blocks.collect(),
             rules: rules.collect(),
             guard: Some(self.shared.guard.report()),
+            shared_lists: snapshot.config.shared_lists.enabled.then(|| SharedListsStatus {
+                saved_fetches: self.shared.metrics.sharing.saved_fetches.get(),
+                held_bytes: self.shared.shared_list_budget.used() as u64,
+                budget_bytes: self.shared.shared_list_budget.limit() as u64,
+            }),
             reach: None,
             others: Vec::new(),
         }

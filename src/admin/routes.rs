@@ -145,6 +145,7 @@ impl Admin {
             ("header", &shared.header_budget),
             ("replay", &shared.replay_budget),
             ("event", &shared.event_budget),
+            ("shared_list", &shared.shared_list_budget),
         ] {
             metrics.buffer_bytes.with_label_values(&[name]).set(budget.used() as i64);
         }

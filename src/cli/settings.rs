@@ -42,6 +42,9 @@ pub struct Settings {
     /// Hold back the lists that make the apiservers slow for everyone else
     #[arg(long)]
     guard: bool,
+    /// Answer identical lists from one fetch, with each caller still authorised and audited by an apiserver
+    #[arg(long)]
+    share_lists: bool,
     /// A folder in which drains and blocks are kept through a restart
     #[arg(long, value_name = "DIR")]
     state_dir: Option<String>,
@@ -134,6 +137,7 @@ impl Settings {
             ("--rebalance-watches", "watches.rebalance", switch(self.rebalance_watches)),
             ("--workers", "workers", text(&self.workers)),
             ("--guard", "guard.enabled", switch(self.guard)),
+            ("--share-lists", "sharedLists.enabled", switch(self.share_lists)),
             ("--caller-metrics", "callers.metrics", text(&self.caller_metrics)),
             ("--state-dir", "stateDir", text(&self.state_dir)),
             ("--pki-dir", "pki.dir", text(&self.pki_dir)),

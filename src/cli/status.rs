@@ -5,7 +5,7 @@ use std::io::Write;
 use super::outcome::{Format, Outcome};
 use super::remote::{Remote, ScopeArgs};
 use super::table::{duration, percent, short, table};
-use crate::admin::report::Status;
+use crate::admin::report::{SharedListsStatus, Status};
 use crate::clock::date;
 use crate::text::printable;
 
@@ -39,6 +39,15 @@ fn describe_all(status: &Status) -> String {
     status.all().map(describe).chain(reach).collect::<Vec<_>>().join("\n")
 }
 
+fn describe_shared_lists(status: &SharedListsStatus) -> String {
+    let [held, budget] =
+        [status.held_bytes, status.budget_bytes].map(|bytes| bytes as f64 / f64::from(1 << 20));
+    format!(
+        "Shared lists have saved {} fetches, and hold {held:.1} of {budget:.0} MiB.\n",
+        status.saved_fetches
+    )
+}
+
 fn describe(status: &Status) -> String {
     let readiness = status.trouble.as_ref().map_or("ready".into(), |why| format!("not ready ({why})"));
     let place = if status.name.is_empty() { String::new() } else { format!(" on {}", status.name) };
@@ -47,6 +56,7 @@ fn describe(status: &Status) -> String {
         status.version, status.clients
     );
     let guard: String = status.guard.iter().map(|guard| printable(&guard.to_string()) + "\n").collect();
+    let shared_lists = status.shared_lists.as_ref().map(describe_shared_lists).unwrap_or_default();
     let unapplied: String =
         status.unapplied.iter().map(|problem| format!("Not taken up: {}\n", printable(problem))).collect();
     let backends = status.backends.iter().map(|backend| {
@@ -92,7 +102,7 @@ fn describe(status: &Status) -> String {
     let blocks = table(["BLOCK", "LEFT", "EFFECT", "HITS", "SPARED", "MATCH", "REASON"], blocks);
     let rules = table(["RULE", "HITS", "REFUSED"], rules);
     let parts = [
-        printable(&summary) + "\n" + &unapplied + &guard,
+        printable(&summary) + "\n" + &unapplied + &guard + &shared_lists,
         table(
             [
                 "BACKEND",

@@ -46,6 +46,8 @@ pub enum Question {
     HasReached { backend: BackendId, resource: ApiResource, moment: Instant },
     /// Does this backend answer 429 where another would not?
     IsThrottling(BackendId),
+    /// Has discovery shown within the last seconds that the apiservers store this resource themselves?
+    IsStored(ApiResource),
 }
 
 impl Hints {

@@ -13,10 +13,11 @@ use super::read_backends::read_backends;
 use super::read_cluster::{read_discovery, read_replicas};
 use super::read_rules::read_rules;
 use super::reader::Reader;
+use super::rule::Pattern;
 use super::tls::{PkiFile, read_serving_tls};
 use super::types::{
     BackendPair, Balance, Callers, Config, GoawayClients, Health, Identity, Limits, Log, LogFormat, Mode,
-    PkiFiles, Timeouts, Watches,
+    PkiFiles, SharedLists, Timeouts, Watches,
 };
 use super::value;
 
@@ -60,6 +61,7 @@ pub fn read_config(reader: &mut Reader) -> Result<Config, Invalid> {
     let rules = read_rules(reader, discovery.is_none().then_some(&backends));
     let (guard, callers) =
         (reader.get("guard.enabled", value::boolean).unwrap_or(false), read_callers(reader));
+    let shared_lists = read_shared_lists(reader);
     let proxy_protocol_from = reader.list("proxyProtocol.trustedSources", value::range);
     let (balance, health, identity) = (read_balance(reader), read_health(reader), read_identity(reader));
     let (watches, timeouts, limits, log) =
@@ -79,6 +81,7 @@ pub fn read_config(reader: &mut Reader) -> Result<Config, Invalid> {
             proxy_protocol_from,
             rules,
             guard,
+            shared_lists,
             callers,
             balance,
             health,
@@ -133,6 +136,22 @@ fn read_pki(reader: &mut Reader, backend_pairs: Vec<BackendPair>) -> Option<PkiF
         front_proxy_key: front_proxy.1?,
         backend_pairs,
     })
+}
+
+fn read_shared_lists(reader: &mut Reader) -> SharedLists {
+    let resource = |text: &str| {
+        let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.*".contains(c);
+        match !text.is_empty() && text.len() <= 512 && text.chars().all(is_allowed) {
+            true => Ok(text.to_owned()),
+            false => {
+                Err("write a plural in lower case, such as pods, deployments.apps or *.cilium.io".to_owned())
+            }
+        }
+    };
+    SharedLists {
+        enabled: reader.get("sharedLists.enabled", value::boolean).unwrap_or(false),
+        resources: reader.list("sharedLists.resources", Pattern::parser(resource)),
+    }
 }
 
 fn read_callers(reader: &mut Reader) -> Callers {
@@ -226,6 +245,7 @@ fn read_limits(reader: &mut Reader) -> Limits {
         header_buffer: reader.get("limits.headerBuffer", value::size).unwrap_or(128 << 20),
         replay_buffer: reader.get("limits.replayBuffer", value::size).unwrap_or(128 << 20),
         event_buffer: reader.get("limits.eventBuffer", value::size).unwrap_or(128 << 20),
+        shared_list_buffer: reader.get("limits.sharedListBuffer", value::size).unwrap_or(256 << 20),
     }
 }
 

@@ -8,7 +8,7 @@ use http::HeaderName;
 
 use super::access::Access;
 use super::backend::{BackendConfig, Endpoint};
-use super::rule::Rule;
+use super::rule::{Pattern, Rule};
 use super::tls::{PkiFile, ServingTls};
 
 /// The limit exists because the request path stores a set of backends as the bits of one machine word.
@@ -40,6 +40,7 @@ pub struct Config {
     pub rules: Vec<Rule>,
     /// Whether the guard holds lists. Otherwise it only reports whose it would hold.
     pub guard: bool,
+    pub shared_lists: SharedLists,
     pub callers: Callers,
     pub balance: Balance,
     pub health: Health,
@@ -70,6 +71,13 @@ pub struct Replicas {
     pub publish: Option<SocketAddr>,
     /// Whether blocks, drains and reports are shared with the other gateways, once RBAC allows it.
     pub share: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct SharedLists {
+    pub enabled: bool,
+    /// With no pattern, every resource but Secrets is shared.
+    pub resources: Vec<Pattern<String>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -175,6 +183,7 @@ pub struct Limits {
     pub header_buffer: usize,
     pub replay_buffer: usize,
     pub event_buffer: usize,
+    pub shared_list_buffer: usize,
 }
 
 #[derive(Clone, Debug, PartialEq)]

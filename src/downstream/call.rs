@@ -10,7 +10,7 @@ use crate::callers::Account;
 use crate::cluster::Abandon;
 use crate::kube::request_info::{RequestInfo, RequestKind};
 use crate::limits::CountGuard;
-use crate::policy::{Grant, RequestAttributes};
+use crate::policy::{Grant, Listed, RequestAttributes};
 
 /// A client's request. It counts as one of that client's open requests until it is dropped.
 pub struct Call {
@@ -61,10 +61,10 @@ impl Call {
         }
     }
 
-    /// The apiserver has finished a list, or a watch's initial events. `bytes` is their uncompressed size.
-    pub fn listing_done(&self, bytes: u64) {
+    /// The apiserver has finished a list, or a watch's initial events.
+    pub fn listing_done(&self, listed: Listed) {
         if let Some(grant) = &self.grant {
-            grant.listing_done(bytes);
+            grant.listing_done(listed);
         }
     }
 

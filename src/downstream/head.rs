@@ -17,7 +17,7 @@ use crate::limits::Reservation;
 /// separately for each backend.
 #[derive(Debug)]
 pub struct Head {
-    method: Method,
+    pub method: Method,
     pub uri: Uri,
     pub headers: Rc<HeaderMap>,
     _reservation: Reservation,

@@ -18,6 +18,7 @@ use crate::io::{Chunk, PipeBody, Sink};
 use crate::kube::deprecation::Deprecation;
 use crate::kube::request_info::{RequestInfo, RequestKind, Verb};
 use crate::kube::responses::AUDIT_ID;
+use crate::policy::Listed;
 use crate::telemetry::{Record, SeriesCache};
 
 /// Where a response goes.
@@ -113,7 +114,7 @@ impl Responder {
             // Only the watch relay can see where initial events end.
             if call.info.kind != RequestKind::Watch && (call.info.verb != Verb::List || sink.is_none()) {
                 record.meter.stop_clock(Instant::now());
-                call.listing_done(0);
+                call.listing_done(Listed::default());
             }
             record.meter.stays_open();
         }

@@ -22,6 +22,7 @@ pub struct SharedState {
     pub header_budget: Arc<Budget>,
     pub replay_budget: Arc<Budget>,
     pub event_budget: Arc<Budget>,
+    pub shared_list_budget: Arc<Budget>,
 }
 
 impl SharedState {
@@ -36,6 +37,7 @@ impl SharedState {
             header_budget: Arc::default(),
             replay_budget: Arc::default(),
             event_budget: Arc::default(),
+            shared_list_budget: Arc::default(),
         })
     }
 
@@ -43,5 +45,6 @@ impl SharedState {
         self.header_budget.set_limit(limits.header_buffer);
         self.replay_budget.set_limit(limits.replay_buffer);
         self.event_budget.set_limit(limits.event_buffer);
+        self.shared_list_budget.set_limit(limits.shared_list_buffer);
     }
 }

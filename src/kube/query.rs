@@ -35,7 +35,13 @@ impl<'a> Query<'a> {
         })
     }
 
-    fn pairs(self) -> impl Iterator<Item = &'a str> {
+    /// Whether Go ignores this pair.
+    pub fn is_dropped(pair: &str) -> bool {
+        pair.contains(';') || !has_valid_escapes(pair)
+    }
+
+    /// Returns the pairs as they were written.
+    pub fn pairs(self) -> impl Iterator<Item = &'a str> {
         self.0.split('&').filter(|pair| !pair.is_empty())
     }
 }

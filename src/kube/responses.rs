@@ -130,6 +130,31 @@ pub fn stored_resources(discovery: &[u8]) -> impl Iterator<Item = (String, bool)
     })
 }
 
+/// Measures a body as the apiserver encoded it. A gzip stream ends with that size, in four bytes.
+pub struct UncompressedSize {
+    is_gzip: bool,
+    sent: u64,
+    last_bytes: u32,
+}
+
+impl UncompressedSize {
+    pub fn new(headers: &HeaderMap) -> Self {
+        let is_gzip = headers.get(header::CONTENT_ENCODING).is_some_and(|encoding| encoding == "gzip");
+        Self { is_gzip, sent: 0, last_bytes: 0 }
+    }
+
+    pub fn add(&mut self, data: &[u8]) {
+        self.sent += data.len() as u64;
+        for byte in &data[data.len().saturating_sub(4)..] {
+            self.last_bytes = self.last_bytes >> 8 | u32::from(*byte) << 24;
+        }
+    }
+
+    pub fn total(&self, is_complete: bool) -> u64 {
+        if self.is_gzip && is_complete { self.last_bytes.into() } else { self.sent }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -29,7 +29,7 @@ impl fmt::Display for ResourceVersion {
 }
 
 /// An apiserver's binary version and its emulated version. Two apiservers serve the same APIs only if both match.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Release {
     binary: Minor,
     /// The value of `--emulated-version`, which `/version` shows from 1.33. Without the flag it equals `binary`.
@@ -37,7 +37,7 @@ pub struct Release {
 }
 
 /// A Kubernetes minor release, such as 1.34.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 struct Minor(u8, u8);
 
 impl Release {
@@ -54,6 +54,11 @@ impl Release {
     /// Whether this release gives certificate users the `credential-id` extra. No feature gate governs that.
     pub fn reports_credential_id(self) -> bool {
         self.binary >= Minor(1, 32)
+    }
+
+    /// Whether this release answers a list without a version from its watch cache. An earlier one reads from etcd.
+    pub fn lists_consistently_from_cache(self) -> bool {
+        self.emulated >= Minor(1, 31)
     }
 
     /// Whether this release reads a user's UID from a certificate. Its feature gate follows the emulated version.

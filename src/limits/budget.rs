@@ -1,4 +1,5 @@
-//! Bounds the memory for large request heads, for bodies that are kept for a replay, and for incomplete watch events.
+//! Bounds the memory for large request heads, for bodies that are kept for a replay, for incomplete watch events, and for
+//! shared lists.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -27,6 +28,13 @@ pub struct Reservation {
     size: usize,
 }
 
+/// Bytes that belong to no one connection. They are released on drop, which may happen on any thread.
+#[derive(Debug)]
+pub struct Charge {
+    budget: Arc<Budget>,
+    size: usize,
+}
+
 impl Budget {
     pub fn set_limit(&self, limit: usize) {
         self.limit.store(limit, Relaxed);
@@ -34,6 +42,25 @@ impl Budget {
 
     pub fn used(&self) -> usize {
         self.used.load(Relaxed)
+    }
+
+    pub fn limit(&self) -> usize {
+        self.limit.load(Relaxed)
+    }
+
+    pub fn charge(self: &Arc<Self>, size: usize) -> Option<Charge> {
+        self.take(size).then(|| Charge { budget: self.clone(), size })
+    }
+
+    fn take(&self, amount: usize) -> bool {
+        let within_limit = |used: usize| Some(used + amount).filter(|total| *total <= self.limit());
+        self.used.fetch_update(Relaxed, Relaxed, within_limit).is_ok()
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.budget.used.fetch_sub(self.size, Relaxed);
     }
 }
 
@@ -43,10 +70,7 @@ impl Quota {
     }
 
     fn take(&self, amount: usize) -> bool {
-        let limit = self.budget.limit.load(Relaxed);
-        let within_limit = |used: usize| Some(used + amount).filter(|total| *total <= limit);
-        let granted = self.used.get() + amount <= limit / 4
-            && self.budget.used.fetch_update(Relaxed, Relaxed, within_limit).is_ok();
+        let granted = self.used.get() + amount <= self.budget.limit() / 4 && self.budget.take(amount);
         if granted {
             self.used.update(|used| used + amount);
         }

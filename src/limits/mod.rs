@@ -6,7 +6,7 @@ mod recent_map;
 mod token_bucket;
 mod weak_map;
 
-pub use self::budget::{Budget, Quota, Reservation};
+pub use self::budget::{Budget, Charge, Quota, Reservation};
 pub use self::counter::{CountGuard, Counter};
 pub use self::recent_map::RecentMap;
 pub use self::token_bucket::TokenBucket;

@@ -1,6 +1,6 @@
 //! What the rules and the guard have granted one request.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use super::limiter::Permit;
@@ -16,9 +16,19 @@ pub struct Grant {
     permits: Vec<Permit>,
     /// The permits from rules that limit lists. A watch-list holds them only during its initial events.
     list_permits: RefCell<Vec<Permit>>,
-    pub guard_permit: RefCell<Option<guard::Permit>>,
-    /// Whether the guard has made the request wait, or would have if it were on.
-    pub was_held: bool,
+    guard_permit: Cell<Option<guard::Permit>>,
+    when_listed: Cell<Option<Box<ListedCallback>>>,
+}
+
+type ListedCallback = dyn FnOnce(Listed);
+
+/// How a list, or a watch's initial events, have ended.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Listed {
+    /// Their uncompressed size.
+    pub bytes: u64,
+    /// Whether they were answered with 200, and read to their end.
+    pub is_whole: bool,
 }
 
 impl Grant {
@@ -29,11 +39,27 @@ impl Grant {
         }
     }
 
-    /// The apiserver has finished a list, or a watch's initial events. `bytes` is their uncompressed size.
-    pub fn listing_done(&self, bytes: u64) {
+    pub fn hold_guard_permit(&mut self, permit: Option<guard::Permit>) {
+        self.guard_permit.set(permit);
+    }
+
+    /// `callback` is dropped uncalled if the request ends before its response has begun.
+    pub fn when_listed(&mut self, callback: impl FnOnce(Listed) + 'static) {
+        self.when_listed.set(Some(Box::new(callback)));
+    }
+
+    /// Returns a grant for a further request that has to go to the same backends.
+    pub fn with_route_only(&self) -> Self {
+        Self { route: self.route.clone(), ..Self::default() }
+    }
+
+    pub fn listing_done(&self, listed: Listed) {
         self.list_permits.take();
         if let Some(mut permit) = self.guard_permit.take() {
-            permit.bytes = bytes;
+            permit.bytes = listed.bytes;
+        }
+        if let Some(callback) = self.when_listed.take() {
+            callback(listed);
         }
     }
 }

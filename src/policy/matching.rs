@@ -96,10 +96,8 @@ pub(super) fn user_fits(user: &UserInfo, matcher: &Matcher) -> bool {
     fits(&matcher.users, [&*user.name]) && fits(&matcher.groups, user.groups.iter().map(String::as_str))
 }
 
-pub(super) fn fits<'a>(
-    patterns: &[Pattern<String>],
-    values: impl IntoIterator<Item = &'a str> + Clone,
-) -> bool {
+/// Whether the patterns allow a thing that goes by any of these names.
+pub fn fits<'a>(patterns: &[Pattern<String>], values: impl IntoIterator<Item = &'a str> + Clone) -> bool {
     allows(patterns, |pattern| values.clone().into_iter().any(|value| glob(pattern, value)))
 }
 

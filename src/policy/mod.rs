@@ -9,6 +9,6 @@ mod rules;
 
 pub use self::block_spec::BlockSpec;
 pub use self::blocks::{Block, Blocks};
-pub use self::grant::Grant;
-pub use self::matching::RequestAttributes;
+pub use self::grant::{Grant, Listed};
+pub use self::matching::{RequestAttributes, fits};
 pub use self::rules::Policy;

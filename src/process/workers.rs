@@ -16,7 +16,7 @@ use crate::downstream::{
     serve_connection,
 };
 use crate::limits::{Counter, TokenBucket};
-use crate::proxy::Proxy;
+use crate::proxy::{Herds, Proxy};
 
 pub struct Workers {
     workers: Vec<Worker>,
@@ -40,19 +40,20 @@ impl Workers {
         snapshot: &watch::Receiver<Arc<ClusterSnapshot>>,
     ) -> std::io::Result<Self> {
         let (stage, crowded) = (watch::Sender::new(Stage::Serving), watch::Sender::new(()));
+        let herds = Arc::<Herds>::default();
         let start = |index| {
             let (accepted_connections, queue) = mpsc::channel(QUEUE);
             let (report, started) = std::sync::mpsc::channel();
             let (shared, snapshot, stage, crowded) =
                 (shared.clone(), snapshot.clone(), stage.subscribe(), crowded.subscribe());
             let unfinished_requests = Counter::default();
-            let unfinished = unfinished_requests.clone();
+            let (unfinished, herds) = (unfinished_requests.clone(), herds.clone());
             std::thread::Builder::new().name(format!("worker-{index}")).spawn(
                 move || match local_runtime() {
                     Err(error) => drop(report.send(Err(error))),
                     Ok(runtime) => {
                         drop(report.send(Ok(runtime.handle().clone())));
-                        runtime.block_on(work(shared, snapshot, stage, crowded, unfinished, queue));
+                        runtime.block_on(work(shared, herds, snapshot, stage, crowded, unfinished, queue));
                     }
                 },
             )?;
@@ -141,13 +142,14 @@ impl Worker {
 
 async fn work(
     shared: Arc<SharedState>,
+    herds: Arc<Herds>,
     mut snapshot: watch::Receiver<Arc<ClusterSnapshot>>,
     mut stage: watch::Receiver<Stage>,
     mut crowded: watch::Receiver<()>,
     unfinished_requests: Counter,
     mut accepted_connections: mpsc::Receiver<AcceptedConnection>,
 ) {
-    let proxy = Proxy::new(WorkerState::new(shared, unfinished_requests), snapshot.clone());
+    let proxy = Proxy::new(WorkerState::new(shared, unfinished_requests), herds, snapshot.clone());
     let (mut handshakes, limiter) = (Handshakes::default(), HandshakeLimiter::default());
     let serve = async {
         loop {

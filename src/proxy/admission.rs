@@ -9,13 +9,13 @@ use super::rule_enforcer::RuleEnforcer;
 use super::token_namer::TokenNamer;
 use super::token_users::TokenUserCache;
 use crate::auth::claimed_service_account;
-use crate::callers::{LookupFailure, Role, UserInfo, Work};
+use crate::callers::{LookupFailure, Role, UserInfo};
 use crate::clock::date;
 use crate::downstream::{Call, Refusal};
 use crate::guard::{self, Ticket};
 use crate::kube::api_resource::ResourceKey;
 use crate::kube::query::Query;
-use crate::policy::{Block, Grant};
+use crate::policy::{Block, Blocks, Grant};
 use crate::text::printable;
 use crate::upstream::CurrentView;
 
@@ -26,26 +26,47 @@ pub struct Admission {
     namer: Rc<TokenNamer>,
 }
 
+#[derive(Default)]
+pub struct GuardPass {
+    /// An administrator needs none.
+    pub permit: Option<guard::Permit>,
+    /// Whether the guard has made the list wait, or would have if it were on.
+    pub was_held: bool,
+}
+
 impl Admission {
     pub fn new(view: Rc<CurrentView>, token_users: Rc<TokenUserCache>, namer: Rc<TokenNamer>) -> Self {
         Self { view, rule_enforcer: RuleEnforcer::new(token_users), namer }
     }
 
-    pub async fn admit(&self, call: &Call, work: Work) -> Result<Grant, Refusal> {
+    /// Applies the blocks and the rules.
+    pub async fn admit(&self, call: &Call) -> Result<Grant, Refusal> {
         let snapshot = self.view.snapshot();
         self.apply_blocks(call).await?;
-        let mut grant = match snapshot.policy.is_empty() {
+        let grant = match snapshot.policy.is_empty() {
             true => Grant::default(),
             false => self.rule_enforcer.apply_rules(&snapshot.policy, call).await?,
         };
-        if work == Work::Listing {
-            self.pass_guard(call, &mut grant).await?;
-        }
-        // A block that has come while the request waited applies to it too.
-        if !self.view.get().snapshot.blocks.is_same(&snapshot.blocks) {
-            self.apply_blocks(call).await?;
-        }
+        self.apply_changes_since(&snapshot.blocks, call).await?;
         Ok(grant)
+    }
+
+    /// Waits until the guard lets a list go.
+    pub async fn pass_guard(&self, call: &Call) -> Result<GuardPass, Refusal> {
+        let blocks = self.view.snapshot().blocks.clone();
+        let pass = self.wait_for_guard(call).await?;
+        self.apply_changes_since(&blocks, call).await?;
+        Ok(pass)
+    }
+
+    /// Call it after a wait. A block that has come meanwhile applies to the request too, and the gateway must not go on to
+    /// assert a certificate that is no longer valid.
+    pub async fn apply_changes_since(&self, blocks: &Blocks, call: &Call) -> Result<(), Refusal> {
+        let snapshot = self.view.snapshot();
+        if !call.client.is_still_valid(&call.caller, &snapshot.pki) {
+            return Err(Refusal::Unauthorized);
+        }
+        if snapshot.blocks.is_same(blocks) { Ok(()) } else { self.apply_blocks(call).await }
     }
 
     async fn apply_blocks(&self, call: &Call) -> Result<(), Refusal> {
@@ -77,7 +98,7 @@ impl Admission {
 
     /// Only a confirmed user has a place of its own in the guard's queue, so that a made-up token can neither get
     /// another user held nor jump the queue.
-    async fn pass_guard(&self, call: &Call, grant: &mut Grant) -> Result<(), Refusal> {
+    async fn wait_for_guard(&self, call: &Call) -> Result<GuardPass, Refusal> {
         let (guard, principal) = (&call.client.worker.shared.guard, call.account.principal());
         let may_be_admin = principal.user().is_none()
             && guard.holds(principal.name())
@@ -86,7 +107,7 @@ impl Admission {
         let role =
             principal.user().map(|user| user.role(&self.view.get().snapshot.config.callers.admin_groups));
         if may_be_admin || role == Some(Role::Administrator) {
-            return Ok(());
+            return Ok(GuardPass::default());
         }
         let ticket = Ticket {
             user: principal.shared_name(),
@@ -102,9 +123,7 @@ impl Admission {
         if was_held {
             call.client.metrics().guard.held.inc();
         }
-        *grant.guard_permit.get_mut() = Some(permit);
-        grant.was_held = was_held;
-        Ok(())
+        Ok(GuardPass { permit: Some(permit), was_held })
     }
 }
 

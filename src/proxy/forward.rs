@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::task::{Poll, ready};
 
-use http::{HeaderMap, header};
+use http::StatusCode;
 use tokio::time::Instant;
 
 use super::dispatcher::Dispatcher;
@@ -14,6 +14,8 @@ use crate::cluster::Abandon;
 use crate::downstream::{Call, Responder};
 use crate::io::{Broken, Chunk, Upload};
 use crate::kube::request_info::RequestKind;
+use crate::kube::responses::UncompressedSize;
+use crate::policy::Listed;
 
 pub async fn forward(dispatcher: Rc<Dispatcher>, call: Call, mut upload: Upload, mut responder: Responder) {
     let sent = responder
@@ -40,7 +42,9 @@ pub async fn relay_response(
         ([Chunk::Last(data)], _) => data.is_empty(),
         _ => false,
     };
-    let mut size = UncompressedSize::new(&head.headers);
+    // Only a call with a grant reports its size.
+    let mut size = call.grant.is_some().then(|| UncompressedSize::new(&head.headers));
+    let is_ok = head.status == StatusCode::OK;
     let (sink, mut record) = responder.begin(call, &in_flight.handle.series, head, is_empty);
     if let Some(mut sink) = sink {
         // A log stream cannot be resumed on another backend, so it continues even if its backend is taken out of use.
@@ -67,7 +71,9 @@ pub async fn relay_response(
                 };
                 let is_end = chunk.is_end();
                 record.sent(chunk.data().len() as u64);
-                size.add(chunk.data());
+                if let Some(size) = &mut size {
+                    size.add(chunk.data());
+                }
                 sink.send(chunk)?;
                 if is_end {
                     return Poll::Ready(Ok(()));
@@ -81,7 +87,10 @@ pub async fn relay_response(
         };
         drop((rest, stall));
         record.meter.stop_clock(Instant::now());
-        call.listing_done(size.total(matches!(copied, Some(Ok(())))));
+        if let Some(size) = size {
+            let is_complete = copied == Some(Ok(()));
+            call.listing_done(Listed { bytes: size.total(is_complete), is_whole: is_ok && is_complete });
+        }
         match copied {
             Some(Ok(())) => call.client.flush(sink).await,
             // A list or a log that is cut short must not look complete.
@@ -89,29 +98,4 @@ pub async fn relay_response(
         }
     }
     record.received(upload.bytes_received());
-}
-
-/// Measures a body as the apiserver encoded it. A gzip stream ends with that size, in four bytes.
-struct UncompressedSize {
-    is_gzip: bool,
-    sent: u64,
-    last_bytes: u32,
-}
-
-impl UncompressedSize {
-    fn new(headers: &HeaderMap) -> Self {
-        let is_gzip = headers.get(header::CONTENT_ENCODING).is_some_and(|encoding| encoding == "gzip");
-        Self { is_gzip, sent: 0, last_bytes: 0 }
-    }
-
-    fn add(&mut self, data: &[u8]) {
-        self.sent += data.len() as u64;
-        for byte in &data[data.len().saturating_sub(4)..] {
-            self.last_bytes = self.last_bytes >> 8 | u32::from(*byte) << 24;
-        }
-    }
-
-    fn total(&self, is_complete: bool) -> u64 {
-        if self.is_gzip && is_complete { self.last_bytes.into() } else { self.sent }
-    }
 }

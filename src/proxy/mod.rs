@@ -12,9 +12,11 @@ mod rejection;
 mod retry_policy;
 mod rule_enforcer;
 mod serve;
+mod sharing;
 mod token_namer;
 mod token_users;
 mod tunnel;
 mod watch_opener;
 
 pub use self::serve::Proxy;
+pub use self::sharing::Herds;

@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep};
 use super::admission::Admission;
 use super::dispatcher::Dispatcher;
 use super::forward::forward;
+use super::sharing::{Herds, Sharer};
 use super::token_namer::TokenNamer;
 use super::token_users::TokenUserCache;
 use super::tunnel::tunnel;
@@ -36,7 +37,8 @@ use crate::watch::{Watches, keep_rebalancing};
 pub struct Proxy {
     worker: Rc<WorkerState>,
     view: Rc<CurrentView>,
-    admission: Admission,
+    admission: Rc<Admission>,
+    sharer: Sharer,
     dispatcher: Rc<Dispatcher>,
     watch_opener: Rc<WatchOpener>,
     watches: Rc<Watches>,
@@ -74,32 +76,18 @@ impl Service for Proxy {
             .check_capacity(config)
             .and(caller)
             .and_then(|caller| Ok((caller, Head::new(request, &info, client)?)));
-        let mut call = match admitted {
+        let call = match admitted {
             Ok((caller, head)) => Call::new(client.clone(), caller, account, info, head),
             Err(refusal) => return responder.refuse(client, &info, &refusal),
         };
 
-        // Apply the blocks, the rules and the guard, which may make it wait, and relay it.
+        // Relay it at once, unless something may make it wait.
         let work = if guard::is_listing(&call.info, &call.head.uri) { Work::Listing } else { Work::Other };
         if policy.is_empty() && blocks.0.is_empty() && work == Work::Other {
             responder.meter().dispatched(work, now);
             return self.relay(call, body, responder);
         }
-        let proxy = self.clone();
-        spawn_local(async move {
-            let granted = responder.unless_client_gone(pin!(proxy.admission.admit(&call, work))).await;
-            match granted {
-                Ok(grant) => {
-                    if grant.was_held {
-                        responder.meter().note_held();
-                    }
-                    responder.meter().dispatched(work, Instant::now());
-                    call.grant = Some(Box::new(grant));
-                    proxy.relay(call, body, responder);
-                }
-                Err(stop) => responder.stop(&call, stop),
-            }
-        });
+        spawn_local(self.clone().admit_and_relay(call, body, responder, work));
     }
 
     fn worker(&self) -> &Rc<WorkerState> {
@@ -116,6 +104,38 @@ impl Service for Proxy {
 }
 
 impl Proxy {
+    /// Applies the blocks and the rules. A list then gets a shared answer, or else has to pass the guard.
+    async fn admit_and_relay(
+        self: Rc<Self>,
+        mut call: Call,
+        body: RequestBody,
+        mut responder: Responder,
+        work: Work,
+    ) {
+        let granted = responder.unless_client_gone(pin!(self.admission.admit(&call))).await;
+        match granted {
+            Ok(grant) => call.grant = Some(Box::new(grant)),
+            Err(stop) => return responder.stop(&call, stop),
+        }
+        if work == Work::Listing {
+            if self.view.get().snapshot.config.shared_lists.enabled && body.0.is_finished() {
+                let Some(unshared) = Box::pin(self.sharer.serve(call, responder)).await else { return };
+                (call, responder) = unshared;
+            }
+            let passed = responder.unless_client_gone(pin!(self.admission.pass_guard(&call))).await;
+            let pass = match passed {
+                Ok(pass) => pass,
+                Err(stop) => return responder.stop(&call, stop),
+            };
+            if pass.was_held {
+                responder.meter().note_held();
+            }
+            call.grant.get_or_insert_default().hold_guard_permit(pass.permit);
+        }
+        responder.meter().dispatched(work, Instant::now());
+        self.relay(call, body, responder);
+    }
+
     /// Starts the relay for this kind of request. All three relays go through the `Dispatcher`, which has the `Router`
     /// pick a backend and the `Sender` pick a connection to it. For each attempt, `Sender::send` removes the client's
     /// identity headers and writes the gateway's own.
@@ -133,7 +153,11 @@ impl Proxy {
         }
     }
 
-    pub fn new(worker: Rc<WorkerState>, snapshots: Receiver<Arc<ClusterSnapshot>>) -> Rc<Self> {
+    pub fn new(
+        worker: Rc<WorkerState>,
+        herds: Arc<Herds>,
+        snapshots: Receiver<Arc<ClusterSnapshot>>,
+    ) -> Rc<Self> {
         let view = CurrentView::new(snapshots);
         let tokens = Rc::new(RefCell::new(TokenCache::new(Instant::now())));
         let router = Router::new(view.clone(), tokens.clone());
@@ -142,9 +166,18 @@ impl Proxy {
         let namer = TokenNamer::new(view.clone(), token_users.clone());
         let dispatcher = Dispatcher::new(view.clone(), router.clone(), sender.clone(), tokens, namer.clone());
         let watches = Watches::new(view.clone(), router.clone(), sender.clone());
+        let admission = Rc::new(Admission::new(view.clone(), token_users, namer));
         Rc::new(Self {
             worker,
-            admission: Admission::new(view.clone(), token_users, namer),
+            sharer: Sharer::new(
+                herds,
+                view.clone(),
+                router,
+                admission.clone(),
+                dispatcher.clone(),
+                watches.clone(),
+            ),
+            admission,
             view,
             watch_opener: WatchOpener::new(dispatcher.clone(), watches.clone()),
             dispatcher,

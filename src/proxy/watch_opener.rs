@@ -85,6 +85,7 @@ impl WatchOpener {
             response: BackendResponse { head: response.head, body },
             in_flight: response.in_flight,
             added_bookmarks: with_bookmarks.is_some(),
+            shared_events: None,
         };
         relay_watch(self.watches.clone(), opened, responder);
     }

@@ -29,6 +29,7 @@ pub struct Metrics {
     pub rule_matches: IntCounterVec,
     pub blocks: IntGauge,
     pub guard: GuardMetrics,
+    pub sharing: SharingMetrics,
     pub replica_peers: IntGauge,
     pub endpoints_displaced: IntGauge,
     pub watch_moves: IntCounterVec,
@@ -66,6 +67,12 @@ pub struct GuardMetrics {
     pub held: IntCounter,
 }
 
+pub struct SharingMetrics {
+    pub requests: IntCounterVec,
+    pub fetches: IntCounterVec,
+    pub saved_fetches: IntCounter,
+}
+
 /// One backend's series, resolved ahead of the request path.
 #[derive(Debug)]
 pub struct BackendMetrics {
@@ -99,6 +106,7 @@ impl Metrics {
         let gauges =
             |name, help, labels: &[&str]| register(&registry, IntGaugeVec::new(opts(name, help), labels));
         let seconds = |name, help| register(&registry, GaugeVec::new(opts(name, help), &["backend"]));
+        let counter = |name, help| register(&registry, IntCounter::with_opts(opts(name, help)));
         let gauge = |name, help| register(&registry, IntGauge::with_opts(opts(name, help)));
 
         #[cfg(target_os = "linux")]
@@ -169,12 +177,22 @@ impl Metrics {
                     )),
                 )?,
                 waiting: gauge("guard_waiting_lists", "Lists that the guard is holding.")?,
-                held: register(
-                    &registry,
-                    IntCounter::with_opts(opts(
-                        "guard_held_lists_total",
-                        "Lists that the guard has held, or would have.",
-                    )),
+                held: counter("guard_held_lists_total", "Lists that the guard has held, or would have.")?,
+            },
+            sharing: SharingMetrics {
+                requests: counters(
+                    "shared_list_requests_total",
+                    "Lists and watch-lists that could be shared, by whether they were, or why not.",
+                    &["outcome"],
+                )?,
+                fetches: counters(
+                    "shared_list_fetches_total",
+                    "Fetches made for several requests.",
+                    &["result"],
+                )?,
+                saved_fetches: counter(
+                    "shared_list_saved_fetches_total",
+                    "Answers from a fetch that had already answered another request.",
                 )?,
             },
             replica_peers: gauge("replica_peers", "Other gateways that this one shares its load with.")?,
@@ -284,6 +302,11 @@ impl Metrics {
             ),
             (&self.watch_ends, "in_snapshot no_cursor unparsed aggregated error blocked"),
             (&self.watch_refreshes, "fresh stale"),
+            (
+                &self.sharing.requests,
+                "shared alone small over_budget aggregated check_failed fetch_failed mismatch",
+            ),
+            (&self.sharing.fetches, "ok refused error over_budget unwanted"),
             (&self.reloads, "ok failed"),
             (&self.limit_hits, "connections handshakes frames stalled_streams"),
             (&self.rejected_certificates, "expired untrusted"),

@@ -45,7 +45,12 @@ pub async fn open(
             send(&watch, &handle, attempt.from, deadline).await
         };
         let body = queues.in_turn(watch.user_key(), watch.priority_level, request).await?;
-        Box::pin(read_first_item(&watch, Stream::new(&watch, body, in_flight), attempt.from)).await
+        Box::pin(read_first_item(
+            &watch,
+            Stream::new(watch.encoding, &watch.call.client.event_quota, body, in_flight),
+            attempt.from,
+        ))
+        .await
     };
     let opened = handle.unless_abandoned(Abandon::Repeatable, pin!(work)).await;
     opened.unwrap_or(Err(AttemptError::NoAnswer))

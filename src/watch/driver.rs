@@ -19,14 +19,15 @@ use super::initial_events::InitialEvents;
 use super::machine::Finding;
 use super::registry::{Command, Registration};
 use super::session::{Watch, hash};
-use super::stream::{Item, Stream};
+use super::stream::{Item, SharedEvents, Stream};
 use super::watch_view::WatchView;
 use super::watches::Watches;
 use super::{attempt, lookup};
 use crate::cluster::Watcher;
 use crate::downstream::{Call, Responder};
 use crate::kube::responses;
-use crate::kube::watch::{Encoding, EventKind, Start, WatchRequest};
+use crate::kube::watch::{Encoding, Event, EventKind, Start, WatchRequest};
+use crate::policy::Listed;
 use crate::upstream::{BackendResponse, InFlightGuard};
 use crate::watch::machine::{
     Action, Actions, Attempt, AttemptError, Ending, FirstItem, Input, LookupError, Machine, MoveReason,
@@ -42,6 +43,8 @@ pub struct OpenedWatch {
     pub in_flight: InFlightGuard,
     /// Whether the request asked for bookmarks that the client does not want.
     pub added_bookmarks: bool,
+    /// With these, the response is that of a watch from the version at which they end.
+    pub shared_events: Option<SharedEvents>,
 }
 
 struct Driver {
@@ -68,7 +71,8 @@ type Flow<T> = Result<T, Ending>;
 
 /// Sends the response's head to the client, and leaves the rest to a task of its own.
 pub fn relay_watch(watches: Rc<Watches>, opened: OpenedWatch, responder: Responder) {
-    let OpenedWatch { mut call, request, started, response, in_flight, added_bookmarks } = opened;
+    let OpenedWatch { mut call, request, started, response, in_flight, added_bookmarks, shared_events } =
+        opened;
     let BackendResponse { mut head, body } = response;
     head.headers.remove(header::CONTENT_LENGTH);
     let encoding = Encoding::of(&head.headers);
@@ -81,7 +85,9 @@ pub fn relay_watch(watches: Rc<Watches>, opened: OpenedWatch, responder: Respond
     // This is a copy, because the original would keep all the response's headers alive.
     let content_type = head.headers.get(header::CONTENT_TYPE).map(|value| value.as_bytes().into());
     let priority_level = hash(head.headers.get(responses::PRIORITY_LEVEL));
-    let (Some(sink), record) = responder.begin(&call, &in_flight.handle.series, head, false) else { return };
+    let (Some(sink), mut record) = responder.begin(&call, &in_flight.handle.series, head, false) else {
+        return;
+    };
 
     let resource = call.info.resource().unwrap_or_default();
     let random_timeout = || RANDOM_TIMEOUT_BASE.mul_f32(1.0 + fastrand::f32());
@@ -94,6 +100,7 @@ pub fn relay_watch(watches: Rc<Watches>, opened: OpenedWatch, responder: Respond
         unresumable,
         wants_bookmarks: request.bookmarks,
         adds_bookmarks: added_bookmarks,
+        has_shared_events: shared_events.is_some(),
         starts_on_bulk_lane: WatchRequest::lists_a_collection(&call.head.uri, &resource),
         has_timeout: request.timeout().is_some(),
         deadline: started + request.timeout().unwrap_or_else(random_timeout),
@@ -101,7 +108,11 @@ pub fn relay_watch(watches: Rc<Watches>, opened: OpenedWatch, responder: Respond
     };
     // The end of the initial events cannot be seen in a format that the gateway does not parse.
     let start = if encoding.is_some() { request.start } else { Start::InitialEvents };
-    let initial_events = record.meter.is_listing().then(|| InitialEvents::new(start, Instant::now()));
+    let is_apiserver_listing = record.meter.is_listing() && shared_events.is_none();
+    let initial_events = is_apiserver_listing.then(|| InitialEvents::new(start, Instant::now()));
+    if shared_events.is_some() {
+        record.meter.stop_clock(Instant::now());
+    }
     call.head.detach(&call.client);
     let release = in_flight.handle.state().release();
     let watch = Rc::new(Watch {
@@ -115,9 +126,11 @@ pub fn relay_watch(watches: Rc<Watches>, opened: OpenedWatch, responder: Respond
         object_type: OnceCell::new(),
         started,
     });
-    let mut stream = Stream::new(&watch, body, in_flight);
-    if is_compressed {
-        stream.inflate();
+    let mut stream = Stream::new(encoding, &watch.call.client.event_quota, body, in_flight);
+    match shared_events {
+        Some(events) => stream.begin_with(events),
+        None if is_compressed => stream.inflate(),
+        None => {}
     }
     let view = WatchView { watch: &watch, stream: Some(&stream), is_client_blocked: false };
     let driver = Driver {
@@ -150,7 +163,7 @@ impl Driver {
 
     /// The client may be slow to take the end, and only its side is kept for that long.
     fn end(mut self, Ending { reason, finish }: Ending) {
-        self.end_initial_events();
+        self.end_initial_events(false);
         let Self { watch, machine, client, .. } = self;
         watch.call.client.metrics().watch_ends.with_label_values(&[reason.as_str()]).inc();
         let deadline = machine.deadline();
@@ -163,7 +176,7 @@ impl Driver {
             self.client.flush();
             let is_reading = !self.client.is_blocked();
             if self.initial_events.as_mut().is_some_and(|events| is_reading && events.poll_silent(cx)) {
-                self.end_initial_events();
+                self.end_initial_events(false);
             }
             match read.and_then(|()| self.take_one_input(cx, timer.as_mut())) {
                 Ok(true) => {}
@@ -209,11 +222,10 @@ impl Driver {
                     (Some(event), _) => self.watch.learn_type(event),
                     (None, _) => {}
                 }
-                let is_live = event
-                    .as_ref()
-                    .is_some_and(|event| matches!(event.kind, EventKind::Modified | EventKind::Deleted));
-                if is_live && self.initial_events.is_some() {
-                    self.end_initial_events();
+                let is_live =
+                    |event: &Event<'_>| matches!(event.kind, EventKind::Modified | EventKind::Deleted);
+                if self.initial_events.is_some() && event.as_ref().is_some_and(is_live) {
+                    self.end_initial_events(false);
                 }
                 let is_change = event
                     .as_ref()
@@ -324,7 +336,7 @@ impl Driver {
             match action {
                 // `relay` has sent the bytes, which come before any other action.
                 Action::Forward => {}
-                Action::InitialEventsDone => self.end_initial_events(),
+                Action::InitialEventsDone => self.end_initial_events(true),
                 Action::CloseStream => self.set_stream(None),
                 Action::Open(attempt) => self.open(attempt),
                 Action::CancelTask => self.drop_task(),
@@ -345,9 +357,12 @@ impl Driver {
         Ok(())
     }
 
-    fn end_initial_events(&mut self) {
+    /// `is_whole` says that their end has been seen, and is not only inferred.
+    fn end_initial_events(&mut self, is_whole: bool) {
         let events = self.initial_events.take();
-        self.watch.call.listing_done(events.as_ref().map_or(0, |events| events.bytes));
+        self.watch
+            .call
+            .listing_done(Listed { bytes: events.as_ref().map_or(0, |events| events.bytes), is_whole });
         if let Some(events) = events {
             self.client.record.meter.stop_clock(events.last_data);
         }

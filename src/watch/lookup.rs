@@ -264,7 +264,12 @@ async fn first_item(watch: &Watch, handle: &Rc<BackendHandle>, target: &str) -> 
         }
         status => return Err(error_for(status)),
     }
-    let mut stream = Stream::new(watch, body, InFlightGuard::uncounted(handle.clone()));
+    let mut stream = Stream::new(
+        watch.encoding,
+        &watch.call.client.event_quota,
+        body,
+        InFlightGuard::uncounted(handle.clone()),
+    );
     let frame = match poll_fn(|cx| stream.poll_item(cx)).await {
         Item::Event(frame) => frame,
         Item::Fragment { .. } => return Ok(Opening::Change),

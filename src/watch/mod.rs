@@ -23,4 +23,5 @@ mod watches;
 pub use self::client_stream::MIN_AGE;
 pub use self::driver::{OpenedWatch, relay_watch};
 pub use self::rebalance::keep_rebalancing;
+pub use self::stream::{Item, Stream};
 pub use self::watches::Watches;

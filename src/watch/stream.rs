@@ -6,15 +6,15 @@ use std::task::{Context, Poll, ready};
 use bytes::{Bytes, BytesMut};
 
 use super::gzip::Inflater;
-use super::session::Watch;
 use crate::io::{Broken, Chunk};
-use crate::kube::watch::{Boundary, Framer};
+use crate::kube::watch::{Boundary, Encoding, Framer};
 use crate::limits::{Quota, Reservation};
 use crate::upstream::{InFlightGuard, ResponseBody};
 
 pub struct Stream {
     pub in_flight: InFlightGuard,
-    inflater: Option<Box<Inflater>>,
+    /// Few streams have one, and it is boxed to keep an open watch's task small.
+    adapter: Option<Box<Adapter>>,
     body: ResponseBody,
     /// It is `None` once the stream has turned out not to be one that the gateway can take apart.
     framer: Option<Framer>,
@@ -27,6 +27,15 @@ pub struct Stream {
     is_spilling: bool,
     quota: Rc<Quota>,
 }
+
+enum Adapter {
+    Inflater(Inflater),
+    /// These events come before the body.
+    SharedEvents(SharedEvents),
+}
+
+/// A watch-list's initial events and the bookmark that ends them, which another request has fetched.
+pub type SharedEvents = Box<dyn Iterator<Item = Bytes>>;
 
 struct Gathered {
     bytes: BytesMut,
@@ -52,23 +61,33 @@ pub enum Item {
 }
 
 impl Stream {
-    pub fn new(watch: &Watch, body: ResponseBody, in_flight: InFlightGuard) -> Self {
+    pub fn new(
+        encoding: Option<Encoding>,
+        quota: &Rc<Quota>,
+        body: ResponseBody,
+        in_flight: InFlightGuard,
+    ) -> Self {
         Self {
             in_flight,
-            inflater: None,
+            adapter: None,
             body,
-            framer: watch.encoding.map(Framer::new),
+            framer: encoding.map(Framer::new),
             unread: Bytes::new(),
             ended: false,
             gathered: None,
             is_spilling: false,
-            quota: watch.call.client.event_quota.clone(),
+            quota: quota.clone(),
         }
     }
 
     /// Call it for a response whose `Content-Encoding` is gzip.
     pub fn inflate(&mut self) {
-        self.inflater = Some(Box::default());
+        self.adapter = Some(Box::new(Adapter::Inflater(Inflater::default())));
+    }
+
+    /// Call it for an uncompressed response that begins where `events` end.
+    pub fn begin_with(&mut self, events: SharedEvents) {
+        self.adapter = Some(Box::new(Adapter::SharedEvents(events)));
     }
 
     pub fn may_be_queued(&self) -> bool {
@@ -83,28 +102,40 @@ impl Stream {
                     None => continue,
                 }
             }
-            match self.inflater.as_mut().map(|inflater| inflater.read()) {
-                Some(Ok(Some(bytes))) => {
+            match self.read_adapter() {
+                Ok(Some(bytes)) => {
                     self.unread = bytes;
                     continue;
                 }
-                Some(Err(Broken)) => return Poll::Ready(Item::Broken),
-                Some(Ok(None)) | None => {}
+                Err(Broken) => return Poll::Ready(Item::Broken),
+                Ok(None) => {}
             }
             if self.ended {
                 let is_whole = self.gathered.is_none()
                     && !self.is_spilling
-                    && self.inflater.as_ref().is_none_or(|inflater| inflater.is_between_members());
+                    && !matches!(self.adapter.as_deref(), Some(Adapter::Inflater(inflater)) if !inflater.is_between_members());
                 return Poll::Ready(if is_whole { Item::End } else { Item::Broken });
             }
             // Reading returns credit to the backend, so an event may be larger than the stream's window.
             let Ok(chunk) = ready!(self.body.poll_chunk(cx)) else { return Poll::Ready(Item::Broken) };
             self.ended = chunk.is_end();
             if let Chunk::Data(data) | Chunk::Last(data) = chunk {
-                match &mut self.inflater {
-                    Some(inflater) => inflater.feed(data),
-                    None => self.unread = data,
+                match self.adapter.as_deref_mut() {
+                    Some(Adapter::Inflater(inflater)) => inflater.feed(data),
+                    _ => self.unread = data,
                 }
+            }
+        }
+    }
+
+    fn read_adapter(&mut self) -> Result<Option<Bytes>, Broken> {
+        match self.adapter.as_deref_mut() {
+            None => Ok(None),
+            Some(Adapter::Inflater(inflater)) => inflater.read(),
+            Some(Adapter::SharedEvents(events)) => {
+                let next = events.next();
+                self.adapter.take_if(|_| next.is_none());
+                Ok(next)
             }
         }
     }

@@ -36,6 +36,7 @@ mod rig;
 mod rotation;
 mod rules;
 mod setup;
+mod sharing;
 mod smuggling;
 mod soak;
 mod stacks;

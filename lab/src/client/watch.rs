@@ -24,6 +24,28 @@ pub struct Event {
     pub object: Value,
 }
 
+impl Event {
+    /// Returns the whole events at the start of a stream.
+    pub fn parse_all(mut stream: &[u8], is_protobuf: bool) -> Vec<Self> {
+        let next = || {
+            let (event, length) = Self::parse_first(stream, is_protobuf)?;
+            stream = &stream[length..];
+            Some(event)
+        };
+        std::iter::from_fn(next).collect()
+    }
+
+    /// Returns the event with its length, or `None` if it is not whole yet.
+    fn parse_first(stream: &[u8], is_protobuf: bool) -> Option<(Self, usize)> {
+        let length = match is_protobuf {
+            true => 4 + u32::from_be_bytes(*stream.first_chunk()?) as usize,
+            false => stream.iter().position(|byte| *byte == b'\n')? + 1,
+        };
+        let frame = stream.get(..length)?;
+        Some((if is_protobuf { from_protobuf(&frame[4..]) } else { from_json(frame) }, length))
+    }
+}
+
 impl Watch {
     pub fn new(response: Response<Body>) -> Self {
         let (head, body) = response.into_parts();
@@ -35,13 +57,9 @@ impl Watch {
     /// event. This method is cancel safe.
     pub async fn next(&mut self) -> Result<Option<Event>, Cut> {
         loop {
-            let length = match (self.protobuf, self.buffer.first_chunk()) {
-                (true, prefix) => prefix.map(|prefix| 4 + u32::from_be_bytes(*prefix) as usize),
-                (false, _) => self.buffer.iter().position(|byte| *byte == b'\n').map(|end| end + 1),
-            };
-            if let Some(length) = length.filter(|length| *length <= self.buffer.len()) {
-                let frame: Vec<u8> = self.buffer.drain(..length).collect();
-                return Ok(Some(if self.protobuf { from_protobuf(&frame[4..]) } else { from_json(&frame) }));
+            if let Some((event, length)) = Event::parse_first(&self.buffer, self.protobuf) {
+                self.buffer.drain(..length);
+                return Ok(Some(event));
             }
             match self.body.chunk().await? {
                 Some(chunk) => self.buffer.extend_from_slice(&chunk),

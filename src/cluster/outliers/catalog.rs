@@ -23,6 +23,8 @@ pub struct Catalog {
 
 struct Document {
     fetched_at: Instant,
+    /// Whether the last fetch has failed, so that `resources` are those of an earlier one.
+    has_failed: bool,
     /// Whether each stored resource is namespaced, by its plural.
     resources: HashMap<String, bool>,
 }
@@ -41,12 +43,34 @@ impl Catalog {
         reader: &Reader,
         participants: &[Participant],
     ) -> Option<Collection> {
-        let is_current = || {
-            let max_age = if self.known(resource).is_some() { MAX_AGE } else { MAX_AGE_IF_MISSING };
-            self.document(resource).is_some_and(|document| document.fetched_at.elapsed() < max_age)
-        };
+        let max_age = if self.known(resource).is_some() { MAX_AGE } else { FRESH };
+        self.refresh(resource, reader, participants, max_age).await?;
+        self.known(resource)
+    }
+
+    /// Whether a fresh document lists the resource. An aggregated server can take a custom resource's place.
+    pub async fn confirms(
+        &self,
+        resource: &ApiResource,
+        reader: &Reader,
+        participants: &[Participant],
+    ) -> bool {
+        let document = self.refresh(resource, reader, participants, FRESH).await;
+        document.is_some_and(|document| !document.has_failed) && self.known(resource).is_some()
+    }
+
+    /// Returns `None` if the document is too old and there is no backend to ask.
+    async fn refresh(
+        &self,
+        resource: &ApiResource,
+        reader: &Reader,
+        participants: &[Participant],
+        max_age: Duration,
+    ) -> Option<Rc<Document>> {
+        let is_current =
+            || self.document(resource).is_some_and(|document| document.fetched_at.elapsed() < max_age);
         if is_current() {
-            return self.known(resource);
+            return self.document(resource);
         }
         let path = resource.as_resource().api_path();
         let fetching = self.fetching.get_or_insert_with(path.clone(), Mutex::default);
@@ -57,19 +81,22 @@ impl Catalog {
                 Some(response)
                     if responses::has_passed_two_servers(response.headers()) && !resource.is_built_in() =>
                 {
-                    HashMap::new()
+                    Some(HashMap::new())
                 }
                 Some(response) if matches!(response.status(), StatusCode::OK | StatusCode::NOT_FOUND) => {
-                    responses::stored_resources(response.body()).collect()
+                    Some(responses::stored_resources(response.body()).collect())
                 }
-                // A failure is recorded too, so that those who wait for the lock do not each try again.
-                _ => self.document(resource).map(|old| old.resources.clone()).unwrap_or_default(),
+                _ => None,
             };
+            // A failure is recorded too, so that those who wait for the lock do not each try again.
+            let has_failed = resources.is_none();
+            let resources =
+                resources.or_else(|| Some(self.document(resource)?.resources.clone())).unwrap_or_default();
             self.documents
                 .borrow_mut()
-                .insert(path, Rc::new(Document { fetched_at: Instant::now(), resources }));
+                .insert(path, Rc::new(Document { fetched_at: Instant::now(), has_failed, resources }));
         }
-        self.known(resource)
+        self.document(resource)
     }
 
     fn document(&self, resource: &ApiResource) -> Option<Rc<Document>> {
@@ -86,7 +113,7 @@ fn choose(participants: &[Participant]) -> Option<&Participant> {
 
 const MAX_DOCUMENTS: usize = 1024;
 /// A document that lacks a resource is fetched again once it is this old, in case the resource is new.
-const MAX_AGE_IF_MISSING: Duration = Duration::from_secs(3);
+const FRESH: Duration = Duration::from_secs(3);
 /// A custom resource can be deleted, and defined again with another scope.
 const MAX_AGE: Duration = Duration::from_mins(10);
 const TIMEOUT: Duration = Duration::from_secs(2);

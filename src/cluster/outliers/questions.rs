@@ -36,6 +36,7 @@ impl Answerer {
                 self.has_reached(runner, *backend, resource, *moment).await
             }
             Question::IsThrottling(backend) => is_throttling(runner, *backend).await,
+            Question::IsStored(resource) => Some(runner.is_stored(resource).await),
         }
     }
 

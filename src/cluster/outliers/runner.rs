@@ -69,6 +69,13 @@ impl ComparisonRunner {
         self.catalog.find(resource, &self.reader, &self.participants()).await
     }
 
+    /// This compares nothing, so it works with `health.compare` off too.
+    pub async fn is_stored(&self, resource: &ApiResource) -> bool {
+        let ready: Vec<_> =
+            self.publisher.draft.borrow().backends.iter().filter_map(Participant::of).collect();
+        self.catalog.confirms(resource, &self.reader, &ready).await
+    }
+
     pub fn record_consistent_read(&self, from: &Participant, collection: &Collection, answer: Answer) {
         // A tenant's custom resource must not be able to put a backend out of step.
         if collection.resource.is_built_in() {

@@ -160,6 +160,18 @@ impl WatchRequest {
         rewrite(&path, uri, POSITION, &format!("{by_name}limit=1"))
     }
 
+    /// Returns the path and query of the same list with one item. The version is left out, because a watch cache ignores
+    /// `limit` at version 0, and any other version would turn into an exact one.
+    pub fn one_item_target(uri: &Uri) -> String {
+        rewrite(uri.path(), uri, &["resourceVersion", "resourceVersionMatch", "limit"], "limit=1")
+    }
+
+    /// Returns the path and query of the same watch-list without its initial events, which have ended at `version`.
+    pub fn live_events_target(uri: &Uri, version: ResourceVersion) -> String {
+        let removed = &["resourceVersion", "resourceVersionMatch", "sendInitialEvents"];
+        rewrite(uri.path(), uri, removed, &format!("resourceVersion={version}"))
+    }
+
     /// Returns the path and query of a watch-list whose label selector matches nothing. Its bookmark reveals
     /// the current version even if the user may watch but not list.
     pub fn empty_watch_list_target(uri: &Uri, resource: &Resource<'_>) -> String {

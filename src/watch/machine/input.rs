@@ -24,7 +24,9 @@ pub struct WatchSpec {
     pub wants_bookmarks: bool,
     /// Whether the gateway has asked for bookmarks that the client does not want.
     pub adds_bookmarks: bool,
-    /// Whether the initial events travel on the connections for lists, which the watch should leave afterwards.
+    /// Whether the initial events come from the gateway's memory, and the backend's stream begins after them.
+    pub has_shared_events: bool,
+    /// Whether a backend's initial events travel on the connections for lists, which the watch should leave afterwards.
     pub starts_on_bulk_lane: bool,
     /// Whether the client has set the deadline. Otherwise the gateway has chosen one at random.
     pub has_timeout: bool,

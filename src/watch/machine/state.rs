@@ -81,15 +81,13 @@ impl Machine {
         if let Some(why) = spec.unresumable {
             cursor.mark_unresumable(why);
         }
+        let is_on_bulk_lane = spec.starts_on_bulk_lane && !spec.has_shared_events;
+        let mut stream =
+            UpstreamState::new(spec.backend, StreamKind::First, is_on_bulk_lane, cluster.outages(), now);
+        stream.has_shared_events = spec.has_shared_events;
         Self {
             cursor,
-            stream: UpstreamState::new(
-                spec.backend,
-                StreamKind::First,
-                spec.starts_on_bulk_lane,
-                cluster.outages(),
-                now,
-            ),
+            stream,
             search: None,
             lookup: None,
             refresher: Refresher::default(),
@@ -232,6 +230,10 @@ impl Machine {
             self.object = WatchedObject::Absent;
         }
         step.actions.push(Action::InitialEventsDone);
+        if self.stream.has_shared_events {
+            // The backend's own first event is still to come, and is a 410 if its cache does not reach back to the cursor.
+            self.stream.had_event = false;
+        }
         if self.stream.is_on_bulk_lane {
             // A client that wanted only the list has left by then.
             self.review_at = Some(step.now + LANE_CHANGE_DELAY.mul_f32(self.jitter()));
@@ -467,6 +469,10 @@ impl Machine {
     fn evacuate(&mut self, own: BackendStatus, step: &mut Step<'_, impl Cluster>) -> Flow {
         // A stopping apiserver and an operator's drain both wait for the watch, so it leaves even with nowhere to go.
         if !own.is_exiting && !own.is_drained && !step.cluster.has_eligible_backend() {
+            return Ok(());
+        }
+        // Shared events need no backend, and once they have been sent the watch has a cursor to move with.
+        if self.stream.has_shared_events && self.cursor.awaits_end_of_initial_events() && !own.is_drained {
             return Ok(());
         }
         let is_overdue = own.ends_stuck_watches

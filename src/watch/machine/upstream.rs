@@ -22,6 +22,8 @@ pub struct UpstreamState {
     pub outages: u16,
     pub had_event: bool,
     pub is_on_bulk_lane: bool,
+    /// Whether the gateway has put initial events from its own memory in front of it.
+    pub has_shared_events: bool,
     /// How often the watch has failed to leave a backend that is out of use.
     pub failed_evacuations: u8,
     /// How often a rebalance, a failback or a lane change has failed.
@@ -63,6 +65,7 @@ impl UpstreamState {
             outages: outages as u16,
             had_event: false,
             is_on_bulk_lane,
+            has_shared_events: false,
             failed_evacuations: 0,
             failed_optional_moves: 0,
         }

@@ -38,7 +38,7 @@ fn under_any_faults_a_watch_loses_nothing_and_resumes_wherever_it_can() {
     let required = "move:broken move:ended move:unready move:drained move:expired move:rebalance move:failback \
         move:lane_change end:timeout end:drain end:slow_client end:expired end:no_backend end:in_snapshot end:no_cursor \
         finish:reset finish:gone refreshed found_unchanged dropped_repeat retry_after survived \
-        drained_while_behind cut_while_moving";
+        drained_while_behind cut_while_moving shared_then:expired shared_then:broken";
     check(Faults::Any, 6000, required);
 }
 

@@ -107,6 +107,8 @@ impl Run {
             servers.mark_end_of_initial_events = start == Start::WatchList || random.bool();
         }
         let has_timeout = is_rough && random.u8(..4) == 0;
+        let is_one_name = matches!(history.subject, Subject::OneObject | Subject::NameInTwoNamespaces);
+        let has_shared_events = start == Start::WatchList && !is_one_name && random.bool();
         let spec = WatchSpec {
             backend: id(random.usize(..3)),
             start,
@@ -120,12 +122,20 @@ impl Run {
             unresumable: None,
             wants_bookmarks,
             adds_bookmarks: !wants_bookmarks,
+            has_shared_events,
             starts_on_bulk_lane: start == Start::WatchList && history.subject == Subject::Collection,
             has_timeout,
             deadline: now + Duration::from_secs(if has_timeout { random.u64(5..60) } else { 1800 }),
             jitter: random.u8(..),
         };
         let position = if let Start::After(version) = start { Some(version.0) } else { None };
+        let stream = match has_shared_events {
+            true => {
+                let version = history.revision - if is_rough { random.u64(..8) } else { 0 };
+                servers.open_after_shared_events(index(spec.backend), version, &history, now)
+            }
+            false => servers.open(index(spec.backend), position, true, &history, now),
+        };
         Self {
             outcomes: BTreeSet::new(),
             faults,
@@ -137,7 +147,7 @@ impl Run {
             restarted: 0,
             client: Client::new(start, wants_bookmarks),
             machine: Machine::new(spec, &servers, now),
-            stream: Some(servers.open(index(spec.backend), position, true, &history, now)),
+            stream: Some(stream),
             attempt: None,
             lookup: None,
             item: None,
@@ -372,14 +382,10 @@ impl Run {
             self.step(Input::ClientUnblocked { waited: self.now - since })?;
         }
         for _ in 0..self.random.usize(1..4) {
-            let Some(stream) = self
-                .stream
-                .as_mut()
-                .filter(|stream| self.servers.all[stream.server].health != Health::Frozen)
-            else {
-                break;
-            };
-            let Some(item) = stream.queue.pop_front() else { break };
+            let Some(stream) = &mut self.stream else { break };
+            let is_frozen = self.servers.all[stream.server].health == Health::Frozen;
+            let shared = stream.shared_events.pop_front();
+            let Some(item) = shared.or_else(|| stream.queue.pop_front_if(|_| !is_frozen)) else { break };
             self.deliver_item(item)?;
         }
         Ok(())
@@ -579,6 +585,9 @@ impl Run {
                 )?;
                 require(reason != MoveReason::Failback || self.servers.settings.failback, "failback is off")?;
                 self.outcomes.insert(format!("move:{}", reason.as_str()));
+                if self.spec.has_shared_events {
+                    self.outcomes.insert(format!("shared_then:{}", reason.as_str()));
+                }
             }
             Action::StartLookup { lookup, cursor, delay } => {
                 require(self.attempt.is_none(), "a lookup has displaced an attempt")?;
@@ -624,7 +633,10 @@ impl Run {
             EndReason::SlowClient => self.observed.was_blocked,
             EndReason::Unstable => self.observed.lost_streams >= 8,
             EndReason::Unresumable(Unresumable::InInitialEvents) => {
-                position.is_none() || self.observed.had_oversized_event
+                // Only an operator's drain does not wait for shared events to be sent.
+                let is_drained = self.servers.status(self.spec.backend).is_drained;
+                position.is_none() && (!self.spec.has_shared_events || is_drained)
+                    || self.observed.had_oversized_event
             }
             EndReason::Unresumable(Unresumable::NoCursor) => self.observed.had_oversized_event,
             _ => false,

@@ -99,6 +99,7 @@ fn play<'a>(
         unresumable: None,
         wants_bookmarks: true,
         adds_bookmarks: false,
+        has_shared_events: false,
         starts_on_bulk_lane: false,
         has_timeout: false,
         deadline: now + Duration::from_secs(1800),

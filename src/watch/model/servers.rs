@@ -58,6 +58,8 @@ pub struct Servers {
 pub struct Stream {
     pub server: usize,
     pub queue: VecDeque<Item>,
+    /// These come before the queue. The gateway holds them, so no fault of the server touches them.
+    pub shared_events: VecDeque<Item>,
     /// The version of the initial events that it began with.
     pub initial_events_at: Option<u64>,
     /// The events up to here are in the queue, or have been.
@@ -121,6 +123,7 @@ impl Servers {
         let mut stream = Stream {
             server,
             queue: VecDeque::new(),
+            shared_events: VecDeque::new(),
             initial_events_at: after.is_none().then_some(applied),
             position: after.unwrap_or(applied),
             next_bookmark: bookmarks.then_some(now + BOOKMARK_INTERVAL),
@@ -140,6 +143,27 @@ impl Servers {
             }
         }
         stream
+    }
+
+    /// Opens a watch-list whose initial events have been fetched earlier, at `version`, from any server.
+    pub fn open_after_shared_events(
+        &self,
+        server: usize,
+        version: u64,
+        history: &History,
+        now: Instant,
+    ) -> Stream {
+        let end = Item::Bookmark { version, ends_initial_events: true };
+        Stream {
+            shared_events: history
+                .initial_events(version)
+                .into_iter()
+                .map(Item::Change)
+                .chain([end])
+                .collect(),
+            initial_events_at: Some(version),
+            ..self.open(server, Some(version), true, history, now)
+        }
     }
 
     fn usable(&self) -> impl Iterator<Item = usize> {

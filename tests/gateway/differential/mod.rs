@@ -2,6 +2,7 @@
 //! audit entry have to be the same, except for the differences that `docs/differences.md` lists.
 
 mod cases;
+mod shared_lists;
 
 use lab::client::{Dial, Protocol, Raw, Reply};
 use lab::control_plane::{ControlPlane, TOKEN};
