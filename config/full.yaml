@@ -125,6 +125,14 @@ guard:
   # whose would have been held, so you can watch it for a while first.
   enabled: false
 
+sharedLists:
+  # Answer identical lists and watch-lists from one fetch. Turn it on if many clients list the same collection at
+  # once. An apiserver still authorises and audits each caller, but its audit entry then has another URI.
+  enabled: false
+  # Plurals, with or without their group. `*` stands for any text, and `!` excludes. Secrets are shared only if
+  # they are named here in full.
+  resources: ["*"]
+
 callers:
   # Members of these are never blocked or held, like those of system:masters and kubeadm:cluster-admins.
   # Name the groups of your on-call engineers.
@@ -209,6 +217,8 @@ limits:
   replayBuffer: 128Mi
   # Memory for watch events that are being put together. One connection gets a quarter.
   eventBuffer: 128Mi
+  # Memory for shared lists. Make it at least twice the largest list; past it, requests are sent as they are.
+  sharedListBuffer: 256Mi
 
 log:
   # text or json

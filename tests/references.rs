@@ -52,7 +52,7 @@ fn every_command_has_an_example_and_every_example_in_the_guides_parses() {
 
 #[test]
 fn every_metric_is_documented_and_the_dashboard_uses_no_other() {
-    let declarations = ["counters(", "gauges(", "gauge(", "seconds(", "opts("]
+    let declarations = ["counters(", "counter(", "gauges(", "gauge(", "seconds(", "opts("]
         .map(|call| include_str!("../src/telemetry/metrics.rs").split(call).skip(1));
     let names = declarations
         .into_iter()

@@ -1,8 +1,9 @@
 //! Starts many informers at once on two real apiservers, behind the gateway with `--share-lists` and behind HAProxy.
 //!
-//! `cargo bench --bench herd [-- COUNT]` prints the table in `docs/shared-lists.md`, or only its rows for this many informers.
-//! It fails if a target is missed.
+//! `cargo bench --bench herd [-- WORD]` prints the tables in `docs/shared-lists.md`. The word `checks` gives only the second,
+//! and a number only the rows for that many informers. It fails if a target is missed.
 
+mod checks;
 mod informer;
 
 use std::collections::HashSet;
@@ -32,9 +33,17 @@ struct Outcome {
 
 #[tokio::main]
 async fn main() {
-    let only = std::env::args().skip(1).find(|arg| !arg.starts_with('-'));
-    let counts =
-        only.map_or(vec![100, 1000], |count| vec![count.parse().expect("name a number of informers")]);
+    match std::env::args().skip(1).find(|arg| !arg.starts_with('-')).as_deref() {
+        None => {
+            checks::run().await;
+            run_herds(&[100, 1000]).await;
+        }
+        Some("checks") => checks::run().await,
+        Some(count) => run_herds(&[count.parse().expect("name `checks` or a number of informers")]).await,
+    }
+}
+
+async fn run_herds(counts: &[usize]) {
     let binary = lab::parts::build_gateway(true);
     let mut plane = ControlPlane::start_with(2, &[]).await;
     plane.allow_everything(GROUP).await;
@@ -45,7 +54,7 @@ async fn main() {
          Proxy's peak memory | Fetches |\n|---|---|---|---|---|---|---|---|---|"
     );
     let mut misses = Vec::new();
-    for count in counts {
+    for &count in counts {
         for (start, start_name) in [(Start::List, "a list"), (Start::WatchList, "a watch-list")] {
             for (format, format_name) in [(Format::Json, "JSON"), (Format::Protobuf, "protobuf")] {
                 let name = format!("{count} | {start_name}, {format_name}");

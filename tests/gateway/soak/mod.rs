@@ -3,6 +3,7 @@
 mod churn;
 mod clients;
 mod faults;
+mod herd;
 mod history;
 
 use std::collections::{BTreeMap, HashMap};
@@ -18,6 +19,7 @@ use tokio::time::{Instant, sleep};
 use self::churn::Churn;
 use self::clients::Clients;
 use self::faults::{Saboteur, Surroundings};
+use self::herd::Herd;
 use self::history::{History, Kind, Operation, Outcome};
 use crate::rig::{BINARY, CONFIG_MAPS};
 
@@ -54,8 +56,11 @@ async fn nothing_is_lost_repeated_refused_or_leaked() {
         spared.pki.copy_to(spared.sandbox.path("own")),
         injectors.iter().map(FaultInjector::address).collect::<Vec<_>>(),
     );
-    let launch =
-        Launch::new(BINARY, &spared.sandbox, &pki, &addresses).args(&["--config", config.to_str().unwrap()]);
+    let launch = Launch::new(BINARY, &spared.sandbox, &pki, &addresses).args(&[
+        "--config",
+        config.to_str().unwrap(),
+        "--share-lists",
+    ]);
     let mut gateway = launch.start().await;
 
     let idle = footprint(&gateway).await;
@@ -63,6 +68,7 @@ async fn nothing_is_lost_repeated_refused_or_leaked() {
     let mut fleet = Fleet::start(plan, gateway.admin_dial(), vec![spared.direct()]).await;
     let churn = Churn::start(&gateway, &spared.servers[0], seed).await;
     let clients = Clients::start(&gateway, &spared).await;
+    let herd = Herd::start(&gateway, &spared).await;
     fleet.reads(1200).await;
     let (loaded, began) = (footprint(&gateway).await, Instant::now());
 
@@ -71,6 +77,8 @@ async fn nothing_is_lost_repeated_refused_or_leaked() {
     saboteur.run(surroundings, seed, Duration::from_secs(seconds)).await;
 
     let (operations, episodes) = (clients.finish().await, saboteur.episodes.into_inner().unwrap());
+    let (herd, shared) = (herd.finish().await, crate::sharing::count(&gateway, "shared").await);
+    println!("the herd: {herd:?}, with {shared} answers shared");
     let mut created: HashMap<String, u32> = HashMap::new();
     for object in spared.direct().get(CONFIG_MAPS).await.ok()["items"].as_array().unwrap() {
         *created.entry(object["metadata"]["generateName"].as_str().unwrap().into()).or_default() += 1;
@@ -91,6 +99,8 @@ async fn nothing_is_lost_repeated_refused_or_leaked() {
     let idle_again = footprint(&gateway).await;
     println!("idle: {idle:?}, then {idle_again:?}\nloaded: {loaded:?}, then {still_loaded:?}");
     assert_eq!(history.violations().len(), 0);
+    assert!((herd.stale, herd.leaked) == (0, 0) && herd.failed * 10 < herd.fresh && shared * 4 > herd.fresh);
+    assert_eq!(gateway.metric("buffer_bytes", &[("buffer", "shared_list")]).await, 0.0);
     assert_eq!((tally.harm.missed_events, tally.harm.repeated_events), (0, 0));
     // Each backend may have a front-proxy check under way, and two more connections for a comparison.
     assert!(idle_again.tasks <= idle.tasks && idle_again.files <= idle.files + 9.0);
