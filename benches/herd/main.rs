@@ -1,10 +1,11 @@
 //! Starts many informers at once on two real apiservers, behind the gateway with `--share-lists` and behind HAProxy.
 //!
-//! `cargo bench --bench herd [-- WORD]` prints the tables in `docs/shared-lists.md`. The word `checks` gives only the second,
+//! `cargo bench --bench herd [-- WORD]` prints the tables in `docs/shared-lists.md`. `checks` or `memory` gives only that one,
 //! and a number only the rows for that many informers. It fails if a target is missed.
 
 mod checks;
 mod informer;
+mod memory;
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
@@ -36,10 +37,14 @@ async fn main() {
     match std::env::args().skip(1).find(|arg| !arg.starts_with('-')).as_deref() {
         None => {
             checks::run().await;
+            memory::run(&lab::parts::build_gateway(true)).await;
             run_herds(&[100, 1000]).await;
         }
         Some("checks") => checks::run().await,
-        Some(count) => run_herds(&[count.parse().expect("name `checks` or a number of informers")]).await,
+        Some("memory") => memory::run(&lab::parts::build_gateway(true)).await,
+        Some(count) => {
+            run_herds(&[count.parse().expect("name checks, memory or a number of informers")]).await
+        }
     }
 }
 

@@ -29,11 +29,6 @@ impl SeenResources {
         self.get(resource)?.last_from_other_than(backend).filter(|moment| now < *moment + MEMORY)
     }
 
-    /// Whether the connection has seen the resource lately enough for another backend's cache to be behind.
-    pub fn is_remembered(&self, resource: ResourceKey, now: Instant) -> bool {
-        self.get(resource).is_some_and(|entry| now < entry.last.1 + MEMORY)
-    }
-
     pub fn last_read_from(&self, resource: ResourceKey) -> Option<BackendId> {
         Some(self.get(resource)?.last_read?.0)
     }

@@ -35,7 +35,7 @@ enum Adapter {
 }
 
 /// A watch-list's initial events and the bookmark that ends them, which another request has fetched.
-pub type SharedEvents = Box<dyn Iterator<Item = Bytes>>;
+pub type SharedEvents = Box<dyn Iterator<Item = Result<Bytes, Broken>>>;
 
 struct Gathered {
     bytes: BytesMut,
@@ -135,7 +135,7 @@ impl Stream {
             Some(Adapter::SharedEvents(events)) => {
                 let next = events.next();
                 self.adapter.take_if(|_| next.is_none());
-                Ok(next)
+                next.transpose()
             }
         }
     }

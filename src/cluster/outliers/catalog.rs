@@ -12,13 +12,14 @@ use tokio::time::Instant;
 use super::reader::{Collection, Participant, Reader};
 use crate::kube::api_resource::ApiResource;
 use crate::kube::responses;
-use crate::limits::{RecentMap, WeakMap};
+use crate::limits::{RecentMap, TokenBucket, WeakMap};
 
 /// The discovery documents, by their paths.
-#[derive(Default)]
 pub struct Catalog {
     documents: RefCell<RecentMap<String, Rc<Document>, MAX_DOCUMENTS>>,
     fetching: WeakMap<String, Mutex<()>>,
+    /// Limits the requests for documents that only a client has named, and that may not exist.
+    lookup_limiter: RefCell<TokenBucket>,
 }
 
 struct Document {
@@ -30,6 +31,11 @@ struct Document {
 }
 
 impl Catalog {
+    pub fn new(now: Instant) -> Self {
+        let lookup_limiter = RefCell::new(TokenBucket::new(MAX_LOOKUP_BURST, LOOKUPS_PER_SECOND, now));
+        Self { documents: RefCell::default(), fetching: WeakMap::default(), lookup_limiter }
+    }
+
     /// Looks a resource up without a request.
     pub fn known(&self, resource: &ApiResource) -> Option<Collection> {
         let is_namespaced = *self.document(resource)?.resources.get(resource.as_resource().plural)?;
@@ -44,7 +50,7 @@ impl Catalog {
         participants: &[Participant],
     ) -> Option<Collection> {
         let max_age = if self.known(resource).is_some() { MAX_AGE } else { FRESH };
-        self.refresh(resource, reader, participants, max_age).await?;
+        self.refresh(resource, reader, participants, max_age, || true).await?;
         self.known(resource)
     }
 
@@ -55,17 +61,20 @@ impl Catalog {
         reader: &Reader,
         participants: &[Participant],
     ) -> bool {
-        let document = self.refresh(resource, reader, participants, FRESH).await;
+        let may_fetch =
+            || self.known(resource).is_some() || self.lookup_limiter.borrow_mut().take(Instant::now());
+        let document = self.refresh(resource, reader, participants, FRESH, may_fetch).await;
         document.is_some_and(|document| !document.has_failed) && self.known(resource).is_some()
     }
 
-    /// Returns `None` if the document is too old and there is no backend to ask.
+    /// Returns `None` if the document is too old and cannot be fetched.
     async fn refresh(
         &self,
         resource: &ApiResource,
         reader: &Reader,
         participants: &[Participant],
         max_age: Duration,
+        may_fetch: impl FnOnce() -> bool,
     ) -> Option<Rc<Document>> {
         let is_current =
             || self.document(resource).is_some_and(|document| document.fetched_at.elapsed() < max_age);
@@ -76,7 +85,8 @@ impl Catalog {
         let fetching = self.fetching.get_or_insert_with(path.clone(), Mutex::default);
         let _only_one = fetching.lock().await;
         if !is_current() {
-            let response = reader.discover(choose(participants)?, resource, TIMEOUT).await;
+            let from = choose(participants).filter(|_| may_fetch())?;
+            let response = reader.discover(from, resource, TIMEOUT).await;
             let resources = match response {
                 Some(response)
                     if responses::has_passed_two_servers(response.headers()) && !resource.is_built_in() =>
@@ -111,6 +121,8 @@ fn choose(participants: &[Participant]) -> Option<&Participant> {
     fastrand::choice(in_step).or_else(|| fastrand::choice(participants))
 }
 
+const MAX_LOOKUP_BURST: u32 = 64;
+const LOOKUPS_PER_SECOND: f64 = 2.0;
 const MAX_DOCUMENTS: usize = 1024;
 /// A document that lacks a resource is fetched again once it is this old, in case the resource is new.
 const FRESH: Duration = Duration::from_secs(3);

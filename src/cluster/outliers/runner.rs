@@ -38,7 +38,7 @@ impl ComparisonRunner {
         Self {
             publisher,
             reader: Reader::default(),
-            catalog: Catalog::default(),
+            catalog: Catalog::new(Instant::now()),
             timings: RefCell::default(),
             _seats: running.get_or_insert_with(Comparison::Seats, Mutex::default),
             running,

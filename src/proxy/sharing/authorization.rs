@@ -1,7 +1,7 @@
 //! Has an apiserver authenticate, authorise and audit a caller, in its own name, before the caller gets a shared byte.
 //!
 //! Only `Authorization::obtain` makes an `Authorization`, and only from a 200. The value owns the way back to the client that
-//! was checked, so it can neither be lent to another nor used twice. `Snapshot::open` gives no bytes without it.
+//! was checked, so it can neither be lent to another nor used twice. `Answer::new` takes it in exchange for a snapshot's bytes.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use http::{HeaderValue, StatusCode, header};
 use tokio::time::Instant;
 
 use super::herd::Unshared;
-use super::member::{Exit, Member};
+use super::shareable::{Exit, Shareable};
 use crate::downstream::{Call, Responder};
 use crate::io::Upload;
 use crate::kube::responses;
@@ -19,12 +19,12 @@ use crate::proxy::dispatcher::Dispatcher;
 use crate::proxy::pending_response::PendingResponse;
 
 pub struct Authorization {
-    member: Member,
+    shareable: Shareable,
     check: Check,
     response: PendingResponse,
     release: Option<Release>,
-    pub sent_at: Instant,
-    pub took: Duration,
+    sent_at: Instant,
+    took: Duration,
 }
 
 /// The request that stands for the caller's own. It has the same headers, path and selectors, which are all that an
@@ -40,13 +40,13 @@ pub enum Check {
 impl Authorization {
     /// Sends the check. It is given up if `give_up` ends first.
     pub async fn obtain(
-        mut member: Member,
+        mut shareable: Shareable,
         check: Check,
         dispatcher: &Dispatcher,
         give_up: impl Future<Output = Unshared>,
-    ) -> Result<Self, (Member, Exit)> {
+    ) -> Result<Self, (Shareable, Exit)> {
         let sent_at = Instant::now();
-        let checked = member.run(async |call| {
+        let checked = shareable.run(async |call| {
             tokio::select! {
                 response = check.send(call, dispatcher) => response.ok_or(Unshared::CheckFailed.into()),
                 why = give_up => Err(why.into()),
@@ -55,18 +55,31 @@ impl Authorization {
         match checked.await {
             Ok(response) => {
                 let release = response.in_flight.handle.state().release();
-                Ok(Self { member, check, response, release, sent_at, took: sent_at.elapsed() })
+                Ok(Self { shareable, check, response, release, sent_at, took: sent_at.elapsed() })
             }
-            Err(exit) => Err((member, exit)),
+            Err(exit) => Err((shareable, exit)),
         }
     }
 
-    pub fn member(&self) -> &Member {
-        &self.member
+    pub fn shareable(&self) -> &Shareable {
+        &self.shareable
     }
 
     pub fn check(&self) -> Check {
         self.check
+    }
+
+    pub fn sent_at(&self) -> Instant {
+        self.sent_at
+    }
+
+    pub fn took(&self) -> Duration {
+        self.took
+    }
+
+    /// Whether it covers objects that were read at `moment`. The caller's right may have been revoked since the check.
+    pub fn still_holds_at(&self, moment: Instant) -> bool {
+        moment <= self.sent_at + MAX_AGE
     }
 
     pub fn release(&self) -> Option<Release> {
@@ -81,20 +94,20 @@ impl Authorization {
     pub async fn run<T>(
         mut self,
         work: impl AsyncFnOnce(&Call) -> Result<T, Exit>,
-    ) -> Result<(Self, T), (Member, Exit)> {
-        match self.member.run(work).await {
+    ) -> Result<(Self, T), (Shareable, Exit)> {
+        match self.shareable.run(work).await {
             Ok(value) => Ok((self, value)),
-            Err(exit) => Err((self.member, exit)),
+            Err(exit) => Err((self.shareable, exit)),
         }
     }
 
-    pub fn into_member(self) -> Member {
-        self.member
+    pub fn into_shareable(self) -> Shareable {
+        self.shareable
     }
 
     /// Returns the caller's own response too, whose head goes with the shared body.
     pub fn into_parts(self) -> (Call, Responder, PendingResponse) {
-        let (call, responder) = self.member.into_parts();
+        let (call, responder) = self.shareable.into_parts();
         (call, responder, self.response)
     }
 }
@@ -122,3 +135,6 @@ impl Check {
             .then_some(response)
     }
 }
+
+/// A direct list is read some time after its authorisation too, when it has to wait for the watch cache or for etcd.
+const MAX_AGE: Duration = Duration::from_secs(1);

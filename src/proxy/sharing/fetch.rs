@@ -10,8 +10,8 @@ use tokio::time::{Instant, timeout};
 use super::authorization::Check;
 use super::herd::{FETCH_TIMEOUT, FetchFailure, Unshared};
 use super::key::ListKind;
-use super::member::Exit;
 use super::registry::SharedFetch;
+use super::shareable::Exit;
 use super::snapshot::{Origin, OverBudget, Snapshot, SnapshotBuilder};
 use crate::cluster::Abandon;
 use crate::downstream::{Call, Refusal};
@@ -90,7 +90,12 @@ async fn read(fetch: &SharedFetch, call: &Call, dispatcher: &Dispatcher) -> Resu
         return Err(Failure::Unusable);
     }
     let handle = response.in_flight.handle.clone();
-    let origin = Origin { backend: handle.backend.id, release: handle.state().release(), asked_at };
+    let origin = Origin {
+        backend: handle.backend.id,
+        release: handle.state().release(),
+        asked_at,
+        answered_at: Instant::now(),
+    };
     let mut builder =
         SnapshotBuilder::new(call.client.worker.shared.shared_list_budget.clone(), &response.head.headers);
     let append = |data: &[u8]| {

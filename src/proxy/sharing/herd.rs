@@ -3,7 +3,7 @@
 //! Requests and fetches are numbered from one counter. A fetch serves only the requests with lower numbers, so nobody gets
 //! an answer that was asked for before it arrived.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,7 +17,8 @@ pub struct Herd {
     waiters: BTreeSet<Id>,
     fetches: Vec<Fetch>,
     size: Size,
-    failures: Failures,
+    /// The last fetches that have failed, with the newest at the back.
+    failures: VecDeque<FailedFetch>,
     /// How long the last shared fetch took to give its first bytes.
     last_latency: Duration,
 }
@@ -30,7 +31,7 @@ pub struct Id(u64);
 pub struct Waiter {
     pub id: Id,
     user: Arc<str>,
-    failures_before: Failures,
+    arrived: Instant,
 }
 
 #[derive(Debug)]
@@ -60,10 +61,11 @@ enum Size {
     },
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-struct Failures {
-    errors: u64,
-    refusals: u64,
+#[derive(Debug)]
+struct FailedFetch {
+    id: Id,
+    user: Arc<str>,
+    is_refusal: bool,
 }
 
 #[derive(Debug)]
@@ -123,7 +125,7 @@ impl Herd {
         }
         let id = self.new_id();
         self.waiters.insert(id);
-        Arrival::Wait(Waiter { id, user, failures_before: self.failures })
+        Arrival::Wait(Waiter { id, user, arrived: now })
     }
 
     /// Decides whether the answer is large enough for a check of the caller to pay. A lone request soon shows that.
@@ -132,7 +134,7 @@ impl Herd {
             return Next::Direct(why);
         }
         let lone = self.in_flight(now).filter(|fetch| matches!(fetch.kind, FetchKind::Lone));
-        match lone.map(|fetch| fetch.began + LONE_PATIENCE).max() {
+        match lone.map(|fetch| fetch.began + MAX_WAIT_FOR_LONE).max() {
             Some(until) if now < until && self.size == Size::Unknown => Next::Wait(until),
             _ => Next::Go(()),
         }
@@ -144,7 +146,7 @@ impl Herd {
             return Next::Direct(why);
         }
         match self.stalls_at(&waiter.user, now) {
-            Some(at) if now < at => Next::Wait(at),
+            Some(at) if now < at => Next::Wait(at.min(waiter.arrived + FETCH_TIMEOUT)),
             None if self.waiters.len() == 1 => Next::Direct(Unshared::Alone),
             _ => Next::Go(self.begin(FetchKind::Shared { user: waiter.user.clone(), last_data: None }, now)),
         }
@@ -152,8 +154,7 @@ impl Herd {
 
     /// Returns why a request should stop waiting. One that a fetch has served has no reason to.
     pub fn reason_to_leave(&self, waiter: &Waiter, now: Instant) -> Option<Unshared> {
-        let has_failed = self.failures.errors - waiter.failures_before.errors >= MAX_ERRORS
-            || self.failures.refusals - waiter.failures_before.refusals >= MAX_REFUSALS;
+        let has_failed = now >= waiter.arrived + FETCH_TIMEOUT || self.has_failed_too_often(waiter);
         let reason = self.rules_out_sharing(now).or(has_failed.then_some(Unshared::FetchFailed));
         reason.filter(|_| self.waiters.contains(&waiter.id))
     }
@@ -190,13 +191,21 @@ impl Herd {
         std::mem::replace(&mut self.waiters, later)
     }
 
-    pub fn fetch_failed(&mut self, fetch: Id, failure: FetchFailure, now: Instant) {
-        self.fetches.retain(|other| other.id != fetch);
-        match failure {
-            FetchFailure::Refused => self.failures.refusals += 1,
-            FetchFailure::Error => self.failures.errors += 1,
-            FetchFailure::OverBudget => self.size = Size::OverBudget { at: now },
-            FetchFailure::Unwanted => {}
+    pub fn fetch_failed(&mut self, id: Id, failure: FetchFailure, now: Instant) {
+        let fetch = self.fetches.extract_if(.., |fetch| fetch.id == id).next();
+        match (failure, fetch.map(|fetch| fetch.kind)) {
+            (FetchFailure::Refused | FetchFailure::Error, Some(FetchKind::Shared { user, .. })) => {
+                if self.failures.len() == REMEMBERED_FAILURES {
+                    self.failures.pop_front();
+                }
+                self.failures.push_back(FailedFetch {
+                    id,
+                    user,
+                    is_refusal: failure == FetchFailure::Refused,
+                });
+            }
+            (FetchFailure::OverBudget, _) => self.size = Size::OverBudget { at: now },
+            _ => {}
         }
     }
 
@@ -220,17 +229,36 @@ impl Herd {
         }
     }
 
-    /// Returns when `user` stops waiting for the fetches in flight. Each of them may be queued behind its own caller's
-    /// other requests, and must not hold up others for long. A user's patience doubles with each fetch of its own, because
-    /// a further one would join the same queue.
+    /// One user's failures may be that user's own, so they send no other user away. Errors of several users are everyone's.
+    fn has_failed_too_often(&self, waiter: &Waiter) -> bool {
+        let failures = || self.failures.iter().filter(|failure| failure.id > waiter.id);
+        let own = |is_refusal| {
+            failures()
+                .filter(|failure| failure.user == waiter.user && failure.is_refusal == is_refusal)
+                .count()
+        };
+        let errors = failures().filter(|failure| !failure.is_refusal);
+        let users_with_errors: BTreeSet<_> = errors.map(|failure| &failure.user).collect();
+        own(true) >= MAX_REFUSALS || own(false).max(users_with_errors.len()) >= MAX_ERRORS
+    }
+
+    /// Returns when `user` stops waiting for the fetches in flight. Each of them may be queued behind its own caller's other
+    /// requests, and must not hold up others for long. The timeout doubles with each further user whose fetch is silent, because
+    /// that shows a slow apiserver. It also doubles with each fetch of `user`, because another would join the same queue.
     fn stalls_at(&self, user: &str, now: Instant) -> Option<Instant> {
-        let is_own =
-            |fetch: &&Fetch| matches!(&fetch.kind, FetchKind::Shared { user: other, .. } if **other == *user);
-        let own = self.in_flight(now).filter(is_own).count().min(MAX_DOUBLINGS);
-        let patience = (2 * self.last_latency).clamp(MIN_PATIENCE, MAX_PATIENCE) * (1 << own);
+        let users = self.in_flight(now).filter_map(|fetch| match &fetch.kind {
+            FetchKind::Shared { user, .. } => Some(&**user),
+            FetchKind::Lone => None,
+        });
+        let users: Vec<_> = users.collect();
+        let own = users.iter().filter(|other| **other == user).count();
+        let further_users = users.iter().collect::<BTreeSet<_>>().len().saturating_sub(1);
+        let double = |timeout: Duration, times: usize| timeout * (1 << times.min(MAX_DOUBLINGS));
+        let for_anyone = double(MIN_STALL_TIMEOUT, further_users).max(2 * self.last_latency);
+        let timeout = double(for_anyone.min(MAX_STALL_TIMEOUT), own);
         let stalls_at = |fetch: &Fetch| match fetch.kind {
-            FetchKind::Lone => fetch.began + LONE_PATIENCE,
-            FetchKind::Shared { last_data, .. } => last_data.unwrap_or(fetch.began) + patience,
+            FetchKind::Lone => fetch.began + MAX_WAIT_FOR_LONE,
+            FetchKind::Shared { last_data, .. } => last_data.unwrap_or(fetch.began) + timeout,
         };
         self.in_flight(now).map(stalls_at).max()
     }
@@ -281,16 +309,17 @@ impl FetchFailure {
 /// A smaller answer costs an apiserver little more than a check does.
 const MIN_SIZE: u64 = 64 * 1024;
 /// A lone request goes at its client's pace, so others wait for it only this long.
-const LONE_PATIENCE: Duration = Duration::from_millis(250);
-const MIN_PATIENCE: Duration = Duration::from_secs(1);
-const MAX_PATIENCE: Duration = Duration::from_secs(5);
+const MAX_WAIT_FOR_LONE: Duration = Duration::from_millis(250);
+const MIN_STALL_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_STALL_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_DOUBLINGS: usize = 5;
-/// An apiserver gives a list this long.
+/// An apiserver gives a list this long. It also bounds a request's wait for others' fetches.
 pub const FETCH_TIMEOUT: Duration = Duration::from_secs(60);
 /// An error that every fetch gets, such as an expired `continue` token, would otherwise reach the callers one at a time.
-const MAX_ERRORS: u64 = 3;
-/// A refusal is quick, and says nothing about the next caller.
-const MAX_REFUSALS: u64 = 10;
+const MAX_ERRORS: usize = 3;
+/// A refusal is quick, and all tokens whose user is not known yet count as one user.
+const MAX_REFUSALS: usize = 10;
+const REMEMBERED_FAILURES: usize = 64;
 /// Finding out that an answer is over the budget wastes part of a fetch.
 const OVER_BUDGET_PAUSE: Duration = Duration::from_secs(30);
 
@@ -334,7 +363,7 @@ mod tests {
     fn the_lone_requests_answer_decides_whether_the_others_are_checked() {
         let now = Instant::now();
         for (ending, after, expected) in [
-            (None, 249, Next::Wait(now + LONE_PATIENCE)),
+            (None, 249, Next::Wait(now + MAX_WAIT_FOR_LONE)),
             (None, 250, Next::Go(())),
             (Some((MIN_SIZE, true)), 0, Next::Go(())),
             (Some((MIN_SIZE - 1, true)), 0, Next::Direct(Unshared::Small)),
@@ -356,7 +385,7 @@ mod tests {
         let (mut herd, [a, b]) = waiting(["a", "b"], now);
         let fetch = lead(&mut herd, &b, now);
         let late = waiter(&mut herd, "c", now);
-        assert_eq!(herd.before_fetch(&late, now), Next::Wait(now + MIN_PATIENCE));
+        assert_eq!(herd.before_fetch(&late, now), Next::Wait(now + MIN_STALL_TIMEOUT));
         assert_eq!(herd.fetch_succeeded(fetch, LARGE), [a.id, b.id].into());
         assert_eq!(herd.before_fetch(&late, now), Next::Direct(Unshared::Alone));
     }
@@ -391,16 +420,48 @@ mod tests {
             (FetchFailure::Refused, MAX_REFUSALS, Unshared::FetchFailed),
             (FetchFailure::OverBudget, 1, Unshared::OverBudget),
         ] {
-            let (mut herd, [a, b]) = waiting(["a", "b"], now);
+            let (mut herd, [a, b, other]) = waiting(["a", "a", "other"], now);
             for _ in 0..count {
                 let fetch = lead(&mut herd, &a, now);
                 herd.fetch_failed(fetch, failure, now);
             }
             assert_eq!(herd.before_fetch(&b, now), Next::Direct(why));
+            assert_eq!(herd.reason_to_leave(&other, now).is_some(), failure == FetchFailure::OverBudget);
             let later = now + OVER_BUDGET_PAUSE;
             let newcomer = waiter(&mut herd, "c", later);
             lead(&mut herd, &newcomer, later);
         }
+    }
+
+    #[test]
+    fn errors_of_three_users_send_everyone_direct_and_their_refusals_do_not() {
+        let now = Instant::now();
+        for (failure, expected) in
+            [(FetchFailure::Error, Some(Unshared::FetchFailed)), (FetchFailure::Refused, None)]
+        {
+            let (mut herd, [last, others @ ..]) = waiting(["d", "a", "b", "c"], now);
+            for waiter in others {
+                let fetch = lead(&mut herd, &waiter, now);
+                herd.fetch_failed(fetch, failure, now);
+            }
+            assert_eq!(herd.reason_to_leave(&last, now), expected);
+        }
+    }
+
+    #[test]
+    fn many_users_on_a_silent_apiserver_start_few_fetches_and_wait_a_minute_at_most() {
+        let start = Instant::now();
+        let (mut herd, waiters) = waiting(["a", "b", "c", "d", "e", "f"], start);
+        let began = waiters.each_ref().map(|waiter| {
+            let at = herd.stalls_at(&waiter.user, start).unwrap_or(start);
+            lead(&mut herd, waiter, at);
+            (at - start).as_secs()
+        });
+        assert_eq!(began, [0, 1, 3, 7, 12, 17]);
+        assert_eq!(
+            herd.before_fetch(&waiters[0], start + FETCH_TIMEOUT),
+            Next::Direct(Unshared::FetchFailed)
+        );
     }
 
     #[test]

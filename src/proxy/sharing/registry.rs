@@ -30,8 +30,8 @@ struct State {
     last_check_passed: Option<Instant>,
 }
 
-/// A request's place among those that wait.
-pub struct Place {
+/// A request that waits for a fetch. It leaves its herd when it is dropped.
+pub struct WaitingRequest {
     entry: Arc<Entry>,
     waiter: Waiter,
     mailbox: oneshot::Receiver<Arc<Snapshot>>,
@@ -51,13 +51,13 @@ pub struct SharedFetch {
     failure: Option<FetchFailure>,
 }
 
-pub enum Turn {
+pub enum NextStep {
     Served(Arc<Snapshot>),
     Fetch(SharedFetch),
 }
 
 impl Herds {
-    pub fn arrive(self: &Arc<Self>, key: ListKey, user: Arc<str>) -> Result<Place, DirectRequest> {
+    pub fn arrive(self: &Arc<Self>, key: ListKey, user: Arc<str>) -> Result<WaitingRequest, DirectRequest> {
         let entry = self.entry(key);
         let mut state = entry.state();
         match state.herd.arrive(user, Instant::now()) {
@@ -65,7 +65,7 @@ impl Herds {
             Arrival::Wait(waiter) => {
                 let (sender, mailbox) = oneshot::channel();
                 state.mailboxes.insert(waiter.id, sender);
-                Ok(Place { entry: entry.clone(), waiter, mailbox })
+                Ok(WaitingRequest { entry: entry.clone(), waiter, mailbox })
             }
         }
     }
@@ -125,7 +125,7 @@ impl Drop for Entry {
     }
 }
 
-impl Place {
+impl WaitingRequest {
     pub fn key(&self) -> &Arc<ListKey> {
         &self.entry.key
     }
@@ -140,13 +140,13 @@ impl Place {
     }
 
     /// Waits for a snapshot, or for the turn to fetch one.
-    pub async fn next_turn(&mut self) -> Result<Turn, Unshared> {
+    pub async fn next_step(&mut self) -> Result<NextStep, Unshared> {
         let Self { entry, waiter, mailbox } = self;
         // The mailbox is filled under the herd's lock, so a request that has been served never starts a fetch.
         let decide = |herd: &mut Herd, now| match mailbox.try_recv() {
-            Ok(snapshot) => Next::Go(Turn::Served(snapshot)),
+            Ok(snapshot) => Next::Go(NextStep::Served(snapshot)),
             Err(_) => match herd.before_fetch(waiter, now) {
-                Next::Go(id) => Next::Go(Turn::Fetch(SharedFetch {
+                Next::Go(id) => Next::Go(NextStep::Fetch(SharedFetch {
                     entry: entry.clone(),
                     id,
                     failure: Some(FetchFailure::Unwanted),
@@ -156,6 +156,11 @@ impl Place {
             },
         };
         entry.until(decide).await
+    }
+
+    /// Returns the snapshot of any fetch that serves this request. After that the request must not wait again.
+    pub async fn until_served(&mut self) -> Option<Arc<Snapshot>> {
+        (&mut self.mailbox).await.ok()
     }
 
     pub fn note_check_passed(&self) {
@@ -172,7 +177,7 @@ impl Place {
     }
 }
 
-impl Drop for Place {
+impl Drop for WaitingRequest {
     fn drop(&mut self) {
         let mut state = self.entry.state();
         state.mailboxes.remove(&self.waiter.id);

@@ -89,7 +89,11 @@ async fn no_caller_gets_more_or_less_than_it_gets_direct() {
     let [lister, watcher] = [user("list", &[]), user("watch", &[])];
     compare(&plane, &gateway, &[(lister.clone(), 200), (watcher.clone(), 403)], [PODS], "list").await;
     compare(&plane, &gateway, &[(lister, 403), (watcher, 200)], [&watch_list], "watch").await;
-    assert!(count(&gateway, "check_failed").await > 0 && count(&gateway, "shared").await > 20);
+    // With none of these, each caller that has passed its check has got shared bytes.
+    for outcome in ["small", "over_budget", "mismatch"] {
+        assert_eq!(count(&gateway, outcome).await, 0, "{outcome}");
+    }
+    assert!(count(&gateway, "check_failed").await > 0);
 }
 
 /// Sends all the callers' requests at once.
@@ -111,11 +115,19 @@ async fn compare<const N: usize>(
         (id, caller.name.clone(), *status)
     };
     let expected = join_all(requests.enumerate().map(compare_one)).await;
-    let is_audited = |audit: &[Value], id: &str| audit.iter().any(|entry| entry["auditID"] == id);
-    let audit = lab::until_some("all are audited", async || {
-        Some(plane.servers[0].audit()).filter(|audit| expected.iter().all(|(id, ..)| is_audited(audit, id)))
-    })
-    .await;
+    let is_check = |entry: &Value| {
+        let uri = entry["requestURI"].as_str().unwrap();
+        uri.contains("limit=1") || uri.contains("resourceVersion=")
+    };
+    let is_audited = |audit: &[Value], (id, _, status): &(String, String, u16)| {
+        audit.iter().any(|entry| entry["auditID"] == *id && (*status != 200 || is_check(entry)))
+    };
+    let audit =
+        lab::until_some("all are audited, and those that are allowed have been checked", async || {
+            Some(plane.servers[0].audit())
+                .filter(|audit| expected.iter().all(|request| is_audited(audit, request)))
+        })
+        .await;
     for (id, name, status) in expected {
         for entry in audit.iter().filter(|entry| entry["auditID"] == id) {
             let user = entry["user"]["username"].as_str().unwrap_or_default();

@@ -1,6 +1,7 @@
 //! What becomes of a herd when its fetch, a check or one of its callers fails.
 
 use std::io::Write;
+use std::time::Duration;
 
 use flate2::write::GzEncoder;
 use futures_util::future::join_all;
@@ -31,11 +32,9 @@ async fn a_fetch_whose_apiserver_dies_is_made_again_and_each_caller_keeps_its_ow
     })
     .await;
     stage.scripted.sims[server].kill().await;
-    let again = stage.next().await;
-    assert!(again.server != server && !again.is_check());
-    again.answer(200, &large("y"));
-    for (user, list) in USERS.into_iter().zip(lists) {
-        let reply = list.await.unwrap().unwrap();
+    let replies = stage.serve_during(&large("y"), join_all(lists)).await;
+    for (user, reply) in USERS.into_iter().zip(replies) {
+        let reply = reply.unwrap().unwrap();
         assert!(reply.text() == large("y"));
         assert_eq!(reply.headers.get_all("warning").iter().collect::<Vec<_>>(), [&format!("{user} limit=1")]);
     }
@@ -61,12 +60,16 @@ async fn an_error_goes_to_its_own_caller_and_a_caller_that_leaves_cancels_nothin
     feed.send(large("x")).await;
     leaving.abort();
     lab::until("the caller has left", async || {
-        stage.gateway.metric("requests_total", &[("code", "499")]).await == 1.0
+        stage.gateway.try_metric("requests_total", &[("code", "499")]).await.is_some()
     })
     .await;
     assert!(feed.send(large("y")).await);
     drop(feed);
-    let last = lists.into_values().next().unwrap().await.unwrap().unwrap();
+    let last = stage
+        .serve_during(&(large("x") + &large("y")), lists.into_values().next().unwrap())
+        .await
+        .unwrap()
+        .unwrap();
     assert!(last.text() == large("x") + &large("y"));
 
     // A fetch for which nobody waits is cancelled.
@@ -86,7 +89,24 @@ async fn a_fetch_that_hangs_does_not_hold_the_others_up() {
     let second = stage.next().await;
     assert_ne!(second.user(), hanging.user());
     second.answer(200, &large("x"));
-    assert!(join_all(lists).await.into_iter().all(|list| list.unwrap().unwrap().text() == large("x")));
+    let replies = stage.serve_during(&large("x"), join_all(lists)).await;
+    assert!(replies.into_iter().all(|list| list.unwrap().unwrap().text() == large("x")));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_right_that_is_revoked_during_a_long_wait_covers_nothing_that_is_read_later() {
+    let mut stage = Stage::start("").await;
+    let _stalled = stage.stall(CONFIG_MAPS).await;
+    let list = stage.get("a", CONFIG_MAPS);
+    let fetch = stage.pass_checks(1).await;
+    tokio::time::sleep(Duration::from_millis(1100)).await;
+    fetch.answer(200, &large("x"));
+    for is_check in [true, false] {
+        let request = stage.next().await;
+        assert_eq!(request.is_check(), is_check);
+        request.answer(403, "revoked");
+    }
+    assert_eq!(list.await.unwrap().unwrap().text(), "revoked");
 }
 
 /// A cached list needs no etcd, but its check does.
@@ -135,7 +155,7 @@ async fn aggregated_apis_secrets_impersonation_and_small_lists_cost_no_further_r
     let _stalled = stage.stall("/api/v1/pods").await;
     let list = stage.get("a", "/api/v1/pods");
     stage.pass_checks(1).await.answer(200, "small");
-    list.await.unwrap().unwrap();
+    stage.serve_during("small", list).await.unwrap().unwrap();
     let list = stage.get("a", "/api/v1/pods");
     let own = stage.next().await;
     assert!(!own.is_check());

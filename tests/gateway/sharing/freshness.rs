@@ -75,7 +75,7 @@ async fn a_cached_list_never_takes_a_connection_back_in_time() {
     let clients = [0; 8].map(|_| gateway.client());
     let mut homes = Vec::new();
     for client in &clients {
-        homes.push(served_by(&client.get(&target).await).unwrap());
+        homes.push(served_by(&client.get("/version").await).unwrap());
     }
     assert!(homes.contains(&0) && homes.contains(&1), "{homes:?}");
 

@@ -11,13 +11,14 @@ async fn each_caller_meets_the_rules_and_blocks_and_is_booked_its_own_bytes() {
     let fetch = stage.pass_checks(3).await;
     assert_eq!(b.await.unwrap().unwrap().status, 403);
 
-    // The block comes while its caller waits. That can take long enough for further fetches, which stay unanswered.
-    let (sandbox, gateway) = (&stage.scripted.sandbox, &stage.gateway);
-    ask(sandbox, gateway, &["block", "--user", "c", "--for", "1m"]).await.ok();
+    // The block comes while its caller waits.
+    ask(&stage.scripted.sandbox, &stage.gateway, &["block", "--user", "c", "--for", "1m"]).await.ok();
     fetch.answer(200, &large("x"));
-    let replies = [a.await, c.await, d.await].map(|reply| reply.unwrap().unwrap().status);
+    let replies = stage.serve_during(&large("x"), async { [a.await, c.await, d.await] }).await;
+    let replies = replies.map(|reply| reply.unwrap().unwrap().status);
     assert_eq!(replies, [200, 429, 200]);
 
+    let (sandbox, gateway) = (&stage.scripted.sandbox, &stage.gateway);
     let top = ask_for_json(sandbox, gateway, &["top"]).await;
     for user in ["a", "d"] {
         let caller = top["callers"].as_array().unwrap().iter().find(|caller| caller["user"] == user).unwrap();
@@ -42,6 +43,6 @@ async fn a_routed_request_is_fetched_from_its_own_backends_only() {
         let fetch = stage.pass_checks(1).await;
         assert_eq!(fetch.server, 1);
         fetch.answer(200, &large("x"));
-        assert_eq!(list.await.unwrap().unwrap().status, 200);
+        assert_eq!(stage.serve_during(&large("x"), list).await.unwrap().unwrap().status, 200);
     }
 }

@@ -57,19 +57,32 @@ impl Stage {
     }
 
     /// Passes `count` checks, and returns the fetch that their callers wait for. No check is answered before all have come,
-    /// so all the callers are in one batch.
+    /// so all the callers are in one batch. A second fetch that a slow step has left behind is skipped.
     pub async fn pass_checks(&mut self, count: usize) -> Request {
         let mut checks = Vec::new();
-        for _ in 0..count {
-            checks.push(self.next().await);
+        while checks.len() < count {
+            checks.extend(Some(self.next().await).filter(Request::is_check));
         }
-        for check in checks {
-            assert!(check.is_check());
-            check.answer(200, "one item");
-        }
+        checks.into_iter().for_each(|check| check.answer(200, "one item"));
         let fetch = self.next().await;
         assert!(!fetch.is_check());
         fetch
+    }
+
+    /// Runs `work`. Meanwhile it passes every check, and answers every fetch with `body`. After a step that has taken over a
+    /// second the gateway makes more of both.
+    pub async fn serve_during<T>(&mut self, body: &str, work: impl Future<Output = T>) -> T {
+        let serve = async {
+            loop {
+                let request = self.next().await;
+                let body = if request.is_check() { "one item" } else { body };
+                request.answer(200, body);
+            }
+        };
+        tokio::select! {
+            done = work => done,
+            () = serve => unreachable!(),
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use crate::downstream::{Call, Refusal, Responder, Stop};
 use crate::proxy::pending_response::PendingResponse;
 
 /// A call that may be shared, with the way back to its client. The fields are private, so that they stay together.
-pub struct Member {
+pub struct Shareable {
     call: Call,
     responder: Responder,
     request: ListRequest,
@@ -24,7 +24,7 @@ pub enum Exit {
     Stop(Stop),
 }
 
-impl Member {
+impl Shareable {
     /// Gives the call back if it must not be shared.
     pub fn new(
         call: Call,

@@ -1,14 +1,18 @@
-//! The body of one response, held once for all the requests that it answers.
+//! The body of one response, held once for all the requests that it answers. Only `answer` can read it.
 
-use std::sync::Arc;
+mod answer;
+
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, header};
-use tokio::time::Instant;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout};
 
-use super::authorization::{Authorization, Check};
+pub use self::answer::Answer;
+use super::authorization::Check;
 use super::key::ListKey;
 use crate::balance::BackendId;
 use crate::kube::version::Release;
@@ -17,27 +21,41 @@ use crate::limits::{Budget, Charge};
 /// It has no field for the response's other headers, so those of one caller cannot reach another.
 pub struct Snapshot {
     key: Arc<ListKey>,
-    blocks: Vec<Bytes>,
+    blocks: Arc<Blocks>,
     format: Format,
     pub origin: Origin,
     pub uncompressed_size: u64,
     /// The check that a caller has to pass.
     pub check: Check,
-    has_been_read: AtomicBool,
+    has_answered: AtomicBool,
 }
 
-/// Where and when a snapshot was asked for.
+/// Where and when a snapshot was fetched.
 #[derive(Clone, Copy)]
 pub struct Origin {
     pub backend: BackendId,
     pub release: Option<Release>,
     pub asked_at: Instant,
+    /// The apiserver had read the objects by this time.
+    pub answered_at: Instant,
 }
 
 /// The headers that describe a body.
 struct Format {
     content_type: Option<HeaderValue>,
     content_encoding: Option<HeaderValue>,
+}
+
+/// The bytes. They are dropped after `MAX_AGE` at the latest, so that readers which have stopped cannot keep the budget full.
+struct Blocks {
+    unexpired: Mutex<Option<Vec<Bytes>>>,
+    _stops_timer: oneshot::Sender<()>,
+}
+
+/// A block stays charged to the budget until the last copy of it has left a connection's send queue.
+struct Block {
+    data: Box<[u8]>,
+    _charge: Charge,
 }
 
 pub struct SnapshotBuilder {
@@ -48,58 +66,24 @@ pub struct SnapshotBuilder {
     size: usize,
 }
 
-/// A block stays charged to the budget until the last copy of it has left a connection's send queue.
-struct Block {
-    data: Box<[u8]>,
-    _charge: Charge,
-}
-
 pub struct OverBudget;
 
-/// A snapshot's bytes, for a caller that may have them.
-pub struct Reader {
-    snapshot: Arc<Snapshot>,
-    next_block: usize,
-    /// Whether the snapshot has been read before, so that this reader has saved a fetch.
-    pub saves_a_fetch: bool,
-}
-
-impl Snapshot {
-    /// This is the only way to the bytes. Returns `None` if the authorisation is for another request, or if the caller's own
-    /// answer would have looked different.
-    pub fn open(self: Arc<Self>, authorization: &Authorization) -> Option<Reader> {
-        let is_same = *authorization.member().request() == self.key.request
-            && authorization.release() == self.origin.release
-            && authorization.content_type() == self.format.content_type.as_ref()
-            && authorization.check() == self.check
-            && self.key.source.is_none_or(|source| source == self.origin.backend);
-        is_same.then(|| Reader {
-            saves_a_fetch: self.has_been_read.swap(true, Relaxed),
-            snapshot: self,
-            next_block: 0,
-        })
+impl Blocks {
+    fn new(blocks: Vec<Bytes>) -> Arc<Self> {
+        let (_stops_timer, dropped) = oneshot::channel();
+        let blocks = Arc::new(Self { unexpired: Mutex::new(Some(blocks)), _stops_timer });
+        let weak = Arc::downgrade(&blocks);
+        tokio::spawn(async move {
+            let _ = timeout(MAX_AGE, dropped).await;
+            if let Some(blocks) = weak.upgrade() {
+                blocks.unexpired().take();
+            }
+        });
+        blocks
     }
-}
 
-impl Reader {
-    /// Makes the head of the caller's own response describe this body.
-    pub fn describe(&self, headers: &mut HeaderMap) {
-        headers.remove(header::CONTENT_LENGTH);
-        headers.remove(header::CONTENT_ENCODING);
-        if let Some(encoding) = &self.snapshot.format.content_encoding {
-            headers.insert(header::CONTENT_ENCODING, encoding.clone());
-            headers.append(header::VARY, HeaderValue::from_static("Accept-Encoding"));
-        }
-    }
-}
-
-impl Iterator for Reader {
-    type Item = Bytes;
-
-    fn next(&mut self) -> Option<Bytes> {
-        let block = self.snapshot.blocks.get(self.next_block)?;
-        self.next_block += 1;
-        Some(block.clone())
+    fn unexpired(&self) -> MutexGuard<'_, Option<Vec<Bytes>>> {
+        self.unexpired.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -135,7 +119,7 @@ impl SnapshotBuilder {
         if !self.unfinished.is_empty() {
             self.finish_block()?;
         }
-        let Self { blocks, format, .. } = self;
+        let (blocks, format) = (Blocks::new(self.blocks), self.format);
         Ok(Snapshot {
             key,
             blocks,
@@ -143,7 +127,7 @@ impl SnapshotBuilder {
             origin,
             uncompressed_size,
             check,
-            has_been_read: AtomicBool::new(false),
+            has_answered: AtomicBool::new(false),
         })
     }
 
@@ -166,3 +150,5 @@ impl AsRef<[u8]> for Block {
 }
 
 const BLOCK_SIZE: usize = 64 * 1024;
+/// This is twice the time that an apiserver gives a list's reader.
+const MAX_AGE: Duration = Duration::from_mins(2);
