@@ -7,7 +7,7 @@ use std::path::Path;
 
 pub const PUBLIC: u32 = 0o644;
 pub const SECRET: u32 = 0o600;
-const MAX_PROXY_FILE: u64 = 16 << 20;
+const MAX_SIZE: u64 = 16 << 20;
 
 pub fn read(path: &Path) -> Result<String, String> {
     fs::read_to_string(path).map_err(|error| format!("cannot read {}: {error}", path.display()))
@@ -15,14 +15,16 @@ pub fn read(path: &Path) -> Result<String, String> {
 
 /// Reads a proxy's config, or a file that it names. Such files often have comments in another encoding.
 pub fn read_proxy_file(path: &Path) -> Result<String, String> {
-    let mut bytes = Vec::new();
-    fs::File::open(path)
-        .and_then(|file| file.take(MAX_PROXY_FILE + 1).read_to_end(&mut bytes))
-        .map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-    if bytes.len() as u64 > MAX_PROXY_FILE {
-        return Err(format!("{} is larger than {} MiB", path.display(), MAX_PROXY_FILE >> 20));
-    }
+    let bytes = read_limited(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
     Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
+}
+
+/// Reads a file of `stateDir`. Returns `None` if there is no such folder, or no such file in it.
+pub fn read_state(dir: Option<&Path>, name: &str) -> Result<Option<Vec<u8>>, String> {
+    match dir.map(|dir| read_limited(&dir.join(name))).transpose() {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map_err(|error| error.to_string()),
+    }
 }
 
 pub fn make_folder(path: &Path) -> Result<(), String> {
@@ -56,6 +58,28 @@ pub fn write(path: &Path, contents: &str, mode: u32, force: bool) -> Result<(), 
     })
 }
 
+fn read_limited(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    fs::File::open(path)?.take(MAX_SIZE + 1).read_to_end(&mut bytes)?;
+    match bytes.len() as u64 {
+        ..=MAX_SIZE => Ok(bytes),
+        _ => Err(io::Error::other(format!("it is larger than {} MiB", MAX_SIZE >> 20))),
+    }
+}
+
 fn exists(path: &Path) -> String {
     format!("{} exists; add --force to replace it", path.display())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn saved_state_may_be_absent_and_must_not_be_endless() {
+        let folder = tempfile::tempdir().unwrap();
+        assert_eq!(read_state(Some(folder.path()), "state"), Ok(None));
+        std::os::unix::fs::symlink("/dev/zero", folder.path().join("state")).unwrap();
+        assert_eq!(read_state(Some(folder.path()), "state"), Err("it is larger than 16 MiB".into()));
+    }
 }

@@ -2,8 +2,6 @@
 //!
 //! The file is `drains.json`: `{"version":1,"drained":["10.0.0.1:6443"]}`. No fault of it stops the gateway.
 
-use std::fs::File;
-use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -20,14 +18,14 @@ struct Stored {
 }
 
 pub fn load(config: &Config) -> Vec<Endpoint> {
-    let Some(path) = config.state_dir.as_ref().map(|dir| dir.join(FILE)) else { return Vec::new() };
-    let loaded = match File::open(&path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-        Err(error) => Err(error.to_string()),
-        Ok(file) => parse(io::BufReader::new(file.take(MAX_SIZE))),
-    };
+    let loaded = files::read_state(config.state_dir.as_deref(), FILE)
+        .and_then(|text| text.map_or(Ok(Vec::new()), |text| parse(&text)));
     loaded.unwrap_or_else(|why| {
-        tracing::warn!(file = ?path, reason = why.as_str(), "cannot read the saved drains; no backend is drained");
+        tracing::warn!(
+            file = FILE,
+            reason = why.as_str(),
+            "cannot read the saved drains; no backend is drained"
+        );
         Vec::new()
     })
 }
@@ -53,8 +51,8 @@ pub async fn keep_saving(
     }
 }
 
-fn parse(contents: impl Read) -> Result<Vec<Endpoint>, String> {
-    match serde_json::from_reader(contents).map_err(|error| error.to_string())? {
+fn parse(contents: &[u8]) -> Result<Vec<Endpoint>, String> {
+    match serde_json::from_slice(contents).map_err(|error| error.to_string())? {
         Stored { version: 1, drained } => drained.iter().map(|name| Endpoint::parse(name)).collect(),
         Stored { version, .. } => Err(format!("it has format {version}, which is from a later release")),
     }
@@ -67,7 +65,6 @@ fn save(dir: &Path, drained: &[Endpoint]) -> Result<(), String> {
 }
 
 const FILE: &str = "drains.json";
-const MAX_SIZE: u64 = 1 << 20;
 
 #[cfg(test)]
 mod tests {

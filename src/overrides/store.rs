@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -35,12 +34,8 @@ pub struct Overrides {
 impl Overrides {
     /// No fault of the file stops the gateway.
     pub fn load(cluster: Rc<Cluster>, metrics: Arc<Metrics>, state_dir: Option<PathBuf>) -> Rc<Self> {
-        let loaded = match state_dir.as_ref().map(|dir| std::fs::read(dir.join(FILE))) {
-            None => Ok(Orders::default()),
-            Some(Err(error)) if error.kind() == ErrorKind::NotFound => Ok(Orders::default()),
-            Some(Err(error)) => Err(error.to_string()),
-            Some(Ok(text)) => Orders::parse(&text),
-        };
+        let loaded = files::read_state(state_dir.as_deref(), FILE)
+            .and_then(|text| text.map_or(Ok(Orders::default()), |text| Orders::parse(&text)));
         let orders = loaded.unwrap_or_else(|why| {
             tracing::warn!(
                 file = FILE,
