@@ -1,5 +1,10 @@
-//! Rules, blocks, `top` and `status` see each caller of a shared list.
+//! Rules, blocks, the guard, `top` and `status` see each caller of a shared list.
 
+use std::time::Duration;
+
+use futures_util::future::join_all;
+
+use super::count;
 use super::scripted::{Stage, large};
 use crate::rig::{CONFIG_MAPS, ask, ask_for_json};
 
@@ -45,4 +50,42 @@ async fn a_routed_request_is_fetched_from_its_own_backends_only() {
         fetch.answer(200, &large("x"));
         assert_eq!(stage.serve_during(&large("x"), list).await.unwrap().unwrap().status, 200);
     }
+}
+
+/// After an outage the guard holds everyone's lists, and those of `other` take all its places.
+#[tokio::test(flavor = "multi_thread")]
+async fn each_callers_check_waits_for_the_guard() {
+    let mut stage = Stage::start("guard: {enabled: true}").await;
+    for sim in &mut stage.scripted.sims {
+        sim.kill().await;
+    }
+    stage.gateway.until_usable(0).await;
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    stage.scripted.sims[0].listen();
+    stage.gateway.until_usable(1).await;
+    let until_arrived = async |count: usize| {
+        let waiting = async || stage.gateway.metric("guard_waiting_lists", &[]).await as usize;
+        lab::until("the lists have arrived", async || {
+            waiting().await + stage.scripted.count("GET /api") == count
+        })
+        .await;
+    };
+    let _others: Vec<_> =
+        (0..40).map(|index| stage.get("other", &format!("/api/v1/namespaces/{index}/pods"))).collect();
+    until_arrived(40).await;
+    let _lone = stage.get("lone", CONFIG_MAPS);
+    until_arrived(41).await;
+    let lists = ["a", "b"].map(|user| stage.get(user, CONFIG_MAPS));
+    until_arrived(43).await;
+
+    stage.serve_during(&large("x"), join_all(lists)).await;
+    assert_eq!(count(&stage.gateway, "shared").await, 2);
+    let top = ask_for_json(&stage.scripted.sandbox, &stage.gateway, &["top"]).await;
+    let callers = top["callers"].as_array().unwrap().iter();
+    assert_eq!(
+        callers
+            .filter(|caller| (caller["user"] == "a" || caller["user"] == "b") && caller["held"] == 1)
+            .count(),
+        2
+    );
 }
