@@ -1,13 +1,11 @@
 //! A shared answer is as fresh as the caller's own would have been, and a watch goes on from it like any other.
 
 use futures_util::future::join_all;
-use lab::control_plane::GrayFault::WatchStalls;
-use lab::control_plane::{ControlPlane, FaultInjector, served_by};
-use lab::gateway::Launch;
 use serde_json::Value;
 
+use super::scripted::{Stage, large};
 use super::{OBJECTS, Stalled, WATCH_LIST, count, initial_events, start};
-use crate::rig::{BINARY, CONFIG_MAPS, named};
+use crate::rig::{CONFIG_MAPS, named};
 
 fn has(list: &Value, name: &str) -> bool {
     list["items"].as_array().unwrap().iter().any(|item| item["metadata"]["name"] == name)
@@ -56,36 +54,32 @@ async fn a_list_that_follows_a_write_shows_it_and_shared_watches_survive_a_kill(
     .await;
 }
 
-/// The first apiserver's cache has stalled, and the gateway is told not to find that out.
+/// Another apiserver's cache may be behind what a connection has seen, for example in a watch.
 #[tokio::test(flavor = "multi_thread")]
-async fn a_cached_list_never_takes_a_connection_back_in_time() {
-    let mut plane = ControlPlane::prepare(2, &[]).await;
-    let servers = plane.servers.iter_mut().enumerate();
-    let mut injectors: Vec<_> =
-        servers.map(|(index, server)| FaultInjector::attach(server, index, &plane.pki)).collect();
-    plane.start_servers().await;
-    lab::overload::fill(&plane.direct(), CONFIG_MAPS, OBJECTS, 1536).await;
-    let launch = Launch::new(BINARY, &plane.sandbox, &plane.pki, &plane.addresses());
-    let gateway = launch
-        .args(&["--share-lists", "--goaway-chance", "0"])
-        .config("health: {compare: false}")
-        .start()
-        .await;
-    let (target, fresh) = (format!("{CONFIG_MAPS}?resourceVersion=0"), plane.servers[1].client());
-    let clients = [0; 8].map(|_| gateway.client());
-    let mut homes = Vec::new();
-    for client in &clients {
-        homes.push(served_by(&client.get("/version").await).unwrap());
+async fn a_cached_list_is_shared_only_among_connections_of_one_apiserver() {
+    let (mut stage, target) = (Stage::start("").await, format!("{CONFIG_MAPS}?resourceVersion=0"));
+    let mut by_home = [Vec::new(), Vec::new()];
+    while by_home.iter().any(|clients| clients.len() < 2) {
+        let client = stage.client("a");
+        let answer = async {
+            let request = stage.next().await;
+            by_home[request.server].push(client.clone());
+            request.answer(200, "");
+        };
+        tokio::join!(client.get("/version"), answer);
     }
-    assert!(homes.contains(&0) && homes.contains(&1), "{homes:?}");
-
-    injectors[0].inject(WatchStalls("/registry/configmaps/"));
-    fresh.create(CONFIG_MAPS, &named("new")).await;
-    lab::until("the second cache has it", async || has(&fresh.get(&target).await.ok(), "new")).await;
-    let keep_listing = clients.iter().zip(homes).map(async |(client, home)| {
-        while count(&gateway, "shared").await < 30 {
-            assert_eq!(has(&client.get(&target).await.ok(), "new"), home == 1);
-        }
-    });
-    lab::promptly("enough shared lists", join_all(keep_listing)).await;
+    let mut lone = Vec::new();
+    for (home, clients) in by_home.iter().enumerate() {
+        let (list, request) = (tokio::spawn(clients[0].call("GET", &target).try_reply()), stage.next().await);
+        assert_eq!((request.server, request.is_check()), (home, false));
+        lone.push((list, request));
+    }
+    for (home, clients) in by_home.iter().enumerate() {
+        let list = tokio::spawn(clients[1].call("GET", &target).reply());
+        let fetch = stage.pass_checks(1).await;
+        assert_eq!(fetch.server, home);
+        fetch.answer(200, &large("x"));
+        stage.serve_during(&large("x"), list).await.unwrap();
+    }
+    assert_eq!(count(&stage.gateway, "shared").await, 2);
 }
