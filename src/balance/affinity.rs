@@ -103,6 +103,12 @@ impl Affinity {
         is_flexible && self.is_spread
     }
 
+    /// Whether discovery goes on at the backend that has last answered it. That may have shown an API which the home lacked, and
+    /// no wait for the home's cache proves that its discovery has caught up.
+    pub fn keeps_discovery_source(&self, definitions: ResourceKey, now: Instant) -> bool {
+        now.checked_sub(POLICY_DELAY).is_none_or(|since| self.seen.has_read_since(definitions, since))
+    }
+
     pub fn record_policy_write(&mut self, now: Instant) {
         self.stays_home_until = Some(now + POLICY_DELAY);
     }

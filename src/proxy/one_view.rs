@@ -27,6 +27,7 @@ pub struct OneView {
     keeps_watch_at_home: bool,
     has_asked_home: bool,
     last_source: Option<BackendId>,
+    keeps_last_source: bool,
     /// The backends that this request has waited for in vain.
     behind: Vec<BackendId>,
     waits: u8,
@@ -56,6 +57,8 @@ impl OneView {
             last_source: resource
                 .filter(|_| cache_use.is_read())
                 .and_then(|resource| affinity.seen.last_read_from(resource)),
+            keeps_last_source: cache_use == CacheUse::Discovery
+                && resource.is_some_and(|resource| affinity.keeps_discovery_source(resource, now)),
             behind: Vec::new(),
             waits: 0,
         }
@@ -66,6 +69,7 @@ impl OneView {
             may_spread: self.may_spread,
             keeps_watch_at_home: self.keeps_watch_at_home,
             last_source: self.last_source,
+            keeps_last_source: self.keeps_last_source,
             behind: &self.behind,
             ..constraints
         }

@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use super::trio::Trio;
-use crate::rig::{BINARY, CONFIG_MAPS, PER_REQUEST, evenkeel, named, service_account_token};
+use crate::rig::{BINARY, CONFIG_MAPS, PER_REQUEST, Scripted, evenkeel, named, service_account_token};
 
 const TRIALS: usize = 15;
 const COUNTER: &str = "/api/v1/namespaces/default/configmaps/counter";
@@ -149,6 +149,24 @@ async fn a_client_is_set_back_no_more_than_behind_haproxy() {
     assert!(set_back_by_request > 0, "the trials cannot find the fault");
     let lagging = [("backend", &*trio.injectors[0].address().to_string())];
     assert!(trio.gateway.metric("requests_total", &lagging).await > 20.0, "the lagging backend took no part");
+}
+
+/// An apiserver's discovery follows its cache of definitions, so a wait for that cache does not help. Each of these two caches
+/// is in step, and each apiserver has one API that the other lacks.
+#[tokio::test]
+async fn discovery_stays_with_the_apiserver_that_has_shown_a_new_api() {
+    let rig = Scripted::new(2, async |index, seen| {
+        match seen.path() == format!("/apis/not-at-{index}.example/v1") {
+            true => lab::sim::text(404, "404 page not found"),
+            false => lab::sim::text(200, index.to_string()),
+        }
+    });
+    let gateway = rig.launch().args(&["--goaway-chance", "0"]).start().await;
+    let client = gateway.client();
+    let home = client.get("/apis").await.text();
+    let other = client.get(&format!("/apis/not-at-{home}.example/v1")).await.text();
+    assert_ne!(other, home);
+    assert_eq!(client.get("/apis").await.text(), other);
 }
 
 /// The lag is small enough for the backend to count as in step, so the heavy connection is spread over it.
