@@ -36,9 +36,9 @@ struct Outcome {
 async fn main() {
     match std::env::args().skip(1).find(|arg| !arg.starts_with('-')).as_deref() {
         None => {
-            checks::run().await;
-            memory::run(&lab::parts::build_gateway(true)).await;
             run_herds(&[100, 1000]).await;
+            memory::run(&lab::parts::build_gateway(true)).await;
+            checks::run().await;
         }
         Some("checks") => checks::run().await,
         Some("memory") => memory::run(&lab::parts::build_gateway(true)).await,

@@ -20,11 +20,13 @@ pub struct Affinity {
     pub is_spread: bool,
     /// Until then, other backends may not have seen a change of policy that the client relies on.
     stays_home_until: Option<Instant>,
-    /// Counts the open requests that prolong that time. On a slow apiserver one of them can outlast it.
+    /// Counts the open changes of policy, and the discovery reads after them. On a slow apiserver one can outlast `POLICY_DELAY`.
     open_policy_requests: Option<Counter>,
     /// The callers that have been forbidden something, and until when their requests stay at home. Each controller of a
     /// controller-manager is a caller of its own, and one that keeps exceeding a quota must not hold the others there.
     forbidden: Vec<(CallerKey, Instant)>,
+    /// The backend that has last answered discovery in the home's place, and until when it goes on doing so.
+    discovery_source: Option<(BackendId, Instant)>,
     /// When the connection was last moved to even the load.
     rebalanced_at: Option<Instant>,
     pub seen: SeenResources,
@@ -75,6 +77,10 @@ impl Affinity {
     /// Returns a guard for a request that changes policy, or that waits for discovery to show such a change. Discovery follows
     /// a new definition later than the cache does, so no wait for a cache makes a move safe for a client that is polling it.
     pub fn begin_policy_request(&mut self, cache_use: CacheUse, now: Instant) -> Option<CountGuard> {
+        if cache_use == CacheUse::PolicyWrite {
+            // The home is the first to know what this request defines.
+            self.discovery_source = None;
+        }
         let awaits_discovery = cache_use == CacheUse::Discovery && self.has_written_policy(now);
         (cache_use == CacheUse::PolicyWrite || awaits_discovery).then(|| {
             self.record_policy_write(now);
@@ -103,10 +109,14 @@ impl Affinity {
         is_flexible && self.is_spread
     }
 
-    /// Whether discovery goes on at the backend that has last answered it. That may have shown an API which the home lacked, and
-    /// no wait for the home's cache proves that its discovery has caught up.
-    pub fn keeps_discovery_source(&self, definitions: ResourceKey, now: Instant) -> bool {
-        now.checked_sub(POLICY_DELAY).is_none_or(|since| self.seen.has_read_since(definitions, since))
+    /// A backend other than the home may have shown an API that the home lacks. No wait for the home's cache proves that its
+    /// discovery has caught up, so discovery stays where it is for as long as the client keeps reading it.
+    pub fn record_discovery(&mut self, backend: BackendId, now: Instant) {
+        self.discovery_source = (self.home != Some(backend)).then_some((backend, now + POLICY_DELAY));
+    }
+
+    pub fn discovery_source(&self, now: Instant) -> Option<BackendId> {
+        self.discovery_source.filter(|(_, until)| now < *until).map(|(backend, _)| backend)
     }
 
     pub fn record_policy_write(&mut self, now: Instant) {
@@ -205,6 +215,26 @@ mod tests {
             let now = start + POLICY_DELAY.mul_f64(delays);
             affinity.begin_policy_request(CacheUse::Discovery, now);
             assert_eq!(affinity.must_stay_home(now), stays_home, "{delays}");
+        }
+    }
+
+    #[test]
+    fn discovery_goes_home_again_after_a_pause_or_a_change_of_policy() {
+        let start = Instant::now();
+        for (backend, next, seconds, expected) in [
+            (B, CacheUse::Read, 2, Some(B)),
+            (B, CacheUse::Read, 3, None),
+            (B, CacheUse::PolicyWrite, 0, None),
+            (A, CacheUse::Read, 0, None),
+        ] {
+            let mut affinity = established();
+            affinity.record_discovery(backend, start);
+            affinity.begin_policy_request(next, start);
+            assert_eq!(
+                affinity.discovery_source(start + Duration::from_secs(seconds)),
+                expected,
+                "{next:?} {seconds}"
+            );
         }
     }
 

@@ -29,6 +29,11 @@ impl SeenResources {
         self.get(resource)?.last_from_other_than(backend).filter(|moment| now < *moment + MEMORY)
     }
 
+    /// Returns the backend that has last answered a cached read or a write of the resource.
+    pub fn last_backend(&self, resource: ResourceKey) -> Option<BackendId> {
+        Some(self.get(resource)?.last.0)
+    }
+
     pub fn last_read_from(&self, resource: ResourceKey) -> Option<BackendId> {
         Some(self.get(resource)?.last_read?.0)
     }

@@ -27,7 +27,7 @@ pub struct OneView {
     keeps_watch_at_home: bool,
     has_asked_home: bool,
     last_source: Option<BackendId>,
-    keeps_last_source: bool,
+    preferred: Option<BackendId>,
     /// The backends that this request has waited for in vain.
     behind: Vec<BackendId>,
     waits: u8,
@@ -57,8 +57,7 @@ impl OneView {
             last_source: resource
                 .filter(|_| cache_use.is_read())
                 .and_then(|resource| affinity.seen.last_read_from(resource)),
-            keeps_last_source: cache_use == CacheUse::Discovery
-                && resource.is_some_and(|resource| affinity.keeps_discovery_source(resource, now)),
+            preferred: affinity.discovery_source(now).filter(|_| cache_use == CacheUse::Discovery),
             behind: Vec::new(),
             waits: 0,
         }
@@ -69,7 +68,7 @@ impl OneView {
             may_spread: self.may_spread,
             keeps_watch_at_home: self.keeps_watch_at_home,
             last_source: self.last_source,
-            keeps_last_source: self.keeps_last_source,
+            preferred: self.preferred,
             behind: &self.behind,
             ..constraints
         }
@@ -124,6 +123,7 @@ impl OneView {
         } else if is_first_answer && call.info.is_read() && !self.has_asked_home {
             self.has_asked_home = true;
             self.may_spread = false;
+            self.preferred = None;
             self.keeps_watch_at_home = true;
             OnForbidden::AskHome
         } else if !is_first_answer && affinity.has_written_policy(now) {
@@ -151,6 +151,9 @@ impl OneView {
             }
             Some(resource) => affinity.seen.record_write(resource, backend.id, now),
             None => {}
+        }
+        if self.cache_use == CacheUse::Discovery && resource.is_some() && call.routing_rule().is_none() {
+            affinity.record_discovery(backend.id, now);
         }
         let has_written_policy = self.cache_use == CacheUse::PolicyWrite && resource.is_some();
         if has_written_policy || self.policy_request.is_some() {

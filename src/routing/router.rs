@@ -42,8 +42,8 @@ pub struct PickConstraints<'a> {
     pub keeps_watch_at_home: bool,
     /// For a cached read, the backend that has last shown the client this resource.
     pub last_source: Option<BackendId>,
-    /// Whether `last_source` is preferred even to the connection's home.
-    pub keeps_last_source: bool,
+    /// A backend that is preferred even to the connection's home.
+    pub preferred: Option<BackendId>,
     /// Backends whose caches have not reached what the client has seen. The others are preferred.
     pub behind: &'a [BackendId],
 }
@@ -166,9 +166,8 @@ impl Router {
         now: Instant,
     ) -> Option<usize> {
         let home = self.home(call, eligible, candidates, now)?;
-        let kept_source = constraints.last_source.filter(|_| constraints.keeps_last_source);
         if let Some(index) =
-            kept_source.and_then(|source| candidates.find(|handle| handle.backend.id == source))
+            constraints.preferred.and_then(|id| candidates.find(|handle| handle.backend.id == id))
         {
             return Some(index);
         }

@@ -78,7 +78,7 @@ pub enum Arrival {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Direct {
     pub why: Unshared,
-    /// It is present if the request counts as the herd's fetch in flight.
+    /// A lone request counts as a fetch in flight, under this number.
     pub fetch: Option<Id>,
 }
 
@@ -86,7 +86,7 @@ pub struct Direct {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Next<T> {
     Go(T),
-    /// It asks again at this time, or when the herd changes.
+    /// The request asks again at this time, or when the herd changes.
     Wait(Instant),
     Direct(Unshared),
 }

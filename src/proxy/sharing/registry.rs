@@ -99,7 +99,7 @@ impl Entry {
         }
     }
 
-    /// This has no deadline, because it is always raced with work that has one.
+    /// This has no deadline, because it is always raced with a request, or with a turn behind requests, which end by themselves.
     async fn until_some<T>(&self, find: impl Fn(&Herd) -> Option<T>) -> T {
         loop {
             let changed = self.changed.notified();

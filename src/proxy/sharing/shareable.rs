@@ -17,7 +17,7 @@ pub struct Shareable {
 
 /// Why a request leaves its herd without a shared answer.
 pub enum Exit {
-    /// It is to be sent as it is.
+    /// The request is to be sent as it is.
     Direct(Unshared),
     /// The fetch in this caller's name has got an error, which is this caller's answer.
     Answered(Box<PendingResponse>),

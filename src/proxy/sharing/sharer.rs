@@ -97,23 +97,24 @@ impl Sharer {
         None
     }
 
-    /// A list's check comes first, so that a caller without the right never fetches for others, and is repeated after a long wait. A watch-list's check needs the
-    /// snapshot's version.
+    /// A list's check comes first, so that a caller without the right never fetches for others, and is repeated after a long
+    /// wait. A watch-list's check needs the snapshot's version.
     async fn share(
         &self,
         mut shareable: Shareable,
         waiting: &mut WaitingRequest,
         fetch_time: &mut Duration,
     ) -> Result<Answer, Unanswered> {
-        let blocks = self.view.snapshot().blocks.clone();
+        let operators_blocks = self.view.snapshot().blocks.clone();
         if let Err(exit) = shareable.run(async |call| self.until_worth_sharing(call, waiting).await).await {
             return Err((shareable, exit));
         }
         let (authorization, snapshot) = match shareable.request().kind {
             ListKind::List => {
                 let authorization = self.authorize(shareable, Check::List, waiting).await?;
-                let (authorization, snapshot) =
-                    authorization.run(async |call| self.snapshot(call, waiting, fetch_time).await).await?;
+                let (authorization, snapshot) = authorization
+                    .run(async |call| self.wait_or_fetch(call, waiting, fetch_time).await)
+                    .await?;
                 match authorization.still_holds_at(snapshot.origin.answered_at) {
                     true => (authorization, snapshot),
                     false => (
@@ -123,16 +124,18 @@ impl Sharer {
                 }
             }
             ListKind::WatchList => {
-                let snapshot =
-                    match shareable.run(async |call| self.snapshot(call, waiting, fetch_time).await).await {
-                        Ok(snapshot) => snapshot,
-                        Err(exit) => return Err((shareable, exit)),
-                    };
+                let snapshot = match shareable
+                    .run(async |call| self.wait_or_fetch(call, waiting, fetch_time).await)
+                    .await
+                {
+                    Ok(snapshot) => snapshot,
+                    Err(exit) => return Err((shareable, exit)),
+                };
                 (self.authorize(shareable, snapshot.check, waiting).await?, snapshot)
             }
         };
         let still_admitted =
-            async |call: &Call| Ok(self.admission.apply_changes_since(&blocks, call).await?);
+            async |call: &Call| Ok(self.admission.apply_changes_since(&operators_blocks, call).await?);
         let (authorization, ()) = authorization.run(still_admitted).await?;
         let (call, origin) = (authorization.shareable().call(), snapshot.origin);
         if CacheUse::of(&call.info, &call.head.uri) == CacheUse::Read {
@@ -167,31 +170,33 @@ impl Sharer {
         if request.kind == ListKind::List && (may_lack_etcd || backends.iter().any(scans_etcd)) {
             return None;
         }
-        let source = match request.is_cached_read() && self.has_own_cache(call) {
-            true => Some(self.own_cache(call)?),
-            false => None,
+        let source = request.is_cached_read().then(|| self.own_cache(call)).flatten();
+        // Only its own request makes a client wait for a cache that may be behind what it has seen.
+        let must_reach = |source| {
+            call.client.handle.affinity().seen.must_reach(resource_key(call), source, Instant::now())
         };
+        if source.and_then(must_reach).is_some() {
+            return None;
+        }
         let route = call.routing_rule().map(|rule| rule.name.as_str().into());
         Some(ListKey { request: request.clone(), release, route, source })
     }
 
-    /// Whether the connection's cached reads have to come from one backend. A new connection has seen nothing yet.
-    fn has_own_cache(&self, call: &Call) -> bool {
-        match self.view.get().snapshot.config.balance.mode {
-            Mode::Request => false,
-            Mode::Adaptive => call.client.handle.affinity().home().is_some(),
-            Mode::Connection | Mode::Source => true,
+    /// Returns the backend whose cache has to answer the call, or `None` if any may. A connection with no home has seen nothing,
+    /// unless a rule routes its requests.
+    fn own_cache(&self, call: &Call) -> Option<BackendId> {
+        let home = || Some(self.router.pick(call, PickConstraints::default(), Instant::now())?.backend.id);
+        let has_home = call.client.handle.affinity().home().is_some();
+        match (self.view.snapshot().config.balance.mode, call.routing_rule()) {
+            (Mode::Request, _) | (Mode::Connection, Some(_)) => None,
+            (Mode::Adaptive, Some(_)) => call.client.handle.affinity().seen.last_backend(resource_key(call)),
+            (Mode::Adaptive, None) if !has_home => None,
+            (Mode::Adaptive | Mode::Connection, None) | (Mode::Source, _) => home(),
         }
     }
 
-    /// Returns `None` if the client has to wait for that backend's cache to catch up, which only its own request does.
-    fn own_cache(&self, call: &Call) -> Option<BackendId> {
-        let now = Instant::now();
-        let home = self.router.pick(call, PickConstraints::default(), now)?.backend.id;
-        call.client.handle.affinity().seen.must_reach(resource_key(call), home, now).is_none().then_some(home)
-    }
-
-    /// An aggregated server may answer each user differently, and need not show in its response that it has answered.
+    /// Waits until the answer is known to be large, and the resource to be one that the apiservers store. An aggregated server
+    /// may answer each user differently, and need not show in its response that it has answered.
     async fn until_worth_sharing(&self, call: &Call, waiting: &WaitingRequest) -> Result<(), Exit> {
         waiting.until_worth_checking().await?;
         let resource = call.info.resource().as_ref().and_then(ApiResource::of).ok_or(Unshared::Aggregated)?;
@@ -247,7 +252,7 @@ impl Sharer {
     }
 
     /// Waits for a fetch that began after the request arrived, and makes that fetch if it is this request's turn.
-    async fn snapshot(
+    async fn wait_or_fetch(
         &self,
         call: &Call,
         waiting: &mut WaitingRequest,

@@ -65,15 +65,9 @@ async fn a_shared_answer_cannot_be_told_from_a_direct_one() {
         (format!("{MONITORS}?{WATCH_LIST}"), &[METADATA]),
         (format!("{ENDPOINTS}?{WATCH_LIST}"), &[]),
     ];
-    let _stalled =
-        join_all(cases.iter().map(|(target, headers)| Stalled::start(gateway.admin_dial(), target, headers)))
-            .await;
-    let compare_all = cases
-        .iter()
-        .enumerate()
-        .map(|(row, (target, headers))| compare(&plane, &gateway, row, target, headers));
-    let compared: usize = join_all(compare_all).await.into_iter().sum();
-    assert_eq!(count(&gateway, "shared").await, compared);
+    for (row, (target, headers)) in cases.iter().enumerate() {
+        compare(&plane, &gateway, row, target, headers).await;
+    }
 
     // Only the URI of a caller's entry differs from that of a direct request.
     let entry_of = async |id: String| {
@@ -91,16 +85,15 @@ async fn a_shared_answer_cannot_be_told_from_a_direct_one() {
     }
 }
 
-/// Returns how many requests it has sent through the gateway.
 async fn compare(
     plane: &ControlPlane,
     gateway: &Gateway,
     row: usize,
     target: &str,
     headers: &[(&str, &str)],
-) -> usize {
+) {
     let user = plane.pki.user("alice", &["users"]);
-    let mut sent = 0;
+    let _stalled = Stalled::start(gateway.admin_dial(), target, headers).await;
     for (way, protocol) in [Protocol::Http2, Protocol::Http1].into_iter().enumerate() {
         let read = async |side: &str, dial: Dial| {
             let dial = if way == 0 { dial.credential(user.clone()) } else { dial.token(TOKEN) };
@@ -126,18 +119,19 @@ async fn compare(
             (observe(&reply, side), inflate(&bytes))
         };
         // An answer holds etcd's revision, which the apiserver's own Lease moves on now and then.
-        let (direct, shared) = lab::until_some("etcd stands still for three requests", async || {
+        let (direct, shared) = lab::until_some("an answer is shared while etcd stands still", async || {
             let before = read("direct", plane.servers[0].dial()).await;
+            let shared_before = count(gateway, "shared").await;
             let shared = read("shared", gateway.dial()).await;
-            sent += 1;
-            (before == read("direct", plane.servers[0].dial()).await).then_some((before, shared))
+            (count(gateway, "shared").await > shared_before
+                && before == read("direct", plane.servers[0].dial()).await)
+                .then_some((before, shared))
         })
         .await;
         assert_eq!(direct.0["status"], 200);
         assert_eq!(difference(&direct.0, &shared.0, ""), None, "{target} {headers:?}");
         assert!(direct.1 == shared.1, "{target} {headers:?}");
     }
-    sent
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -54,9 +54,6 @@ async fn no_caller_gets_more_or_less_than_it_gets_direct() {
         until_status(&plane, caller, 200).await;
     }
 
-    let _stalled =
-        join_all([PODS, &watch_list].map(|target| Stalled::start(gateway.admin_dial(), target, &[]))).await;
-    let _herd = Loop::start(vec![gateway.admin_dial(); 4], PODS, Duration::from_millis(50));
     let mut callers = vec![
         (user("alice", &["users"]), 200),
         (token("token-user", TOKEN), 200),
@@ -96,7 +93,7 @@ async fn no_caller_gets_more_or_less_than_it_gets_direct() {
     assert!(count(&gateway, "check_failed").await > 0);
 }
 
-/// Sends all the callers' requests at once.
+/// Starts a herd, and sends all the callers' requests at once.
 async fn compare<const N: usize>(
     plane: &ControlPlane,
     gateway: &Gateway,
@@ -104,6 +101,10 @@ async fn compare<const N: usize>(
     targets: [&str; N],
     round: &str,
 ) {
+    let is_idle = async || gateway.metric("backend_open_requests", &[]).await == 0.0;
+    lab::until("the last herd has gone", is_idle).await;
+    let _stalled = join_all(targets.map(|target| Stalled::start(gateway.admin_dial(), target, &[]))).await;
+    let _herd = Loop::start(vec![gateway.admin_dial(); 4], PODS, Duration::from_millis(50));
     let requests = callers.iter().flat_map(|caller| targets.map(|target| (caller, target)));
     let compare_one = async |(row, ((caller, status), target)): (usize, (&(Caller, u16), &str))| {
         let (direct_id, id) = (format!("direct-{round}-{row}"), format!("gateway-{round}-{row}"));

@@ -60,7 +60,8 @@ async fn each_callers_check_waits_for_the_guard() {
         sim.kill().await;
     }
     stage.gateway.until_usable(0).await;
-    tokio::time::sleep(Duration::from_secs(1)).await;
+    // The guard looks twice a second, and reports nothing until it has held a list.
+    tokio::time::sleep(Duration::from_secs(2)).await;
     stage.scripted.sims[0].listen();
     stage.gateway.until_usable(1).await;
     let until_arrived = async |count: usize| {

@@ -28,7 +28,7 @@ pub struct Answer {
     snapshot: Arc<Snapshot>,
 }
 
-/// It gives `Broken` once the blocks have expired.
+/// Yields a snapshot's blocks in order, or `Broken` once they have expired.
 struct Reader {
     blocks: Arc<Blocks>,
     next: usize,
@@ -105,7 +105,7 @@ async fn send_list(call: &Call, responder: Responder, response: PendingResponse,
     }
 }
 
-/// This has no deadline. `limits.stalledStreams` bounds the readers that have stopped, and each then keeps one block.
+/// This has no deadline. `limits.stalledStreams` bounds the readers that have stopped, and the blocks expire.
 async fn copy(call: &Call, mut reader: Reader, sink: &mut Sink, record: &mut Record) -> Result<(), Broken> {
     loop {
         let mut stall = None;

@@ -18,7 +18,7 @@ use crate::balance::BackendId;
 use crate::kube::version::Release;
 use crate::limits::{Budget, Charge};
 
-/// It has no field for the response's other headers, so those of one caller cannot reach another.
+/// A snapshot has no field for the response's other headers, so those of one caller cannot reach another.
 pub struct Snapshot {
     key: Arc<ListKey>,
     blocks: Arc<Blocks>,
