@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::sharing::WATCH_LIST;
 
-const COLLECTION: &str = "/api/v1/namespaces/kube-public/configmaps";
+const COLLECTION: &str = "/api/v1/namespaces/kube-node-lease/configmaps";
 const OBJECTS: usize = 10;
 
 pub struct Herd {
