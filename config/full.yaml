@@ -130,8 +130,8 @@ sharedLists:
   # once. An apiserver still authorises and audits each caller, but its audit entry then has another URI.
   enabled: false
   # Plurals, with or without their group. `*` stands for any text, and `!` excludes. Secrets are shared only if
-  # they are named here in full.
-  resources: ["*"]
+  # they are named here in full. With no entry, all other resources are shared.
+  resources: []
 
 callers:
   # Members of these are never blocked or held, like those of system:masters and kubeadm:cluster-admins.

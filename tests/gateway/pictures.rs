@@ -74,12 +74,13 @@ async fn a_rolling_restart_shows_on_the_page_and_in_every_panel() {
 #[tokio::test]
 async fn markup_from_a_caller_stays_text_and_other_pages_get_nothing() {
     let rig = Scripted::numbered(2);
-    let gateway = rig.gateway().await;
+    let gateway = rig.launch().args(&["--share-lists"]).start().await;
     let (admin, sandbox) = (gateway.admin_address(), &rig.sandbox);
     let client = gateway.dial().credential(rig.pki.user("<img src=x onerror=alert(1)>", &[])).client();
     client.call("GET", "/api").header("user-agent", "</td><script>document.title='x'</script>").reply().await;
 
     let page = browser::visit(sandbox, &format!("http://{admin}/"), None).await;
+    assert_eq!(inside(&page, "sharing", "p"), "Shared lists have saved 0 fetches, and hold 0.0 of 256 MiB.");
     let callers = inside(&page, "callers", "tbody");
     assert!(
         callers.contains("&lt;img src=x onerror=alert(1)&gt;")

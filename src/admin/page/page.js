@@ -134,9 +134,12 @@ function drawPolicy() {
   else if (episode.ended) byId("guard").textContent = `${past} until ${clock(episode.ended)}.`;
   else byId("guard").textContent = `${now} Cheap requests take ${slowdown.toFixed(1)} times as long as usual.`;
 
-  const { savedFetches, heldBytes, budgetBytes } = current.sharedLists ?? {};
   byId("sharing").hidden = !current.sharedLists;
-  byId("sharing").textContent = `Shared lists have saved ${savedFetches} fetches, and hold ${(heldBytes / 2 ** 20).toFixed(1)} of ${Math.round(budgetBytes / 2 ** 20)} MiB.`;
+  if (current.sharedLists) {
+    const { savedFetches, heldBytes, budgetBytes } = current.sharedLists;
+    const [held, budget] = [heldBytes, budgetBytes].map((bytes) => bytes / 2 ** 20);
+    byId("sharing").textContent = `Shared lists have saved ${savedFetches} fetches, and hold ${held.toFixed(1)} of ${Math.round(budget)} MiB.`;
+  }
 
   const left = (seconds) => (seconds < 120 ? `${seconds} s` : `${Math.round(seconds / 60)} min`);
   fillTable("blocks", [
