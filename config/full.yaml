@@ -26,7 +26,7 @@ access:
 workers: 2
 
 pki:
-  # A folder in kubeadm's layout. The six files below default to their usual names in it.
+  # A folder in kubeadm's layout. The files below default to their usual names in it.
   # A relative path is relative to this file.
   dir: /etc/kubernetes/pki
   # Wait for the files, so that the gateway can start before `kubeadm init` has made them.
@@ -41,6 +41,10 @@ pki:
   # From the apiservers' --requestheader-client-ca-file. This key can act as any user.
   frontProxyCert: /etc/kubernetes/pki/front-proxy-client.crt
   frontProxyKey: /etc/kubernetes/pki/front-proxy-client.key
+  # In impersonate mode, a certificate or else a token takes the place of the front-proxy pair.
+  # backendCert: impersonator.crt
+  # backendKey: impersonator.key
+  # backendTokenFile: token
 
 # Clients see only the gateway's handshake, so give it the values of the apiservers' --tls-* flags.
 tls:
@@ -166,6 +170,10 @@ health:
   compare: true
 
 identity:
+  # front-proxy: the gateway vouches for users with certificates, and the apiservers see no difference.
+  # impersonate: it impersonates them, with the role in deploy/impersonate.yaml.
+  # tokens-only: it has no credential, and those users get 401.
+  mode: front-proxy
   # Change these four only if the apiservers' --requestheader-* flags leave out the usual names.
   userHeader: X-Remote-User
   groupHeader: X-Remote-Group

@@ -58,7 +58,7 @@ pub fn write(path: &Path, contents: &str, mode: u32, force: bool) -> Result<(), 
     })
 }
 
-fn read_limited(path: &Path) -> io::Result<Vec<u8>> {
+pub fn read_limited(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     fs::File::open(path)?.take(MAX_SIZE + 1).read_to_end(&mut bytes)?;
     match bytes.len() as u64 {

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::callers::report::{CallerReport, CallerUsage, OpenRequests};
 use crate::clock::UnixSeconds;
 use crate::cluster::BackendState;
+use crate::config::IdentityMode;
 use crate::guard::GuardReport;
 use crate::policy::BlockSpec;
 use crate::telemetry::client_certificates::ExpiringCertificate;
@@ -46,6 +47,11 @@ pub struct Status {
     /// It is present if lists are shared.
     #[serde(default)]
     pub shared_lists: Option<SharedListsStatus>,
+    #[serde(default)]
+    pub identity: IdentityMode,
+    /// A sentence about each check or feature that the identity mode does not allow.
+    #[serde(default)]
+    pub left_out: Vec<String>,
     /// This and the next are present if all gateways have been asked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reach: Option<Reach>,
@@ -265,9 +271,9 @@ impl Health {
         let (state, reason) = match (&state.trust, state.usable) {
             _ if state.drained => (State::Drained, condition),
             (_, false) => (State::Out, condition),
-            (Err(why), true) => (State::Degraded, why.to_string()),
-            (Ok(_), true) if state.is_ready() && state.faults.is_empty() => (State::Ready, condition),
-            (Ok(_), true) => (State::Degraded, condition),
+            (Err(why), true) if !state.has_needed_trust() => (State::Degraded, why.to_string()),
+            (_, true) if state.is_ready() && state.faults.is_empty() => (State::Ready, condition),
+            (_, true) => (State::Degraded, condition),
         };
         Self { state, reason }
     }

@@ -163,6 +163,8 @@ impl Reporter {
                 held_bytes: self.shared.shared_list_budget.used() as u64,
                 budget_bytes: self.shared.shared_list_budget.limit() as u64,
             }),
+            identity: snapshot.config.pki.mode(),
+            left_out: snapshot.left_out(),
             reach: None,
             others: Vec::new(),
         }

@@ -37,17 +37,27 @@ pub async fn confirm<C: ProbeConnection>(
     identity_headers: &IdentityHeaders,
     connect: impl AsyncFn() -> Result<C, CheckError>,
 ) -> Result<C, CheckError> {
+    let impersonates = identity_headers.impersonates();
     let ask = async |question: Question| {
         let (request, body) = question.request();
-        let user =
-            if matches!(question, Question::Review) { User::gateway_as_admin() } else { User::gateway() };
+        let user = match question {
+            Question::Review => User::gateway_as_admin(),
+            _ if impersonates => User::gateway_with_extra(),
+            _ => User::gateway(),
+        };
         let request = identity_headers.assert(&user, request).into_request();
         let (connection, response) = connect().await?.send(request, body).await?;
+        if impersonates {
+            check_impersonation(question, &response)?;
+        }
         check_user(&response)?;
         Ok(connection)
     };
-    let mut unasked =
-        [Question::ForbiddenRead, Question::ForbiddenImpersonation, Question::Review].into_iter();
+    let questions: &[_] = match impersonates {
+        true => &[Question::ForbiddenRead, Question::Review],
+        false => &[Question::ForbiddenRead, Question::ForbiddenImpersonation, Question::Review],
+    };
+    let mut unasked = questions.iter().copied();
     let mut waiting = FuturesUnordered::new();
     loop {
         waiting.extend(unasked.next().map(&ask));
@@ -77,6 +87,33 @@ impl Question {
     }
 }
 
+/// Recognises the answers that mean something else when the gateway impersonates. Its role need not include
+/// `system:masters`, so a refused `Question::Review` proves nothing.
+fn check_impersonation(question: Question, answer: &Response<Bytes>) -> Result<(), CheckError> {
+    let status = Status::parse(answer.body()).filter(|_| answer.status() == StatusCode::FORBIDDEN);
+    let user = status.as_ref().and_then(Status::forbidden_user);
+    match (&status, user) {
+        _ if answer.status() == StatusCode::UNAUTHORIZED => {
+            Err(CheckError::Rejected(REJECTED_IMPERSONATOR.into()))
+        }
+        (Some(status), Some(user)) if status.refuses_impersonation() => {
+            let why = format!(
+                "it does not let \"{user}\" impersonate the gateway's user; apply deploy/impersonate.yaml, with that \
+                 name in its binding"
+            );
+            Err(if matches!(question, Question::Review) {
+                CheckError::Inconclusive(why)
+            } else {
+                CheckError::Rejected(why)
+            })
+        }
+        (_, Some(user)) if user != User::GATEWAY_NAME => Err(CheckError::Rejected(format!(
+            "it ignores Impersonate-User and takes the gateway for \"{user}\"; check what stands in front of it"
+        ))),
+        _ => Ok(()),
+    }
+}
+
 fn check_user(answer: &Response<Bytes>) -> Result<(), CheckError> {
     let user = match answer.status() {
         StatusCode::UNAUTHORIZED => return Err(CheckError::Rejected(REJECTED.into())),
@@ -102,6 +139,8 @@ fn check_user(answer: &Response<Bytes>) -> Result<(), CheckError> {
 const REJECTED: &str = "it rejects the front-proxy certificate; check its expiry, that it comes from the \
     apiserver's --requestheader-client-ca-file, and the apiserver's --requestheader-allowed-names and \
     -username-headers";
+const REJECTED_IMPERSONATOR: &str = "it rejects the gateway's credential; check the expiry and the issuer of \
+    pki.backendCert or pki.backendTokenFile";
 /// If a call has no response after this long, it keeps running and the next call is sent in parallel.
 const HEDGE_DELAY: Duration = Duration::from_secs(1);
 

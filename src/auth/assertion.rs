@@ -2,15 +2,27 @@
 
 use http::{HeaderName, HeaderValue, Request, header};
 
+use super::impersonation::{self, AuthorizedImpersonation, remove_impersonation_headers};
 use super::strip::StripList;
 use super::user::User;
 use super::usual_headers::is_usual;
 use crate::config;
 use crate::kube::version::Release;
 
+/// How the gateway tells a backend who is calling.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum AssertionMethod {
+    FrontProxy,
+    /// `token` is the gateway's own `Authorization` header, unless its credential is a certificate.
+    Impersonation {
+        token: Option<HeaderValue>,
+    },
+}
+
 /// The headers that tell one backend who is calling, and the list of all the identity headers that it trusts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct IdentityHeaders {
+    method: AssertionMethod,
     user: HeaderName,
     group: HeaderName,
     /// This header and `credential_id` are `None` for releases that would not report them on a direct connection.
@@ -37,12 +49,27 @@ struct Withheld {
 }
 
 impl IdentityHeaders {
-    pub fn new(identity: &config::Identity, release: Option<Release>, strip: StripList) -> Self {
-        let credential_id = format!("{}authentication.kubernetes.io%2fcredential-id", identity.extra_prefix);
+    pub fn new(
+        identity: &config::Identity,
+        method: &AssertionMethod,
+        release: Option<Release>,
+        strip: StripList,
+    ) -> Self {
+        let ([user, group, uid], extra_prefix) = match method {
+            AssertionMethod::FrontProxy => (
+                [&identity.user_header, &identity.group_header, &identity.uid_header].map(Clone::clone),
+                identity.extra_prefix.as_str(),
+            ),
+            AssertionMethod::Impersonation { .. } => {
+                ([impersonation::USER, impersonation::GROUP, impersonation::UID], impersonation::EXTRA_PREFIX)
+            }
+        };
+        let credential_id = format!("{extra_prefix}authentication.kubernetes.io%2fcredential-id");
         Self {
-            user: identity.user_header.clone(),
-            group: identity.group_header.clone(),
-            uid: release.is_none_or(Release::reads_certificate_uid).then(|| identity.uid_header.clone()),
+            method: method.clone(),
+            user,
+            group,
+            uid: release.is_none_or(Release::reads_certificate_uid).then_some(uid),
             credential_id: credential_id
                 .parse()
                 .ok()
@@ -59,11 +86,14 @@ impl IdentityHeaders {
     /// headers already, or `Connection` could name a header that is added here.
     pub fn assert(&self, user: &User, mut request: Request<()>) -> AssertedRequest {
         let headers = request.headers_mut();
-        self.strip.apply(headers);
-        let withheld = headers.keys().any(|name| !is_usual(name)).then(|| self.withhold_unusual(headers));
-        // A certificate takes precedence over a token. The token is removed so that this still holds if the backend
-        // rejects the gateway's certificate.
-        headers.remove(header::AUTHORIZATION);
+        self.replace_credentials(headers);
+        let mut withheld = None;
+        if !self.impersonates() {
+            withheld = headers.keys().any(|name| !is_usual(name)).then(|| self.withhold_unusual(headers));
+        } else if user.groups.is_empty() && user.name.as_bytes().starts_with(b"system:serviceaccount:") {
+            // With no group, an apiserver would add the groups of service accounts, which a certificate does not give.
+            headers.append(&self.group, HeaderValue::from_static("system:authenticated"));
+        }
         headers.insert(&self.user, user.name.clone());
         for group in &user.groups {
             headers.append(&self.group, group.clone());
@@ -74,6 +104,34 @@ impl IdentityHeaders {
             }
         }
         AssertedRequest { request, withheld }
+    }
+
+    /// Works like `assert`, for the user that the caller has been allowed to impersonate.
+    pub fn assert_impersonated(
+        &self,
+        target: AuthorizedImpersonation,
+        mut request: Request<()>,
+    ) -> AssertedRequest {
+        debug_assert!(self.impersonates());
+        self.replace_credentials(request.headers_mut());
+        request.headers_mut().extend(target.headers);
+        AssertedRequest { request, withheld: None }
+    }
+
+    /// Whether users are sent as `Impersonate-*` headers. Those decide the user alone, so no other header needs a probe.
+    pub fn impersonates(&self) -> bool {
+        matches!(self.method, AssertionMethod::Impersonation { .. })
+    }
+
+    fn replace_credentials(&self, headers: &mut http::HeaderMap) {
+        self.strip.apply(headers);
+        // A certificate takes precedence over a token. The token is removed so that this still holds if the backend
+        // rejects the gateway's certificate.
+        headers.remove(header::AUTHORIZATION);
+        if let AssertionMethod::Impersonation { token } = &self.method {
+            remove_impersonation_headers(headers);
+            headers.extend(token.clone().map(|token| (header::AUTHORIZATION, token)));
+        }
     }
 
     fn withhold_unusual(&self, headers: &mut http::HeaderMap) -> Box<Withheld> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use http::{Method, StatusCode};
 
 use super::asserted_user;
-use super::assertion::IdentityHeaders;
+use super::assertion::{AssertionMethod, IdentityHeaders};
 use super::probe_connection::{AUTHENTICATION_CONFIG_MAP, CheckError, ProbeConnection, probe_request};
 use super::strip::StripList;
 use super::user::User;
@@ -24,6 +24,8 @@ pub struct PassedCheck {
     /// Whether the check has also learned the backend's release and the header names that it trusts. A new cluster has
     /// not published those names yet.
     pub is_complete: bool,
+    /// Whether the gateway can make its own calls as a member of `system:masters`. An impersonator's role may forbid it.
+    pub may_act_as_admin: bool,
 }
 
 /// Runs the front-proxy check. `earlier` is the last successful check of the same apiserver process. The release and
@@ -31,22 +33,29 @@ pub struct PassedCheck {
 pub async fn check_front_proxy<C: ProbeConnection>(
     connect: impl AsyncFn() -> Result<C, CheckError>,
     identity: &Identity,
+    method: &AssertionMethod,
     earlier: Option<&PassedCheck>,
 ) -> Result<PassedCheck, CheckError> {
     let known = earlier.map(|check| check.identity_headers.strip_list().clone()).unwrap_or_default();
     let mut strip = known.with_configured(identity);
     let mut release = earlier.and_then(|check| check.release);
-    let identity_headers = IdentityHeaders::new(identity, None, StripList::default());
+    let identity_headers = IdentityHeaders::new(identity, method, None, StripList::default());
     let confirmed = within(CHECK_TIMEOUT, asserted_user::confirm(&identity_headers, connect)).await;
     let connection = confirmed.ok_or_else(|| CheckError::Unanswered("it does not answer".into()))??;
 
-    let read = |path| {
-        identity_headers.assert(&User::gateway_as_admin(), probe_request(Method::GET, path)).into_request()
-    };
+    let mut may_act_as_admin = earlier.is_none_or(|check| check.may_act_as_admin);
+    let impersonates = identity_headers.impersonates();
+    let read = |user, path| identity_headers.assert(&user, probe_request(Method::GET, path)).into_request();
     let details = async {
-        let (connection, version) = connection.send(read("/version"), "").await?;
+        let user = if impersonates { User::gateway() } else { User::gateway_as_admin() };
+        let (connection, version) = connection.send(read(user, "/version"), "").await?;
         release = Release::from_version_info(version.body()).or(release);
-        let (_, names) = connection.send(read(AUTHENTICATION_CONFIG_MAP), "").await?;
+        let (_, names) =
+            connection.send(read(User::gateway_as_admin(), AUTHENTICATION_CONFIG_MAP), "").await?;
+        if impersonates {
+            may_act_as_admin = names.status() != StatusCode::FORBIDDEN;
+            return Ok(true);
+        }
         learn_names(names.status(), names.body(), &mut strip)
     };
     // Security does not depend on the release or the published header names. Clients are waiting during the first
@@ -57,7 +66,8 @@ pub async fn check_front_proxy<C: ProbeConnection>(
         Some(Ok(has_names)) => has_names && release.is_some(),
         Some(Err(_)) | None => false,
     };
-    Ok(PassedCheck { identity_headers: IdentityHeaders::new(identity, release, strip), release, is_complete })
+    let identity_headers = IdentityHeaders::new(identity, method, release, strip);
+    Ok(PassedCheck { identity_headers, release, is_complete, may_act_as_admin })
 }
 
 /// Adds to `strip` every header that the backend's `--requestheader-*` flags trust. Returns false if the cluster has

@@ -13,7 +13,7 @@ use crate::crypto::PROVIDER;
 
 #[derive(Debug)]
 pub struct ProofOfKey {
-    /// Go clients send a certificate only if its issuer is in this list.
+    /// Go clients send a certificate only if its issuer is in this list, or if the list is empty.
     pub issuers: Vec<DistinguishedName>,
 }
 

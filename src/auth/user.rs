@@ -8,6 +8,7 @@ use http::HeaderValue;
 use super::chain::VerifiedChain;
 use super::rejection::Rejection;
 use super::subject::Subject;
+use crate::kube::access_review::Reviewee;
 
 /// A user for whom the gateway may vouch: a certificate's holder, or the gateway itself. The name is
 /// never empty. Every field is ready to be sent as a header.
@@ -44,6 +45,28 @@ impl User {
     /// seat in Priority and Fairness. `docs/security.md` lists those checks.
     pub fn gateway_as_admin() -> Self {
         Self { groups: vec![HeaderValue::from_static("system:masters")], ..Self::gateway() }
+    }
+
+    /// The gateway's identity with the extra that a certificate's user has. A role may allow a user and not its extras.
+    pub(super) fn gateway_with_extra() -> Self {
+        Self { credential_id: Some(HeaderValue::from_static("none")), ..Self::gateway() }
+    }
+
+    /// An apiserver adds `system:authenticated` to a certificate's groups, unless they say that the user is anonymous.
+    pub fn reviewee(&self) -> Reviewee {
+        let (name, mut groups) = (self.name().into_owned(), Vec::from_iter(self.groups()));
+        let has_either =
+            groups.iter().any(|group| group == "system:authenticated" || group == "system:unauthenticated");
+        if !has_either && name != "system:anonymous" {
+            groups.push("system:authenticated".into());
+        }
+        let text = |value: &HeaderValue| String::from_utf8_lossy(value.as_bytes()).into_owned();
+        Reviewee {
+            name,
+            groups,
+            uid: self.uid.as_ref().map(text),
+            credential_id: self.credential_id.as_ref().map(text),
+        }
     }
 
     pub fn groups(&self) -> impl Iterator<Item = String> {

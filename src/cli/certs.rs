@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use rustls::pki_types::ServerName;
 
 use super::outcome::Outcome;
+use crate::config::IdentityMode;
 use crate::files::{self, PUBLIC, SECRET};
 use crate::setup::certificates::{Authority, names_in};
 
@@ -20,6 +21,9 @@ pub struct Args {
     /// A name or address for the serving certificate, in addition to those of apiserver.crt; repeat it for each
     #[arg(long, value_name = "NAME", value_parser = |name: &str| ServerName::try_from(name).map(|_| name.to_owned()))]
     san: Vec<String>,
+    /// The identity mode that the certificates are for
+    #[arg(long, value_name = "MODE", default_value = "front-proxy")]
+    identity: IdentityMode,
     /// The front-proxy certificate's common name. It has to be among the apiservers' --requestheader-allowed-names
     #[arg(long, value_name = "NAME", default_value = "front-proxy-client", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     front_proxy_name: String,
@@ -53,18 +57,28 @@ pub fn run(args: &Args) -> Outcome {
         return Err("the serving certificate would have no name; give --san".into());
     }
     let serving = Authority::load(&args.ca_dir, "ca")?.issue("evenkeel", names.clone(), args.days)?;
-    let front_proxy = Authority::load(&args.ca_dir, "front-proxy-ca")?.issue(
-        &args.front_proxy_name,
-        Vec::new(),
-        args.days,
-    )?;
-    let made = [
+    let mut made = vec![
         ("ca.crt", files::read(&args.ca_dir.join("ca.crt"))?, PUBLIC),
         ("apiserver.key", serving.key, SECRET),
         ("apiserver.crt", serving.certificate, PUBLIC),
-        ("front-proxy-client.key", front_proxy.key, SECRET),
-        ("front-proxy-client.crt", front_proxy.certificate, PUBLIC),
     ];
+    let power = match args.identity {
+        IdentityMode::FrontProxy => {
+            let authority = Authority::load(&args.ca_dir, "front-proxy-ca")?;
+            let issued = authority.issue(&args.front_proxy_name, Vec::new(), args.days)?;
+            made.push(("front-proxy-client.key", issued.key, SECRET));
+            made.push(("front-proxy-client.crt", issued.certificate, PUBLIC));
+            "Its front-proxy key can act as any user."
+        }
+        IdentityMode::Impersonate => {
+            let issued =
+                Authority::load(&args.ca_dir, "ca")?.issue("evenkeel:impersonator", Vec::new(), args.days)?;
+            made.push(("impersonator.key", issued.key, SECRET));
+            made.push(("impersonator.crt", issued.certificate, PUBLIC));
+            "Its impersonator key can act as any user once deploy/impersonate.yaml is applied."
+        }
+        IdentityMode::TokensOnly => "It holds no credential.",
+    };
     made.iter().try_for_each(|(name, ..)| files::check_can_write(&args.output.join(name), args.force))?;
     let mut dropped = names_in(&args.output.join("apiserver.crt")).unwrap_or_default();
     dropped.retain(|old| !names.iter().any(|name| is_same_name(name, old)));
@@ -72,11 +86,7 @@ pub fn run(args: &Args) -> Outcome {
     made.iter().try_for_each(|(name, contents, mode)| {
         files::write(&args.output.join(name), contents, *mode, args.force)
     })?;
-    eprintln!(
-        "Wrote {}, for {}. Its front-proxy key can act as any user.",
-        args.output.display(),
-        crate::text::quoted_list(&names)
-    );
+    eprintln!("Wrote {}, for {}. {power}", args.output.display(), crate::text::quoted_list(&names));
     if !dropped.is_empty() {
         eprintln!(
             "warning: the old serving certificate was also for {}; if clients use those, run this again with --san for each",

@@ -6,7 +6,7 @@ use std::path::{self, PathBuf};
 
 use super::outcome::{Format, Outcome};
 use super::run;
-use crate::config::Endpoint;
+use crate::config::{Endpoint, IdentityMode};
 use crate::doctor::{Finding, Installation, Level, run_checks};
 use crate::setup::kubeconfig;
 
@@ -36,20 +36,29 @@ Examples:
 
 It exits with status 1 if it finds an error, and with 0 if it has only warnings.";
 
-const METHOD: &str = "It reads as system:masters, through the front-proxy certificate, and changes nothing.";
+fn method(mode: IdentityMode) -> &'static str {
+    match mode {
+        IdentityMode::FrontProxy => {
+            "It reads as system:masters, through the front-proxy certificate, and changes nothing."
+        }
+        IdentityMode::Impersonate => "It reads as system:masters, by impersonation, and changes nothing.",
+        IdentityMode::TokensOnly => "It reads anonymously, and changes nothing.",
+    }
+}
 
 pub async fn run(args: &Args) -> Outcome {
     let installation = installation(args)?;
+    let method = method(installation.config.pki.mode());
     let mut stdout = std::io::stdout();
     if args.output == Format::Text {
-        writeln!(stdout, "{METHOD}\n")?;
+        writeln!(stdout, "{method}\n")?;
     }
     let findings = run_checks(&installation).await?;
     let count = |level| findings.iter().filter(|finding| finding.level == level).count();
     let (errors, warnings) = (count(Level::Error), count(Level::Warning));
     let report = match args.output {
         Format::Json => serde_json::to_string_pretty(&serde_json::json!({
-            "method": METHOD,
+            "method": method,
             "endpoint": installation.endpoint.map(|endpoint| format!("https://{endpoint}")),
             "errors": errors,
             "warnings": warnings,
@@ -66,7 +75,8 @@ pub async fn run(args: &Args) -> Outcome {
 
 fn installation(args: &Args) -> Result<Installation, Box<dyn std::error::Error>> {
     let config = args.run.settings.load()?;
-    let above_the_keys = path::absolute(&config.pki.client_ca.path)?.ancestors().nth(2).map(PathBuf::from);
+    let authority = config.pki.client_ca.as_ref().unwrap_or(&config.pki.backend_ca);
+    let above_the_keys = path::absolute(&authority.path)?.ancestors().nth(2).map(PathBuf::from);
     let kubeadm_dir = args.kubeadm_dir.clone().or(above_the_keys).unwrap_or_default();
     let kubeconfigs = match args.kubeconfig.is_empty() {
         true => ["controller-manager.conf", "scheduler.conf", "kubelet.conf"]

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::{self, PathBuf};
 
 use super::outcome::Outcome;
-use crate::config::{DEFAULT_FILE, Endpoint, Sources, value};
+use crate::config::{DEFAULT_FILE, Endpoint, IdentityMode, Sources, value};
 use crate::files;
 use crate::setup::draft::Draft;
 use crate::setup::{haproxy, kubeadm, launcher, nginx};
@@ -31,6 +31,21 @@ pub struct Args {
     /// Where the key files are [default: pki in the kubeadm folder]
     #[arg(long, value_name = "DIR")]
     pki_dir: Option<PathBuf>,
+    /// How the apiservers learn who a client with a certificate is
+    #[arg(long, value_name = "MODE", default_value = "front-proxy")]
+    identity: IdentityMode,
+    /// The certificate with which the gateway impersonates users [default: impersonator.crt among the key files]
+    #[arg(long, value_name = "FILE", requires = "backend_key")]
+    backend_cert: Option<PathBuf>,
+    /// That certificate's key
+    #[arg(long, value_name = "FILE", requires = "backend_cert")]
+    backend_key: Option<PathBuf>,
+    /// A file with a bearer token, to impersonate with in place of a certificate
+    #[arg(long, value_name = "FILE", conflicts_with = "backend_cert")]
+    backend_token_file: Option<PathBuf>,
+    /// The name that a backend's certificate must carry [default: kubernetes.default.svc]
+    #[arg(long, value_name = "NAME")]
+    server_name: Option<String>,
     /// Listen on this address instead of the detected one
     #[arg(long, value_name = "ADDR")]
     listen: Option<String>,
@@ -66,6 +81,7 @@ Examples:
   evenkeel init --haproxy /etc/haproxy/haproxy.cfg --output evenkeel.yaml
   evenkeel init --nginx /etc/nginx/nginx.conf --output evenkeel.yaml
   evenkeel init --backend 10.0.0.2 --backend 10.0.0.3 --output evenkeel.yaml
+  evenkeel init --identity tokens-only --pki-dir keys --backend https://cluster.example --output evenkeel.yaml
   evenkeel init --print systemd --to /etc/systemd/system/evenkeel.service";
 
 pub fn run(args: &Args) -> Outcome {
@@ -117,6 +133,12 @@ fn draft(args: &Args) -> Result<String, Box<dyn std::error::Error>> {
             }
             draft
         }
+        // This host is not a master, as when the cluster is a managed one.
+        None if args.identity != IdentityMode::FrontProxy
+            && !kubeadm_dir.join(kubeadm::MANIFEST).exists() =>
+        {
+            Draft { listen: "0.0.0.0:8443".into(), ..Draft::default() }
+        }
         None => kubeadm::read(&kubeadm_dir, !args.backend.is_empty())?,
     };
     draft.set(
@@ -124,6 +146,7 @@ fn draft(args: &Args) -> Result<String, Box<dyn std::error::Error>> {
         "dir",
         path::absolute(args.pki_dir.clone().unwrap_or(kubeadm_dir.join("pki")))?.display().to_string(),
     );
+    set_identity(&mut draft, args)?;
     draft.listen = args.listen.clone().unwrap_or(draft.listen);
     for backend in &args.backend {
         if draft.backends.iter().all(|known| Endpoint::parse(known) != Endpoint::parse(backend)) {
@@ -132,6 +155,35 @@ fn draft(args: &Args) -> Result<String, Box<dyn std::error::Error>> {
     }
     draft.notes.iter().for_each(|note| eprintln!("note: {note}"));
     Ok(draft.to_yaml())
+}
+
+fn set_identity(draft: &mut Draft, args: &Args) -> std::io::Result<()> {
+    let files = [
+        ("backendCert", &args.backend_cert),
+        ("backendKey", &args.backend_key),
+        ("backendTokenFile", &args.backend_token_file),
+    ];
+    for (key, path) in files {
+        if let Some(path) = path {
+            draft.set("pki", key, path::absolute(path)?.display().to_string());
+        }
+    }
+    if let Some(name) = &args.server_name {
+        draft.set("", "serverName", name.clone());
+    }
+    let note = match args.identity {
+        IdentityMode::FrontProxy => return Ok(()),
+        IdentityMode::Impersonate => {
+            "the gateway needs the role in deploy/impersonate.yaml; `evenkeel doctor` checks it"
+        }
+        IdentityMode::TokensOnly => {
+            "clients with certificates will get 401, and kubelets, the controller-manager and the scheduler usually have those"
+        }
+    };
+    draft.settings.retain(|(section, key, _)| *section != "identity" && !key.starts_with("frontProxy"));
+    draft.set("identity", "mode", args.identity.to_string());
+    draft.notes.push(note.into());
+    Ok(())
 }
 
 fn read_proxy(args: &Args) -> Result<Option<Draft>, String> {
@@ -152,7 +204,8 @@ fn read_proxy(args: &Args) -> Result<Option<Draft>, String> {
         ));
     }
     draft.lost_restrictions.iter().for_each(|lost| eprintln!("warning: this restriction is dropped: {lost}"));
-    if value::address(&draft.listen).is_ok_and(|listen| listen.ip().is_loopback()) {
+    let is_local = value::address(&draft.listen).is_ok_and(|listen| listen.ip().is_loopback());
+    if is_local && args.identity != IdentityMode::TokensOnly {
         let note =
             "it serves only its own host. The gateway's key can act as any user, so do not put it on workers";
         draft.notes.push(note.into());

@@ -49,6 +49,9 @@ pub struct Settings {
     #[arg(long, value_name = "DIR")]
     state_dir: Option<String>,
 
+    /// How the apiservers learn who a client with a certificate is [default: front-proxy]
+    #[arg(long, value_name = "front-proxy|tokens-only|impersonate", help_heading = KEYS)]
+    identity: Option<String>,
     /// A folder in kubeadm's layout, such as /etc/kubernetes/pki
     #[arg(long, value_name = "DIR", help_heading = KEYS)]
     pki_dir: Option<String>,
@@ -73,6 +76,15 @@ pub struct Settings {
     /// The front-proxy certificate's key [default: DIR/front-proxy-client.key]
     #[arg(long, value_name = "FILE", help_heading = KEYS)]
     front_proxy_key: Option<String>,
+    /// The certificate with which the gateway impersonates users [default: DIR/impersonator.crt]
+    #[arg(long, value_name = "FILE", help_heading = KEYS)]
+    backend_cert: Option<String>,
+    /// That certificate's key [default: DIR/impersonator.key]
+    #[arg(long, value_name = "FILE", help_heading = KEYS)]
+    backend_key: Option<String>,
+    /// A file with a bearer token, to impersonate with in place of a certificate
+    #[arg(long, value_name = "FILE", help_heading = KEYS)]
+    backend_token_file: Option<String>,
 
     /// The oldest TLS version that a client may use [default: VersionTLS12]
     #[arg(long, value_name = "VersionTLS12|VersionTLS13", help_heading = TLS)]
@@ -148,6 +160,10 @@ impl Settings {
             ("--backend-ca", "pki.backendCA", text(&self.backend_ca)),
             ("--front-proxy-cert", "pki.frontProxyCert", text(&self.front_proxy_cert)),
             ("--front-proxy-key", "pki.frontProxyKey", text(&self.front_proxy_key)),
+            ("--identity", "identity.mode", text(&self.identity)),
+            ("--backend-cert", "pki.backendCert", text(&self.backend_cert)),
+            ("--backend-key", "pki.backendKey", text(&self.backend_key)),
+            ("--backend-token-file", "pki.backendTokenFile", text(&self.backend_token_file)),
             ("--tls-min-version", "tls.minVersion", text(&self.tls_min_version)),
             ("--tls-cipher-suites", "tls.cipherSuites", self.tls_cipher_suites.clone()),
             ("--tls-sni-cert-key", "tls.sniCertKeys", self.tls_sni_cert_key.clone()),

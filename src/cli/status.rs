@@ -7,6 +7,7 @@ use super::remote::{Remote, ScopeArgs};
 use super::table::{duration, percent, short, table};
 use crate::admin::report::{SharedListsStatus, Status};
 use crate::clock::date;
+use crate::config::IdentityMode;
 use crate::text::printable;
 
 #[derive(clap::Args)]
@@ -48,6 +49,12 @@ fn describe_shared_lists(status: &SharedListsStatus) -> String {
     )
 }
 
+fn describe_identity(status: &Status) -> String {
+    let mode = (status.identity != IdentityMode::FrontProxy)
+        .then(|| format!("The identity mode is {}.", status.identity));
+    mode.iter().chain(&status.left_out).map(|sentence| printable(sentence) + "\n").collect()
+}
+
 fn describe(status: &Status) -> String {
     let readiness = status.trouble.as_ref().map_or("ready".into(), |why| format!("not ready ({why})"));
     let place = if status.name.is_empty() { String::new() } else { format!(" on {}", status.name) };
@@ -57,6 +64,7 @@ fn describe(status: &Status) -> String {
     );
     let guard: String = status.guard.iter().map(|guard| printable(&guard.to_string()) + "\n").collect();
     let shared_lists = status.shared_lists.as_ref().map(describe_shared_lists).unwrap_or_default();
+    let identity = describe_identity(status);
     let unapplied: String =
         status.unapplied.iter().map(|problem| format!("Not taken up: {}\n", printable(problem))).collect();
     let backends = status.backends.iter().map(|backend| {
@@ -102,7 +110,7 @@ fn describe(status: &Status) -> String {
     let blocks = table(["BLOCK", "LEFT", "EFFECT", "HITS", "SPARED", "MATCH", "REASON"], blocks);
     let rules = table(["RULE", "HITS", "REFUSED"], rules);
     let parts = [
-        printable(&summary) + "\n" + &unapplied + &guard + &shared_lists,
+        printable(&summary) + "\n" + &unapplied + &identity + &guard + &shared_lists,
         table(
             [
                 "BACKEND",

@@ -37,16 +37,23 @@ pub struct BackendState {
     /// The proof that the backend accepts the front-proxy certificate, or the reason why there is none. Requests from
     /// certificate users need this proof.
     pub trust: Result<Arc<FrontProxyTrust>, NoTrust>,
+    /// The release that the backend shows to anonymous callers. It is asked for only in `tokens-only` mode.
+    pub public_release: Option<Release>,
+    /// Whether the backend refuses `/readyz` to a gateway that has no credential. It then counts as ready if it answers.
+    pub hides_readiness: bool,
     pub caches: Arc<WatchCaches>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum NoTrust {
     /// The front-proxy check has no result yet, and requests wait for one.
-    #[error("it has yet to show that it accepts the gateway's front-proxy certificate")]
+    #[error("it has yet to show that it accepts the gateway's credential")]
     Pending,
     #[error("{0}")]
     Refused(Arc<str>),
+    /// The gateway is in `tokens-only` mode, so no caller needs the proof.
+    #[error("the gateway has no credential")]
+    NoCredential,
 }
 
 impl BackendState {
@@ -65,12 +72,19 @@ impl BackendState {
             restarts: 0,
             marks_flow_control: false,
             trust: Err(NoTrust::Pending),
+            public_release: None,
+            hides_readiness: false,
             caches: Arc::default(),
         }
     }
 
     pub fn accepts_all_callers(&self) -> bool {
-        self.usable && self.trust.is_ok()
+        self.usable && self.has_needed_trust()
+    }
+
+    /// Whether the backend has passed the front-proxy check, or needs none.
+    pub fn has_needed_trust(&self) -> bool {
+        matches!(self.trust, Ok(_) | Err(NoTrust::NoCredential))
     }
 
     /// Whether the backend accepts all callers and is responding. A silent backend can stay usable as a last resort,
@@ -120,19 +134,23 @@ impl BackendState {
         match self.faults.worst() {
             _ if self.is_silent() => "it does not answer".into(),
             Some(fault) if self.is_ready() => fault.to_string(),
+            _ if self.is_ready() && self.hides_readiness => "it answers".into(),
             _ => self.condition.to_string(),
         }
     }
 
     pub fn release(&self) -> Option<Release> {
-        self.trust.as_ref().ok()?.check.release
+        self.trust.as_ref().map_or(self.public_release, |trust| trust.check.release)
     }
 
     pub fn enter(&mut self, condition: Condition, now: Instant) {
         if condition.may_have_restarted() {
             // A restarted apiserver may have different flags, and its watch caches will hold no history.
             self.restarts += 1;
-            self.trust = Err(NoTrust::Pending);
+            if !matches!(self.trust, Err(NoTrust::NoCredential)) {
+                self.trust = Err(NoTrust::Pending);
+            }
+            self.public_release = None;
             self.caches = Arc::default();
             self.faults.clear(now);
             self.evidence.passed_at = None;
@@ -150,7 +168,7 @@ impl BackendState {
             evidence: self.evidence,
             severity: self.faults.severity(),
             drained: self.drained,
-            accepts_front_proxy: self.trust.is_ok(),
+            accepts_front_proxy: self.has_needed_trust(),
             was_usable: self.usable,
         }
     }

@@ -34,6 +34,8 @@ pub enum DialError {
     Tls(String),
     #[error("too many anonymous requests, or requests with unverified tokens, are waiting for it")]
     QueueTimeout,
+    #[error("it answers the SubjectAccessReview for the request's Impersonate-* headers with status {}", .0.as_u16())]
+    ReviewFailed(http::StatusCode),
     /// The fault is with this host, and says nothing about the backend.
     #[error("the gateway cannot open a socket: {0}")]
     Local(String),

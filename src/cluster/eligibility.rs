@@ -167,7 +167,7 @@ impl BackendHealth<'_> {
 const MAX_START: Duration = Duration::from_secs(60);
 /// A new backend with an unexpected status is not used for this long, because an apiserver that has just started
 /// returns 403 even for `/readyz`.
-const MAX_EARLY_START: Duration = Duration::from_secs(10);
+pub const MAX_EARLY_START: Duration = Duration::from_secs(10);
 /// Writes are abandoned only after a backend has been silent for this long. client-go waits equally long for the
 /// response to a ping.
 const MAX_PAUSE: Duration = Duration::from_secs(15);

@@ -31,7 +31,10 @@ impl FrontProxyTrust {
             );
             opened.await.map_err(|error| CheckError::Unanswered(error.to_string()))
         };
-        let check = check_front_proxy(connect, &config.identity, earlier.map(|trust| &trust.check)).await?;
+        let method = pki.assertion_method.as_ref();
+        let method = method.ok_or_else(|| CheckError::Rejected("the gateway has no credential".into()))?;
+        let check =
+            check_front_proxy(connect, &config.identity, method, earlier.map(|trust| &trust.check)).await?;
         Ok(Self { check, pki: pki.clone() })
     }
 }

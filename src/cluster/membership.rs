@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use super::backend::Backend;
-use super::backend_state::BackendState;
+use super::backend_state::{BackendState, NoTrust};
 use super::hints::Hints;
 use super::outliers::keep_detecting_outliers;
 use super::probes;
@@ -183,10 +183,17 @@ impl Cluster {
                 tasks.spawn_local(probes::keep_checking_readiness(publisher.clone(), backend.clone()));
                 tasks.spawn_local(probes::keep_checking_liveness(publisher.clone(), backend.clone()));
                 tasks.spawn_local(probes::keep_resolving(publisher.clone(), backend.clone()));
-                tasks.spawn_local(probes::keep_checking_front_proxy(publisher.clone(), backend.clone()));
+                let trust = if pki.assertion_method.is_some() {
+                    tasks.spawn_local(probes::keep_checking_front_proxy(publisher.clone(), backend.clone()));
+                    NoTrust::Pending
+                } else {
+                    tasks.spawn_local(probes::keep_reading_release(publisher.clone(), backend.clone()));
+                    NoTrust::NoCredential
+                };
                 publisher.probes.borrow_mut().insert(backend.id, tasks);
                 draft.backends.push(BackendState {
                     joined: (!at_start).then_some(now),
+                    trust: Err(trust),
                     ..BackendState::new(backend, now)
                 });
             }
@@ -199,9 +206,11 @@ impl Cluster {
         // If there are too many backends, those that are being removed are dropped first.
         draft.backends.sort_by_key(|state| state.removed.is_some());
         draft.backends.truncate(MAX_BACKENDS);
-        if pki.expiries.iter().all(|expiry| expiry.role != "sni") {
+        for gone in
+            draft.pki.expiries.iter().filter(|old| pki.expiries.iter().all(|new| new.role != old.role))
+        {
             // This fails only if the series does not exist.
-            let _ = publisher.metrics.certificate_expiry.remove_label_values(&["sni"]);
+            let _ = publisher.metrics.certificate_expiry.remove_label_values(&[gone.role]);
         }
         for expiry in &pki.expiries {
             publisher.metrics.certificate_expiry.with_label_values(&[expiry.role]).set(expiry.not_after);

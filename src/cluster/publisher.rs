@@ -77,7 +77,7 @@ impl SnapshotPublisher {
             }
             state.backend.metrics.ready.set(state.is_ready().into());
             state.backend.metrics.drained.set(state.drained.into());
-            state.backend.metrics.front_proxy.set(state.trust.is_ok().into());
+            state.backend.metrics.front_proxy.set(state.has_needed_trust().into());
             for kind in FaultKind::ALL {
                 let has_fault = state.faults.iter().any(|fault| fault.kind == kind);
                 self.metrics
@@ -115,6 +115,7 @@ fn is_same(a: &ClusterSnapshot, b: &ClusterSnapshot) -> bool {
         (a.backend.id, &a.condition, a.usable, a.drained, a.marks_flow_control)
             == (b.backend.id, &b.condition, b.usable, b.drained, b.marks_flow_control)
             && (a.abandon, a.is_silent(), &a.faults) == (b.abandon, b.is_silent(), &b.faults)
+            && (a.public_release, a.hides_readiness) == (b.public_release, b.hides_readiness)
             && a.trust.as_ref().map(Arc::as_ptr) == b.trust.as_ref().map(Arc::as_ptr)
     };
     Arc::ptr_eq(&a.config, &b.config)

@@ -56,6 +56,46 @@ impl ClusterSnapshot {
             })
     }
 
+    /// Whether the backends are compared. That takes reads as a member of `system:masters`.
+    pub fn compares_backends(&self) -> bool {
+        self.config.health.compare && self.may_act_as_admin()
+    }
+
+    fn may_act_as_admin(&self) -> bool {
+        let mut checks = self.backends.iter().filter_map(|state| state.trust.as_ref().ok());
+        self.pki.assertion_method.is_some() && checks.all(|trust| trust.check.may_act_as_admin)
+    }
+
+    /// Describes to an operator each check or feature that the identity mode does not allow.
+    pub fn left_out(&self) -> Vec<String> {
+        let (has_credential, mut sentences) = (self.pki.assertion_method.is_some(), Vec::new());
+        if self.config.health.compare && !self.may_act_as_admin() {
+            let why = if has_credential { "may not impersonate system:masters" } else { "has no credential" };
+            sentences.push(format!(
+                "The backends are not compared, so gray failures and lagging caches are not found: the gateway {why}."
+            ));
+        }
+        if !has_credential && self.config.replicas.share {
+            sentences.push(
+                "Blocks, drains and reports are not shared with other gateways, which takes a credential."
+                    .into(),
+            );
+        }
+        let hiding: Vec<_> = self
+            .backends
+            .iter()
+            .filter(|state| state.hides_readiness)
+            .map(|state| &*state.backend.name)
+            .collect();
+        if !hiding.is_empty() {
+            sentences.push(format!(
+                "The readiness of {} is not checked, because anonymous callers may not ask for /readyz.",
+                hiding.join(", ")
+            ));
+        }
+        sentences
+    }
+
     /// Explains to an operator why no backend can serve a caller.
     pub fn why_unavailable(&self) -> String {
         let reason_of = |state: &BackendState| match &state.trust {

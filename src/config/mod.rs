@@ -3,6 +3,7 @@
 mod access;
 mod backend;
 mod keys;
+mod pki;
 mod problem;
 mod read;
 mod read_backends;
@@ -21,11 +22,12 @@ pub mod yaml;
 pub use self::access::MAX_RANGES;
 pub use self::backend::{BackendConfig, Endpoint};
 pub use self::keys::{KEYS, LIMIT_KEYS, MATCH_KEYS, RULE_KEYS};
+pub use self::pki::{GatewayCredential, IdentityMode, PkiFiles};
 pub use self::problem::{Origin, Problems};
 pub use self::rule::{Fallback, Limit, Matcher, Pattern, Rule};
 pub use self::sources::{Flag, Sources};
-pub use self::tls::{PkiFile, ServingTls, SniValue, TlsVersion};
+pub use self::tls::{KeyPair, PkiFile, ServingTls, SniValue, TlsVersion};
 pub use self::types::{
     Balance, Config, DEFAULT_ADMIN_LISTEN, DEFAULT_FILE, DiscoverySource, GoawayClients, Identity, Log,
-    LogFormat, MAX_BACKENDS, Mode, PkiFiles, Timeouts, Watches,
+    LogFormat, MAX_BACKENDS, Mode, Timeouts, Watches,
 };

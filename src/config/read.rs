@@ -8,16 +8,16 @@ use http::HeaderName;
 use tracing::Level;
 
 use super::access::read_access;
+use super::pki::{PkiFiles, read_identity_mode, read_pki};
 use super::problem::{Origin, Problems};
 use super::read_backends::read_backends;
-use super::read_cluster::{read_discovery, read_replicas};
+use super::read_cluster::{read_discovery, read_replicas, reject_what_needs_a_credential};
 use super::read_rules::read_rules;
 use super::reader::Reader;
 use super::rule::Pattern;
-use super::tls::{PkiFile, read_serving_tls};
 use super::types::{
-    BackendPair, Balance, Callers, Config, GoawayClients, Health, Identity, Limits, Log, LogFormat, Mode,
-    PkiFiles, SharedLists, Timeouts, Watches,
+    Balance, Callers, Config, GoawayClients, Health, Identity, Limits, Log, LogFormat, Mode, SharedLists,
+    Timeouts, Watches,
 };
 use super::value;
 
@@ -56,7 +56,9 @@ pub fn read_config(reader: &mut Reader) -> Result<Config, Invalid> {
     let workers = reader.get("workers", value::count(1..=256)).map_or_else(cores, |count| count as usize);
     let (state_dir, access) = (reader.path("stateDir").map(|(path, _)| path), read_access(reader));
     let (backends, backend_pairs) = read_backends(reader);
-    let (pki, replicas) = (read_pki(reader, backend_pairs), read_replicas(reader, listen));
+    let mode = read_identity_mode(reader);
+    let (pki, replicas) = (read_pki(reader, mode, backend_pairs), read_replicas(reader, listen));
+    reject_what_needs_a_credential(reader, mode, &replicas);
     let discovery = read_discovery(reader, &replicas);
     let rules = read_rules(reader, discovery.is_none().then_some(&backends));
     let (guard, callers) =
@@ -103,39 +105,6 @@ fn read_api_version(reader: &mut Reader) {
     reader.get("apiVersion", |text| {
         (text == VERSION).then_some(()).ok_or(format!("this release reads {VERSION}"))
     });
-}
-
-fn read_pki(reader: &mut Reader, backend_pairs: Vec<BackendPair>) -> Option<PkiFiles> {
-    let dir = reader.path("pki.dir");
-    let mut unset = Vec::new();
-    let mut file = |key, name| {
-        let in_dir = || dir.as_ref().map(|(dir, origin)| (dir.join(name), origin.clone()));
-        let found = reader.path(key).or_else(in_dir).map(|(path, origin)| PkiFile { path, key, origin });
-        unset.extend(found.is_none().then_some(key));
-        found
-    };
-    let serving = (file("pki.servingCert", "apiserver.crt"), file("pki.servingKey", "apiserver.key"));
-    let authorities = (file("pki.clientCA", "ca.crt"), file("pki.backendCA", "ca.crt"));
-    let front_proxy = (
-        file("pki.frontProxyCert", "front-proxy-client.crt"),
-        file("pki.frontProxyKey", "front-proxy-client.key"),
-    );
-    if !unset.is_empty() && reader.node("pki.dir").is_none() {
-        let remedy =
-            format!("set pki.dir or --pki-dir to kubeadm's /etc/kubernetes/pki, or set {}", unset.join(", "));
-        reader.missing("pki.dir", &remedy);
-    }
-    Some(PkiFiles {
-        tls: read_serving_tls(reader),
-        wait: reader.get("pki.wait", value::boolean).unwrap_or(false),
-        serving_cert: serving.0?,
-        serving_key: serving.1?,
-        client_ca: authorities.0?,
-        backend_ca: authorities.1?,
-        front_proxy_cert: front_proxy.0?,
-        front_proxy_key: front_proxy.1?,
-        backend_pairs,
-    })
 }
 
 fn read_shared_lists(reader: &mut Reader) -> SharedLists {

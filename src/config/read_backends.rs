@@ -3,9 +3,10 @@
 use rustls::pki_types::ServerName;
 
 use super::backend::{BackendConfig, Endpoint};
+use super::pki::BackendPair;
 use super::reader::Reader;
-use super::tls::PkiFile;
-use super::types::{BackendPair, MAX_BACKENDS};
+use super::tls::{KeyPair, PkiFile};
+use super::types::MAX_BACKENDS;
 use super::yaml::{Node, Value};
 use super::{keys, value};
 
@@ -48,7 +49,7 @@ pub(super) fn read_backends(reader: &mut Reader) -> (Vec<BackendConfig>, Vec<Bac
             );
         }
         if let (Some(cert), Some(key)) = (entry.front_proxy_cert, entry.front_proxy_key) {
-            pairs.push(BackendPair { backend: endpoint.clone(), cert, key });
+            pairs.push(BackendPair { backend: endpoint.clone(), files: KeyPair { cert, key } });
         }
         backends.push(BackendConfig { endpoint, server_name });
     }

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::backend::Endpoint;
+use super::pki::IdentityMode;
 use super::reader::Reader;
 use super::types::{Discovery, DiscoverySource, Replicas};
 use super::value;
@@ -30,6 +31,21 @@ pub(super) fn read_replicas(reader: &mut Reader, listen: Option<SocketAddr>) -> 
         balance: reader.get("replicas.balance", value::boolean).unwrap_or(false),
         publish: address.filter(|_| publishes),
         share: reader.get("replicas.share", value::boolean).unwrap_or(true),
+    }
+}
+
+/// In `tokens-only` mode the gateway has no user of its own, and so cannot use the API.
+pub(super) fn reject_what_needs_a_credential(reader: &mut Reader, mode: IdentityMode, replicas: &Replicas) {
+    let features = [
+        ("replicas.balance", replicas.balance),
+        ("replicas.publishEndpoints", replicas.publish.is_some()),
+        ("discovery.endpointSlices", true),
+    ];
+    for (key, is_on) in features {
+        if let Some(node) = reader.node(key).filter(|_| is_on && mode == IdentityMode::TokensOnly) {
+            let fault = "it needs a credential, and the identity mode tokens-only has none";
+            reader.problems.add(&node.origin, key, fault, "remove it, or choose another mode");
+        }
     }
 }
 

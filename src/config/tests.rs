@@ -26,7 +26,7 @@ fn a_file_means_the_same_however_an_editor_saved_it() {
     ] {
         let config = parse(&contents, vec![]).unwrap();
         assert_eq!((config.listen, &config.backends), (plain.listen, &plain.backends));
-        assert_eq!(config.pki.client_ca.path, PathBuf::from("etc/pki/ca.crt"));
+        assert_eq!(config.pki.backend_ca.path, PathBuf::from("etc/pki/ca.crt"));
     }
 }
 
@@ -88,7 +88,7 @@ fn flags_override_the_file() {
     let dir = Flag { name: "--pki-dir", key: "pki.dir", values: vec!["keys".into()] };
     let config = parse(MINIMAL, vec![backends, dir]).unwrap();
     assert_eq!(config.backends.iter().map(|b| b.endpoint.to_string()).collect::<Vec<_>>(), ["a:1", "b:2"]);
-    assert_eq!(config.pki.serving_key.path, PathBuf::from("keys/apiserver.key"));
+    assert_eq!(config.pki.serving.key.path, PathBuf::from("keys/apiserver.key"));
 }
 
 #[test]

@@ -27,8 +27,7 @@ pub enum TlsVersion {
 /// An additional serving certificate, for clients that ask for one of its names by SNI.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SniCertKey {
-    pub cert: PkiFile,
-    pub key: PkiFile,
+    pub files: KeyPair,
     /// The names to serve it for. If the list is empty, the names in the certificate are used.
     pub names: Vec<String>,
 }
@@ -47,6 +46,19 @@ pub struct PkiFile {
     pub path: PathBuf,
     pub key: &'static str,
     pub origin: Origin,
+}
+
+/// A certificate's file and its key's.
+#[derive(Clone, Debug, PartialEq)]
+pub struct KeyPair {
+    pub cert: PkiFile,
+    pub key: PkiFile,
+}
+
+impl KeyPair {
+    pub fn both(&self) -> [&PkiFile; 2] {
+        [&self.cert, &self.key]
+    }
 }
 
 pub(super) fn read_serving_tls(reader: &mut Reader) -> ServingTls {
@@ -82,7 +94,7 @@ fn read_sni_cert_keys(reader: &mut Reader) -> Vec<SniCertKey> {
             reader.scalar(&format!("{KEY}[{index}]"), item, SniValue::parse)?;
         let origin = &item.origin;
         let file = |path| PkiFile { path: origin.folder().join(path), key: KEY, origin: origin.clone() };
-        Some(SniCertKey { cert: file(cert), key: file(key), names })
+        Some(SniCertKey { files: KeyPair { cert: file(cert), key: file(key) }, names })
     };
     items.iter().enumerate().filter_map(read).collect()
 }

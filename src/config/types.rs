@@ -8,8 +8,8 @@ use http::HeaderName;
 
 use super::access::Access;
 use super::backend::{BackendConfig, Endpoint};
+use super::pki::PkiFiles;
 use super::rule::{Pattern, Rule};
-use super::tls::{PkiFile, ServingTls};
 
 /// The limit exists because the request path stores a set of backends as the bits of one machine word.
 pub const MAX_BACKENDS: usize = 64;
@@ -87,28 +87,6 @@ pub struct Callers {
     pub look_up_tokens: bool,
     /// How many of the costliest callers are named in the metrics.
     pub metrics: usize,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct PkiFiles {
-    pub wait: bool,
-    pub serving_cert: PkiFile,
-    pub serving_key: PkiFile,
-    pub client_ca: PkiFile,
-    pub backend_ca: PkiFile,
-    pub front_proxy_cert: PkiFile,
-    pub front_proxy_key: PkiFile,
-    /// The backends that have a front-proxy pair of their own.
-    pub backend_pairs: Vec<BackendPair>,
-    /// These settings are loaded and reloaded together with the keys.
-    pub tls: ServingTls,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct BackendPair {
-    pub backend: Endpoint,
-    pub cert: PkiFile,
-    pub key: PkiFile,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -197,23 +175,4 @@ pub struct Log {
 pub enum LogFormat {
     Text,
     Json,
-}
-
-impl PkiFiles {
-    /// Returns the six files that every gateway has, then each backend's own pair, then each SNI pair.
-    pub fn all(&self) -> impl Iterator<Item = &PkiFile> {
-        let usual = [
-            &self.serving_cert,
-            &self.serving_key,
-            &self.client_ca,
-            &self.backend_ca,
-            &self.front_proxy_cert,
-            &self.front_proxy_key,
-        ];
-        let backends = self.backend_pairs.iter().flat_map(|pair| [&pair.cert, &pair.key]);
-        usual
-            .into_iter()
-            .chain(backends)
-            .chain(self.tls.sni.iter().flat_map(|named| [&named.cert, &named.key]))
-    }
 }

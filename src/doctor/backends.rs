@@ -29,13 +29,24 @@ pub async fn readiness(mut check: Check, servers: &mut [Server]) -> Vec<Finding>
         let body = String::from_utf8_lossy(answer.body());
         match (answer.status(), failed_checks(&body).join(", ")) {
             (status, _) if status.is_success() => continue,
+            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, _)
+                if server.pki.assertion_method.is_none() =>
+            {
+                let why = "it answers, but anonymous callers may not ask for /readyz";
+                check.skip(
+                    name,
+                    why,
+                    "allow that if you can, so that the gateway sees a start and a shutdown",
+                );
+                continue;
+            }
             (StatusCode::LOOP_DETECTED, _) => {
                 check.error(name, Condition::Gateway, "list only apiservers as backends")
             }
             (status, failed) if failed.is_empty() => check.error(
                 name,
                 format!("its /readyz answers with status {}", status.as_u16()),
-                "check that it is an apiserver, and that it accepts the front-proxy certificate",
+                "check that it is an apiserver, and that it accepts the gateway's credential",
             ),
             (_, failed) if failed.contains("etcd") => check.error(
                 name,
@@ -71,7 +82,7 @@ pub fn redundancy(servers: &[Server]) -> Vec<Finding> {
             only,
             "with a single apiserver there is nothing to fail over to: while it restarts, requests fail, and \
              watches may have to list again. Running pods are not affected",
-            "run three apiservers, and list them all as backends",
+            "run three apiservers, and list them all as backends, unless this is a load balancer in front of several",
         ),
         [first, second] => check.warn(
             format!("{first} and {second}"),

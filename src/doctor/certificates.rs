@@ -11,7 +11,7 @@ use rustls::server::ParsedCertificate;
 use super::finding::{Check, Finding, NAME_THE_ENDPOINT, NO_ENDPOINT};
 use crate::auth::{Authorities, ChainError};
 use crate::clock::{date, unix_now};
-use crate::config::{Endpoint, PkiFiles, ServingTls};
+use crate::config::{Endpoint, IdentityMode, PkiFiles, ServingTls};
 use crate::setup::certificates::{certificates, names_in};
 use crate::tls::{KeyFiles, Pki};
 
@@ -20,23 +20,24 @@ pub fn examine(files: &PkiFiles, endpoint: Option<&Endpoint>) -> (Vec<Finding>, 
     let mut check = Check::new("certificates");
     let pki = KeyFiles::read(files).load().or_else(|problems| {
         problems.iter().for_each(|problem| check.error(&problem.key, &problem.fault, &problem.remedy));
-        // A bad serving certificate or key need not block the other checks, so the front-proxy pair stands in for it.
-        let (serving_cert, serving_key) = (files.front_proxy_cert.clone(), files.front_proxy_key.clone());
-        KeyFiles::read(&PkiFiles { serving_cert, serving_key, tls: ServingTls::default(), ..files.clone() })
-            .load()
+        // A bad serving certificate or key need not block the other checks, so the gateway's own pair stands in for it.
+        let serving = files.credential.pair().ok_or(problems)?.clone();
+        KeyFiles::read(&PkiFiles { serving, tls: ServingTls::default(), ..files.clone() }).load()
     });
     let read = |path: &Path| certificates(path).unwrap_or_default();
-    let named = files.tls.sni.iter().map(|named| &named.cert.path);
-    for leaf in [&files.serving_cert.path, &files.front_proxy_cert.path].into_iter().chain(named) {
+    let named = files.tls.sni.iter().map(|named| &named.files);
+    let pairs = [&files.serving].into_iter().chain(files.credential.pair()).chain(named);
+    for leaf in pairs.map(|pair| &pair.cert.path) {
         // Every certificate of a chain has to be valid, so each is checked alone.
         read(leaf).chunks(1).for_each(|link| check_dates(&mut check, &leaf.display(), link));
     }
-    let mut bundles = vec![&files.client_ca.path, &files.backend_ca.path];
+    let mut bundles =
+        Vec::from_iter(files.client_ca.iter().chain([&files.backend_ca]).map(|file| &file.path));
     bundles.dedup();
     bundles.iter().for_each(|bundle| check_dates(&mut check, &bundle.display(), &read(bundle)));
 
     let roots = Authorities::new(bundles.iter().flat_map(|bundle| read(bundle)).collect());
-    if let ([leaf, intermediates @ ..], Ok(roots)) = (&read(&files.serving_cert.path)[..], roots) {
+    if let ([leaf, intermediates @ ..], Ok(roots)) = (&read(&files.serving.cert.path)[..], roots) {
         check_serving(&mut check, files, leaf, intermediates, &roots, endpoint);
     }
     let passed = format!("they match their keys, fit the endpoint, and last more than {SOON_DAYS} days");
@@ -75,7 +76,7 @@ fn check_serving(
     endpoint: Option<&Endpoint>,
 ) {
     const REISSUE: &str = "issue one with `evenkeel certs`";
-    let path = &files.serving_cert.path;
+    let path = &files.serving.cert.path;
     let Ok(parsed) = ParsedCertificate::try_from(leaf) else {
         return check.error(
             path.display(),
@@ -88,7 +89,14 @@ fn check_serving(
         Ok(()) | Err(ChainError::Expired | ChainError::NotYetValid) => {}
         Err(ChainError::Untrusted) => {
             let fault = format!("it comes from another CA than {}", files.backend_ca.path.display());
-            check.error(path.display(), fault, REISSUE);
+            match files.mode() {
+                IdentityMode::FrontProxy => check.error(path.display(), fault, REISSUE),
+                _ => check.warn(
+                    path.display(),
+                    fault,
+                    "put that other CA into the kubeconfigs that name the gateway",
+                ),
+            }
         }
         Err(ChainError::WrongUsage) => check.error(path.display(), "it is not meant for a server", REISSUE),
         Err(error @ ChainError::Malformed) => check.error(path.display(), error, REISSUE),
@@ -99,8 +107,11 @@ fn check_serving(
     let is_for_host = |parsed: &ParsedCertificate<'_>| {
         ServerName::try_from(host.as_str()).is_ok_and(|name| verify_server_name(parsed, &name).is_ok())
     };
-    let mut named =
-        files.tls.sni.iter().filter_map(|named| certificates(&named.cert.path).ok()?.into_iter().next());
+    let mut named = files
+        .tls
+        .sni
+        .iter()
+        .filter_map(|named| certificates(&named.files.cert.path).ok()?.into_iter().next());
     if !is_for_host(&parsed)
         && !named.any(|leaf| ParsedCertificate::try_from(&leaf).is_ok_and(|leaf| is_for_host(&leaf)))
     {

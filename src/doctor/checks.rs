@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use super::finding::{Check, Finding};
 use super::server::{Server, first_answer};
-use super::{agreement, backends, bypass, certificates, proxy_variables, service, tls, trust};
+use super::{agreement, backends, bypass, certificates, impersonation, proxy_variables, service, tls, trust};
 use crate::cluster::{ready_addresses, resolve, slices_path};
-use crate::config::{BackendConfig, Config, DiscoverySource, Endpoint, MAX_BACKENDS};
+use crate::config::{BackendConfig, Config, DiscoverySource, Endpoint, IdentityMode, MAX_BACKENDS};
 use crate::telemetry::Metrics;
 
 pub struct Installation {
@@ -35,13 +35,6 @@ pub async fn run_checks(installation: &Installation) -> prometheus::Result<Vec<F
             findings.extend(backends::readiness(check, &mut servers).await);
             findings.extend(backends::redundancy(&servers));
             findings.extend(tls::examine(pki, &servers, endpoint, &installation.kubeadm_dir).await);
-            findings.extend(trust::acceptance(config, &mut servers).await);
-            findings.extend(trust::safety(config, &servers).await);
-            findings.extend(trust::client_authorities(config, &servers).await);
-            findings.extend(agreement::cluster(&servers).await);
-            findings.extend(agreement::service_account_keys(&servers).await);
-            findings.extend(agreement::versions(&servers).await);
-            findings.extend(agreement::served_apis(&servers).await);
             let server_at = |endpoint| {
                 Server::new(
                     BackendConfig { endpoint, server_name: server_name.clone() },
@@ -50,8 +43,7 @@ pub async fn run_checks(installation: &Installation) -> prometheus::Result<Vec<F
                     &metrics,
                 )
             };
-            findings.extend(service::endpoints(config, &servers, server_at).await);
-            findings.extend(service::publishing(config, &servers).await);
+            findings.extend(checks_with_a_credential(config, &mut servers, server_at).await);
         }
         _ => findings.extend(check.skip_all(
             "everything about the apiservers",
@@ -59,17 +51,47 @@ pub async fn run_checks(installation: &Installation) -> prometheus::Result<Vec<F
         )),
     }
     findings.extend(proxy_variables::examine(endpoint, &installation.kubeadm_dir));
-    findings.extend(
-        bypass::examine(
-            &installation.kubeconfigs,
-            endpoint,
-            config.listen,
-            &backends,
-            &installation.kubeadm_dir,
-        )
-        .await,
-    );
+    // The components have certificates, which `tokens-only` does not serve. A managed cluster's cannot be seen.
+    let has_components = match config.pki.mode() {
+        IdentityMode::FrontProxy => true,
+        IdentityMode::Impersonate => installation.kubeconfigs.iter().any(|path| path.exists()),
+        IdentityMode::TokensOnly => false,
+    };
+    if has_components {
+        let (kubeconfigs, kubeadm_dir) = (&installation.kubeconfigs, &installation.kubeadm_dir);
+        findings.extend(bypass::examine(kubeconfigs, endpoint, config.listen, &backends, kubeadm_dir).await);
+    }
     Ok(findings)
+}
+
+async fn checks_with_a_credential(
+    config: &Config,
+    servers: &mut [Server],
+    server_at: impl Fn(Endpoint) -> Server,
+) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    match config.pki.mode() {
+        IdentityMode::FrontProxy => {
+            findings.extend(trust::acceptance(config, servers).await);
+            findings.extend(trust::safety(config, servers).await);
+        }
+        IdentityMode::Impersonate => findings.extend(impersonation::examine(config, servers).await),
+        IdentityMode::TokensOnly => {
+            return Check::new("tokens-only").left_out(
+                "whether the apiservers agree on the cluster, its service-account keys, its version and its APIs",
+                "this takes a credential",
+                "if you run the apiservers yourself, run this once on a master with --identity front-proxy",
+            );
+        }
+    }
+    findings.extend(trust::client_authorities(config, servers).await);
+    findings.extend(agreement::cluster(servers).await);
+    findings.extend(agreement::service_account_keys(servers).await);
+    findings.extend(agreement::versions(servers).await);
+    findings.extend(agreement::served_apis(servers).await);
+    findings.extend(service::endpoints(config, servers, server_at).await);
+    findings.extend(service::publishing(config, servers).await);
+    findings
 }
 
 /// Returns the backends that discovery adds to the static list.

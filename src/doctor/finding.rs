@@ -50,8 +50,18 @@ impl Check {
     }
 
     /// Ends a check that could not begin.
-    pub fn skip_all(mut self, subject: impl Display, why: impl Display) -> Vec<Finding> {
-        self.skip(subject, why, FIX_OTHERS_FIRST);
+    pub fn skip_all(self, subject: impl Display, why: impl Display) -> Vec<Finding> {
+        self.left_out(subject, why, FIX_OTHERS_FIRST)
+    }
+
+    /// Works like `skip_all`, where no earlier finding is the cause.
+    pub fn left_out(
+        mut self,
+        subject: impl Display,
+        why: impl Display,
+        remedy: impl Display,
+    ) -> Vec<Finding> {
+        self.skip(subject, why, remedy);
         self.findings
     }
 

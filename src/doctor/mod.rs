@@ -9,6 +9,7 @@ mod checks;
 mod documents;
 mod environment;
 mod finding;
+mod impersonation;
 mod proxy_variables;
 mod server;
 mod service;

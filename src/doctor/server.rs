@@ -14,6 +14,7 @@ use tokio::time::timeout;
 use crate::auth::{IdentityHeaders, StripList, User};
 use crate::cluster::{Backend, ControlConnection, DialError, PROBE_HEADER};
 use crate::config::{BackendConfig, Config};
+use crate::kube::access_review::{self, Target};
 use crate::kube::review;
 use crate::telemetry::Metrics;
 use crate::tls::Pki;
@@ -21,7 +22,8 @@ use crate::tls::Pki;
 pub struct Server {
     pub backend: Backend,
     pub pki: Arc<Pki>,
-    identity_headers: IdentityHeaders,
+    /// It is `None` in `tokens-only` mode, where every call is anonymous.
+    identity_headers: Option<IdentityHeaders>,
     dial_timeout: Duration,
     /// The reason why this server cannot be queried, once a check has found one.
     pub unreadable: Option<&'static str>,
@@ -32,7 +34,10 @@ impl Server {
         Self {
             backend: Backend::new(backend, metrics),
             pki: pki.clone(),
-            identity_headers: IdentityHeaders::new(&config.identity, None, StripList::default()),
+            identity_headers: pki
+                .assertion_method
+                .as_ref()
+                .map(|method| IdentityHeaders::new(&config.identity, method, None, StripList::default())),
             dial_timeout: config.timeouts.dial,
             unreadable: None,
         }
@@ -114,6 +119,14 @@ impl Server {
         }
     }
 
+    /// Returns the status of a SubjectAccessReview that the gateway's user makes about itself.
+    pub async fn review_access(&self) -> Result<StatusCode, DialError> {
+        let request =
+            ControlConnection::request(&self.backend, Method::POST, Uri::from_static(access_review::PATH));
+        let body = Target::user(User::GATEWAY_NAME).review(&User::gateway().reviewee());
+        Ok(self.call(self.front_proxy(), Some(User::gateway()), request, body).await?.status())
+    }
+
     /// Returns the sorted subjects of the CAs that the server names when it asks for a client certificate in
     /// a handshake.
     pub async fn acceptable_issuers(&self) -> Result<Vec<String>, String> {
@@ -131,10 +144,10 @@ impl Server {
         tls: &Arc<ClientConfig>,
         user: Option<User>,
         request: Request<()>,
-        body: &'static str,
+        body: impl Into<Bytes>,
     ) -> Result<Response<Bytes>, DialError> {
-        let request = match user {
-            Some(user) => self.identity_headers.assert(&user, request).into_request(),
+        let request = match user.zip(self.identity_headers.as_ref()) {
+            Some((user, headers)) => headers.assert(&user, request).into_request(),
             None => request,
         };
         timeout(TIMEOUT, self.open(tls).await?.call(request, body)).await.unwrap_or(Err(DialError::TimedOut))

@@ -124,7 +124,8 @@ pub async fn safety(config: &Config, servers: &[Server]) -> Vec<Finding> {
 pub async fn client_authorities(config: &Config, servers: &[Server]) -> Vec<Finding> {
     const SAME_BUNDLE: &str =
         "give every apiserver's --client-ca-file and the gateway's pki.clientCA the same bundle";
-    let (mut check, path) = (Check::new("client-ca"), &config.pki.client_ca.path);
+    let Some(path) = config.pki.client_ca.as_ref().map(|file| &file.path) else { return Vec::new() };
+    let mut check = Check::new("client-ca");
     let issuers = async |server: &Server| {
         server.unreadable.map_or(Ok(()), Err)?;
         let mut issuers = server.acceptable_issuers().await?;
@@ -191,7 +192,8 @@ impl FalseProxies {
     /// `path` is the real front-proxy certificate.
     fn issue(config: &Config, path: &Path, servers: &[Server]) -> Self {
         Self {
-            namesake: common_name(path).and_then(|name| trial(&config.pki.client_ca.path, &name, servers)),
+            namesake: common_name(path)
+                .and_then(|name| trial(&config.pki.client_ca.as_ref()?.path, &name, servers)),
             stranger: trial(&path.with_file_name(FRONT_PROXY_CA), TRIAL_USER, servers)
                 .filter(|_| is_from_the_ca_beside_it(path) == Some(true)),
         }
@@ -234,7 +236,7 @@ fn trial(authority: &Path, name: &str, servers: &[Server]) -> Option<Arc<ClientC
 
 fn front_proxy_certificate<'a>(config: &'a Config, server: &Server) -> &'a Path {
     let own = config.pki.backend_pairs.iter().find(|pair| pair.backend == server.backend.config.endpoint);
-    &own.map_or(&config.pki.front_proxy_cert, |pair| &pair.cert).path
+    own.map(|pair| &pair.files).or(config.pki.credential.pair()).map_or(Path::new(""), |pair| &pair.cert.path)
 }
 
 fn issuer(path: &Path) -> Option<String> {

@@ -104,8 +104,11 @@ impl Client {
         let Some(certificate) = &self.certificate else {
             return Ok(TokenHash::find(headers).map_or(Caller::Anonymous, Caller::Token));
         };
+        let Some(authorities) = &pki.client_authorities else {
+            return TokenHash::find(headers).map(Caller::Token).ok_or(Refusal::TokenRequired);
+        };
         let (mut certificate, now) = (certificate.borrow_mut(), unix_now());
-        let rejection = match certificate.user(&pki.client_authorities, now) {
+        let rejection = match certificate.user(authorities, now) {
             Ok(user) => {
                 if self.noted_at.get().is_none_or(|at| now - at >= ClientCertificates::NOTE_INTERVAL) {
                     self.noted_at.set(Some(now));
@@ -135,7 +138,9 @@ impl Client {
     /// only the gateway's certificate, so it would not notice that the client's has expired.
     pub fn is_still_valid(&self, caller: &Caller, pki: &Pki) -> bool {
         let is_good = |certificate: &RefCell<ClientCertificate>| {
-            certificate.borrow_mut().user(&pki.client_authorities, unix_now()).is_ok()
+            let authorities = pki.client_authorities.as_ref();
+            authorities
+                .is_some_and(|authorities| certificate.borrow_mut().user(authorities, unix_now()).is_ok())
         };
         !matches!(caller, Caller::Certificate(_)) || self.certificate.as_ref().is_some_and(is_good)
     }

@@ -7,6 +7,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, Version, he
 
 use super::client::Client;
 use super::refusal::Refusal;
+use crate::auth::is_impersonation_header;
 use crate::kube::query::has_valid_escapes;
 use crate::kube::request_info::{RequestInfo, RequestKind};
 use crate::kube::responses::AUDIT_ID;
@@ -171,7 +172,7 @@ pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
     let is_identity = |name: &HeaderName| {
         name == header::AUTHORIZATION
             || name == header::SEC_WEBSOCKET_PROTOCOL
-            || name.as_str().starts_with("impersonate-")
+            || is_impersonation_header(name)
     };
     if headers.contains_key(header::TRANSFER_ENCODING) {
         headers.remove(header::CONTENT_LENGTH);

@@ -11,6 +11,10 @@ pub enum Refusal {
     /// The client's certificate is invalid and it has no token. This is never used for a fault of the gateway, because
     /// a 401 makes a client drop its credentials.
     Unauthorized,
+    /// The client has a certificate and no token, and the gateway is in `tokens-only` mode.
+    TokenRequired,
+    /// A SubjectAccessReview has not allowed the request's impersonation. The string is the apiserver's usual message.
+    MayNotImpersonate(String),
     BadRequest(&'static str),
     Connect,
     HeadersTooLarge,
@@ -44,6 +48,14 @@ impl Refusal {
         };
         let (code, message, retry) = match self {
             Self::Unauthorized => (StatusCode::UNAUTHORIZED, "Unauthorized".into(), false),
+            Self::TokenRequired => (
+                StatusCode::UNAUTHORIZED,
+                "evenkeel: this gateway runs with --identity tokens-only and cannot pass a client certificate on; use a \
+                 bearer token, or connect to an apiserver directly"
+                    .into(),
+                false,
+            ),
+            Self::MayNotImpersonate(message) => (StatusCode::FORBIDDEN, message.clone(), false),
             Self::BadRequest(why) => (StatusCode::BAD_REQUEST, format!("evenkeel: {why}"), false),
             Self::Connect => {
                 (StatusCode::METHOD_NOT_ALLOWED, "evenkeel: CONNECT is not served".into(), false)
@@ -108,7 +120,8 @@ impl Refusal {
     /// Returns the metric label.
     pub fn as_str(&self) -> &'static str {
         match self {
-            Self::Unauthorized => "unauthorized",
+            Self::Unauthorized | Self::TokenRequired => "unauthorized",
+            Self::MayNotImpersonate(_) => "impersonation",
             Self::BadRequest(_) | Self::Connect | Self::HeadersTooLarge => "bad_request",
             Self::Unavailable(_) => "unavailable",
             Self::Lost => "lost",

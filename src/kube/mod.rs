@@ -1,5 +1,6 @@
 //! What the Kubernetes API looks like on the wire. Nothing here does I/O.
 
+pub mod access_review;
 pub mod api_resource;
 pub mod cache_use;
 mod cbor;

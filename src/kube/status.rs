@@ -76,6 +76,10 @@ impl Status {
         Some(rest.split_once("\" cannot ")?.0)
     }
 
+    pub fn refuses_impersonation(&self) -> bool {
+        self.forbidden_user().is_some() && self.message.contains("\" cannot impersonate resource \"")
+    }
+
     /// Encodes the `Status` with its members in the apiserver's order, so that a 401 from the gateway reads
     /// the same as one from an apiserver.
     pub fn to_json(&self, retry_after_seconds: Option<u32>) -> String {

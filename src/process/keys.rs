@@ -7,6 +7,7 @@ use tokio::time::sleep;
 
 use super::control::ControlSocket;
 use super::systemd;
+use crate::auth::AssertionMethod;
 use crate::clock::unix_now;
 use crate::config::{Config, PkiFiles, Problems, Sources};
 use crate::tls::{Fingerprint, KeyFiles, Pki};
@@ -68,7 +69,10 @@ impl Keys {
         for problem in self.pki.expired(unix_now()).iter() {
             tracing::warn!(problem = problem.to_string().as_str(), "a certificate has expired");
         }
-        if self.pki.has_foreign_serving_certificate {
+        // Without the front-proxy key there is seldom a CA key either, and clients are given another CA on purpose.
+        if self.pki.has_foreign_serving_certificate
+            && self.pki.assertion_method == Some(AssertionMethod::FrontProxy)
+        {
             tracing::warn!(
                 "the serving certificate comes from neither pki.backendCA nor pki.clientCA, so clients that trust \
                  only the cluster's CA will reject it; check pki.servingCert, or issue one with `evenkeel certs`"

@@ -278,7 +278,7 @@ impl Dispatcher {
             }
             RetryReason::FrontProxy => {
                 outcome = Err(Refusal::Unavailable(format!(
-                    "{}: it rejects the front-proxy certificate",
+                    "{}: it rejects the gateway's credential",
                     backend.name
                 )));
             }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use http::StatusCode;
 use tokio::time::Instant;
 
-use crate::auth::TokenHash;
+use crate::auth::{ImpersonationError, TokenHash};
 use crate::balance::BackendId;
 use crate::downstream::Refusal;
 use crate::kube::api_resource::ResourceKey;
@@ -152,6 +152,14 @@ impl RetryPolicy {
             }
             Failure::ClientAborted => (Refusal::BadRequest("the request's body did not arrive"), None),
             Failure::Malformed => (Refusal::BadRequest("the apiserver found the request malformed"), None),
+            Failure::Impersonation(error) => match *error {
+                ImpersonationError::NotUnderstood(why) => (Refusal::BadRequest(why), None),
+                ImpersonationError::Forbidden(message) => (Refusal::MayNotImpersonate(message), None),
+                ImpersonationError::Unreviewed => {
+                    let why = "its answer to a SubjectAccessReview has no verdict";
+                    (Refusal::Unavailable(why.into()), Some(RetryReason::Unreachable))
+                }
+            },
             Failure::Lost if attempt.is_repeatable && self.read_replays.take(now) => {
                 // Only the connection may have failed, so a lone backend gets one more attempt.
                 if attempt.is_only_backend && state.tried.len() == 1 && !state.was_lost {

@@ -173,6 +173,7 @@ impl Proxy {
                 herds,
                 view.clone(),
                 router,
+                sender,
                 admission.clone(),
                 dispatcher.clone(),
                 watches.clone(),

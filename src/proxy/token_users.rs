@@ -6,10 +6,10 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use http::{HeaderName, HeaderValue, Method, StatusCode, header};
+use http::{HeaderValue, Method, StatusCode, header};
 use tokio::time::{Instant, timeout};
 
-use crate::auth::{TokenCache, TokenHash};
+use crate::auth::{TokenCache, TokenHash, remove_impersonation_headers};
 use crate::callers::{LookupFailure, UserInfo};
 use crate::cluster::Backend;
 use crate::downstream::Call;
@@ -75,9 +75,7 @@ impl TokenUserCache {
         *request.method_mut() = Method::POST;
         let headers = request.headers_mut();
         // Rules apply to the real caller, not to the user that the caller impersonates.
-        let impersonation: Vec<HeaderName> =
-            headers.keys().filter(|name| name.as_str().starts_with("impersonate-")).cloned().collect();
-        impersonation.iter().for_each(|name| drop(headers.remove(name)));
+        remove_impersonation_headers(headers);
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         let mut asked = Vec::new();
         loop {

@@ -109,7 +109,10 @@ impl Sharing {
     /// The error says why none could be asked.
     pub async fn ask(self: &Rc<Self>, question: Value) -> Result<Vec<PeerAnswer>, String> {
         if !self.is_enabled() {
-            return Err("replicas.share is off".into());
+            let is_off = !self.snapshot.borrow().config.replicas.share;
+            return Err(
+                if is_off { "replicas.share is off" } else { "it has no credential for the API" }.into()
+            );
         }
         // The task goes on if the operator leaves, so that it deletes its question.
         let sharing = self.clone();
@@ -244,7 +247,8 @@ impl Sharing {
     }
 
     fn is_enabled(&self) -> bool {
-        self.snapshot.borrow().config.replicas.share
+        let snapshot = self.snapshot.borrow();
+        snapshot.config.replicas.share && snapshot.pki.assertion_method.is_some()
     }
 
     fn api(&self) -> ApiClient {

@@ -1,6 +1,7 @@
 //! Chooses a backend and a lane for one attempt at a call.
 
 mod candidates;
+mod impersonation_review;
 mod router;
 mod sender;
 

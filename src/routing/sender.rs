@@ -8,7 +8,8 @@ use bytes::Bytes;
 use http::{Request, Response, StatusCode};
 use tokio::time::{Instant, timeout};
 
-use crate::auth::{Caller, TokenCache, TokenHash, TokenStatus};
+use super::impersonation_review::assert_impersonated;
+use crate::auth::{Caller, TokenCache, TokenHash, TokenStatus, is_impersonation_header};
 use crate::cluster::{Abandon, DialError};
 use crate::downstream::{Call, remove_hop_by_hop};
 use crate::io::Upload;
@@ -42,8 +43,13 @@ impl Sender {
             Caller::Certificate(user) => {
                 let trust = handle.state().trust.clone().map_err(|_| DialError::NotTrusted)?;
                 let traffic = traffic(call, &request);
-                let outbound = Outbound::FrontProxy(trust.check.identity_headers.assert(user, request));
-                handle.send(outbound, traffic, upload, call.abandon_level()).await?
+                let headers = &trust.check.identity_headers;
+                let asserted =
+                    match headers.impersonates() && request.headers().keys().any(is_impersonation_header) {
+                        true => Box::pin(assert_impersonated(handle, headers, user, request)).await?,
+                        false => headers.assert(user, request),
+                    };
+                handle.send(Outbound::FrontProxy(asserted), traffic, upload, call.abandon_level()).await?
             }
             Caller::Token(_) | Caller::Anonymous => {
                 self.view.get().strip.apply(request.headers_mut());

@@ -14,7 +14,7 @@ use crate::text::printable;
 pub struct Draft {
     pub listen: String,
     pub backends: Vec<String>,
-    /// The other settings, each as a section, a key and a value.
+    /// The other settings, each as a section, a key and a value. The top level is the section with an empty name.
     pub settings: Vec<(&'static str, &'static str, Value)>,
     /// Notes for the user about what was not carried over and what is left to do.
     pub notes: Vec<String>,
@@ -113,8 +113,10 @@ impl Draft {
         let mut settings: Vec<_> = self.settings.iter().collect();
         settings.sort_by_key(|(section, key, _)| (section, key));
         for section in settings.chunk_by(|a, b| a.0 == b.0) {
-            lines.push(format!("{}:", section[0].0));
-            lines.extend(section.iter().map(|(_, key, value)| format!("  {key}: {value}")));
+            let name = section[0].0;
+            let indent = if name.is_empty() { "" } else { "  " };
+            lines.extend((!name.is_empty()).then(|| format!("{name}:")));
+            lines.extend(section.iter().map(|(_, key, value)| format!("{indent}{key}: {value}")));
         }
         lines.join("\n") + "\n"
     }

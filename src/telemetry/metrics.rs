@@ -294,7 +294,7 @@ impl Metrics {
             (&self.replays, "server_error throttled forbidden"),
             (&self.connection_moves, "failover balance"),
             (&self.refusals, "unauthorized bad_request unavailable lost draining rule loop too_many"),
-            (&self.refusals, "blocked guard"),
+            (&self.refusals, "blocked guard impersonation"),
             (&self.watch_moves, "broken ended unready drained expired rebalance failback"),
             (
                 &self.watch_ends,

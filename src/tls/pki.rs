@@ -1,9 +1,11 @@
 //! Validates the certificate and key files, and builds the TLS configurations from them.
 
-use std::ops::Range;
+use std::collections::HashMap;
+use std::path::Path;
 use std::sync::Arc;
 
 use aws_lc_rs::digest;
+use http::HeaderValue;
 use rustls::ClientConfig;
 use rustls::pki_types::CertificateDer;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
@@ -11,28 +13,31 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use super::backend::BackendVerifier;
 use super::pem::{self, PemError};
 use super::serving::ServerConfigs;
-use crate::auth::{Authorities, ChainError};
+use crate::auth::{AssertionMethod, Authorities, ChainError};
 use crate::clock::{UnixSeconds, date, unix_now};
-use crate::config::{BackendConfig, Endpoint, Origin, PkiFile, PkiFiles, Problems};
+use crate::config::{
+    BackendConfig, Endpoint, GatewayCredential, KeyPair, Origin, PkiFile, PkiFiles, Problems,
+};
 use crate::crypto::PROVIDER;
+use crate::files;
 
 /// The files' contents at one moment.
 pub struct KeyFiles<'a> {
     names: &'a PkiFiles,
-    /// `files` and `contents` are both in the order of `PkiFiles::all`.
-    files: Vec<&'a PkiFile>,
-    contents: Vec<std::io::Result<Vec<u8>>>,
+    contents: HashMap<&'a Path, std::io::Result<Vec<u8>>>,
 }
 
 /// One consistent set of key material. A reload makes a new one.
 pub struct Pki {
     pub serving: ServerConfigs,
-    pub client_authorities: Arc<Authorities>,
+    /// This and `assertion_method` are `None` in `tokens-only` mode.
+    pub client_authorities: Option<Arc<Authorities>>,
+    pub assertion_method: Option<AssertionMethod>,
     front_proxy: BackendTls,
     backend_pairs: Vec<(Endpoint, BackendTls)>,
     /// The configuration for backend connections that present no client certificate.
     pub without_certificate: BackendTls,
-    /// A hash of the backend CA and the front-proxy pairs. When it changes, backend connections have to be replaced.
+    /// A hash of the backend CA and the gateway's credentials. When it changes, backend connections have to be replaced.
     pub backend_fingerprint: Fingerprint,
     pub expiries: Vec<Expiry>,
     /// Whether the serving certificate comes from none of the CAs that the gateway knows.
@@ -56,75 +61,68 @@ pub struct Fingerprint(Vec<u8>);
 
 impl<'a> KeyFiles<'a> {
     pub fn read(names: &'a PkiFiles) -> Self {
-        let files: Vec<_> = names.all().collect();
-        Self { names, contents: files.iter().map(|file| std::fs::read(&file.path)).collect(), files }
+        let mut contents = HashMap::new();
+        for file in names.all() {
+            contents.entry(&*file.path).or_insert_with(|| files::read_limited(&file.path));
+        }
+        Self { names, contents }
     }
 
     /// Returns a hash that changes whenever any of the files does, or the backend that a pair is for.
     pub fn fingerprint(&self) -> Fingerprint {
-        self.fingerprint_of(0..self.contents.len())
+        self.fingerprint_of(self.names.all())
     }
 
-    fn fingerprint_of(&self, files: Range<usize>) -> Fingerprint {
-        let contents = self.contents[files].iter().map(|file| file.as_deref().unwrap_or_default());
+    fn fingerprint_of(&self, files: impl Iterator<Item = &'a PkiFile>) -> Fingerprint {
+        let contents = files.map(|file| self.contents[&*file.path].as_deref().unwrap_or_default());
         let backends: Vec<_> = self.names.backend_pairs.iter().map(|pair| pair.backend.to_string()).collect();
-        let digests = contents
-            .chain(backends.iter().map(String::as_bytes))
-            .map(|part| digest::digest(&digest::SHA256, part));
-        Fingerprint(digests.flat_map(|digest| digest.as_ref().to_vec()).collect())
+        let mut digest = digest::Context::new(&digest::SHA256);
+        for part in contents.chain(backends.iter().map(String::as_bytes)) {
+            digest.update(&part.len().to_le_bytes());
+            digest.update(part);
+        }
+        Fingerprint(digest.finish().as_ref().to_vec())
     }
 
     pub fn load(&self) -> Result<Pki, Problems> {
-        let mut problems = Problems::default();
-        let serving = self.pair(0, &mut problems);
-        let clients = self.authorities(2, &mut problems);
-        let backends = self.authorities(3, &mut problems);
-        let front_proxy = self.pair(4, &mut problems);
-        let further: Vec<_> =
-            (6..self.files.len()).step_by(2).map(|index| self.pair(index, &mut problems)).collect();
-        let (Some(serving), Some(clients), Some(backends), Some(front_proxy), Some(mut own_pairs)) =
-            (serving, clients, backends, front_proxy, further.into_iter().collect::<Option<Vec<_>>>())
-        else {
+        let (names, mut problems) = (self.names, Problems::default());
+        let serving = self.pair(&names.serving, &mut problems);
+        let clients = names.client_ca.as_ref().and_then(|file| self.authorities(file, &mut problems));
+        let backends = self.authorities(&names.backend_ca, &mut problems);
+        let own_pair = names.credential.pair().and_then(|files| self.pair(files, &mut problems));
+        let token = names.credential.token().and_then(|file| self.parse(file, bearer_token, &mut problems));
+        let backend_pairs: Vec<_> =
+            names.backend_pairs.iter().filter_map(|pair| self.pair(&pair.files, &mut problems)).collect();
+        let named: Vec<_> =
+            names.tls.sni.iter().filter_map(|named| self.pair(&named.files, &mut problems)).collect();
+        let (Some(serving), Some(backends), true) = (serving, backends, problems.is_empty()) else {
             return Err(problems);
         };
-        let named = own_pairs.split_off(self.names.backend_pairs.len());
-        let own_pairs: Vec<_> = self.names.backend_pairs.iter().zip(own_pairs).collect();
-        let expiry = |role, file: &PkiFile, not_after| Expiry { role, not_after, file: file.clone() };
-        let mut expiries = vec![
-            expiry("serving", &self.names.serving_cert, last_expiry(&serving.cert[..1])),
-            expiry("client_ca", &self.names.client_ca, clients.1),
-            expiry("backend_ca", &self.names.backend_ca, backends.1),
-            expiry("front_proxy", &self.names.front_proxy_cert, last_expiry(&front_proxy.cert[..1])),
-        ];
-        let named_expiries = self.names.tls.sni.iter().zip(&named);
-        expiries.extend(
-            named_expiries.map(|(files, pair)| expiry("sni", &files.cert, last_expiry(&pair.cert[..1]))),
-        );
-        expiries.extend(
-            own_pairs
-                .iter()
-                .map(|(files, pair)| expiry("front_proxy", &files.cert, last_expiry(&pair.cert[..1]))),
-        );
-        // If several certificates have the same role, the metric shows the last in this list, which expires first.
-        expiries.sort_by_key(|expiry| std::cmp::Reverse(expiry.not_after));
-        let has_foreign_serving_certificate = [&clients.0, &backends.0].iter().all(|authorities| {
+        let has_foreign_serving_certificate = clients.iter().chain([&backends]).all(|authorities| {
             authorities.verify_server(&serving.cert[0], &serving.cert[1..], unix_now())
                 == Err(ChainError::Untrusted)
         });
-        let backend_fingerprint = self.fingerprint_of(3..6 + 2 * own_pairs.len());
-        let verifier = Arc::new(BackendVerifier(Arc::new(backends.0)));
+        let verifier = Arc::new(BackendVerifier(Arc::new(backends)));
         let build = || {
-            let backend_pairs = own_pairs.into_iter().map(|(files, pair)| {
+            let backend_pairs = names.backend_pairs.iter().zip(backend_pairs).map(|(files, pair)| {
                 BackendTls::new(verifier.clone(), Some(pair)).map(|tls| (files.backend.clone(), tls))
             });
             Ok(Pki {
-                serving: ServerConfigs::new(&self.names.tls, serving, named, &clients.0)?,
-                client_authorities: Arc::new(clients.0),
-                front_proxy: BackendTls::new(verifier.clone(), Some(front_proxy))?,
+                serving: ServerConfigs::new(&names.tls, serving, named, clients.as_ref())?,
+                client_authorities: clients.map(Arc::new),
+                assertion_method: match names.credential {
+                    GatewayCredential::FrontProxy(_) => Some(AssertionMethod::FrontProxy),
+                    GatewayCredential::ImpersonatorCertificate(_)
+                    | GatewayCredential::ImpersonatorToken(_) => {
+                        Some(AssertionMethod::Impersonation { token })
+                    }
+                    GatewayCredential::None => None,
+                },
+                front_proxy: BackendTls::new(verifier.clone(), own_pair)?,
                 backend_pairs: backend_pairs.collect::<Result<_, _>>()?,
                 without_certificate: BackendTls::new(verifier, None)?,
-                backend_fingerprint,
-                expiries,
+                backend_fingerprint: self.fingerprint_of(names.for_backends()),
+                expiries: self.expiries(),
                 has_foreign_serving_certificate,
             })
         };
@@ -139,15 +137,41 @@ impl<'a> KeyFiles<'a> {
         })
     }
 
-    /// Loads the certificate chain in file `index` and its key in file `index + 1`.
-    fn pair(&self, index: usize, problems: &mut Problems) -> Option<CertifiedKey> {
-        let chain = self.parse(index, pem::certificates, problems);
-        let key = self.parse(index + 1, pem::private_key, problems);
+    /// If several certificates have the same role, the metric shows the last in this list, which expires first.
+    fn expiries(&self) -> Vec<Expiry> {
+        let names = self.names;
+        let own_role = if matches!(names.credential, GatewayCredential::FrontProxy(_)) {
+            "front_proxy"
+        } else {
+            "impersonator"
+        };
+        let leaves = [("serving", &names.serving)]
+            .into_iter()
+            .chain(names.credential.pair().map(|pair| (own_role, pair)))
+            .chain(names.backend_pairs.iter().map(|pair| (own_role, &pair.files)))
+            .chain(names.tls.sni.iter().map(|named| ("sni", &named.files)));
+        let bundles =
+            names.client_ca.iter().map(|file| ("client_ca", file)).chain([("backend_ca", &names.backend_ca)]);
+        let expiry = |role, file: &PkiFile, count| {
+            let mut certificates =
+                self.parse(file, pem::certificates, &mut Problems::default()).unwrap_or_default();
+            certificates.truncate(count);
+            Expiry { role, not_after: last_expiry(&certificates), file: file.clone() }
+        };
+        let mut expiries: Vec<_> = leaves.map(|(role, pair)| expiry(role, &pair.cert, 1)).collect();
+        expiries.extend(bundles.map(|(role, file)| expiry(role, file, usize::MAX)));
+        expiries.sort_by_key(|expiry| std::cmp::Reverse(expiry.not_after));
+        expiries
+    }
+
+    fn pair(&self, files: &KeyPair, problems: &mut Problems) -> Option<CertifiedKey> {
+        let chain = self.parse(&files.cert, pem::certificates, problems);
+        let key = self.parse(&files.key, pem::private_key, problems);
         let (chain, key) = (chain?, key?);
         // `CertifiedKey::keys_match` would refuse an X.509 v1 certificate.
         let (_, leaf) = x509_parser::parse_x509_certificate(&chain[0]).ok()?;
         if key.public_key().is_some_and(|public| *public != *leaf.public_key().raw) {
-            let [certificate, key] = [index, index + 1].map(|index| self.files[index]);
+            let [certificate, key] = files.both();
             let fault = format!("{} is not the key of {}", key.path.display(), certificate.path.display());
             problems.add(
                 &key.origin,
@@ -160,26 +184,20 @@ impl<'a> KeyFiles<'a> {
         Some(CertifiedKey::new(chain, key))
     }
 
-    fn authorities(&self, index: usize, problems: &mut Problems) -> Option<(Authorities, UnixSeconds)> {
-        let read = |file: &[u8]| {
-            let certificates = pem::certificates(file)?;
-            let not_after = last_expiry(&certificates);
-            let unusable =
-                PemError { fault: "holds a certificate that cannot serve as a CA", remedy: "remove it" };
-            Ok((Authorities::new(certificates).map_err(|_| unusable)?, not_after))
-        };
-        self.parse(index, read, problems)
+    fn authorities(&self, file: &PkiFile, problems: &mut Problems) -> Option<Authorities> {
+        let unusable =
+            |_| PemError { fault: "holds a certificate that cannot serve as a CA", remedy: "remove it" };
+        self.parse(file, |text| Authorities::new(pem::certificates(text)?).map_err(unusable), problems)
     }
 
     fn parse<T>(
         &self,
-        index: usize,
+        file: &PkiFile,
         read: impl Fn(&[u8]) -> Result<T, PemError>,
         problems: &mut Problems,
     ) -> Option<T> {
-        let file = self.files[index];
         let path = file.path.display();
-        let (fault, remedy) = match self.contents[index].as_deref().map(read) {
+        let (fault, remedy) = match self.contents[&*file.path].as_deref().map(read) {
             Ok(Ok(value)) => return Some(value),
             Ok(Err(PemError { fault, remedy })) => (format!("{path} {fault}"), remedy),
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => (
@@ -194,7 +212,7 @@ impl<'a> KeyFiles<'a> {
 }
 
 impl Pki {
-    /// Returns the configuration for connections to this backend that present a front-proxy certificate.
+    /// Returns the configuration for connections to this backend on which the gateway vouches for users.
     pub fn front_proxy(&self, backend: &BackendConfig) -> &BackendTls {
         let own = self.backend_pairs.iter().find(|(endpoint, _)| *endpoint == backend.endpoint);
         own.map_or(&self.front_proxy, |(_, tls)| tls)
@@ -233,8 +251,25 @@ impl BackendTls {
     }
 }
 
+/// Returns the value of an `Authorization` header.
+fn bearer_token(file: &[u8]) -> Result<HeaderValue, PemError> {
+    let text = String::from_utf8_lossy(file);
+    let token = text.trim_start_matches('\u{feff}').trim();
+    let is_token =
+        (1..=MAX_TOKEN_LENGTH).contains(&token.len()) && token.bytes().all(|byte| byte.is_ascii_graphic());
+    let mut value =
+        HeaderValue::try_from(format!("Bearer {token}")).ok().filter(|_| is_token).ok_or(PemError {
+            fault: "does not hold one token of up to 64 KiB",
+            remedy: "save only the token in it, as UTF-8 and without `Bearer`",
+        })?;
+    value.set_sensitive(true);
+    Ok(value)
+}
+
 /// Returns the latest expiry time, because a bundle is usable until its last certificate expires.
 fn last_expiry(certificates: &[CertificateDer<'_>]) -> UnixSeconds {
     let parsed = certificates.iter().filter_map(|der| x509_parser::parse_x509_certificate(der).ok());
     parsed.map(|(_, certificate)| certificate.validity().not_after.timestamp()).max().unwrap_or(0)
 }
+
+const MAX_TOKEN_LENGTH: usize = 64 * 1024;

@@ -40,7 +40,7 @@ impl ServerConfigs {
         settings: &ServingTls,
         default: CertifiedKey,
         named: Vec<CertifiedKey>,
-        clients: &Authorities,
+        clients: Option<&Authorities>,
     ) -> Result<Self, rustls::Error> {
         let certificates = Certificates::new(settings, default, named);
         let is_allowed = |suite: &SupportedCipherSuite| match (suite, settings.min_version) {
@@ -55,7 +55,9 @@ impl ServerConfigs {
         let versions: Vec<_> = rustls::DEFAULT_VERSIONS.iter().copied().filter(has_suites).collect();
         let mut config = ServerConfig::builder_with_provider(Arc::new(provider))
             .with_protocol_versions(&versions)?
-            .with_client_cert_verifier(Arc::new(ProofOfKey { issuers: clients.subjects() }))
+            .with_client_cert_verifier(Arc::new(ProofOfKey {
+                issuers: clients.map(Authorities::subjects).unwrap_or_default(),
+            }))
             .with_cert_resolver(Arc::new(certificates.clone()));
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         config.ignore_client_order = true;

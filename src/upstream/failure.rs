@@ -2,6 +2,7 @@
 
 use http::Response;
 
+use crate::auth::ImpersonationError;
 use crate::cluster::DialError;
 use crate::io::Source;
 
@@ -17,6 +18,8 @@ pub enum Failure {
     Malformed,
     /// The client aborted its own request.
     ClientAborted,
+    /// The request was not sent, because of its `Impersonate-*` headers.
+    Impersonation(Box<ImpersonationError>),
 }
 
 pub type ResponseResult = Result<Response<Source>, Failure>;
@@ -24,5 +27,11 @@ pub type ResponseResult = Result<Response<Source>, Failure>;
 impl From<DialError> for Failure {
     fn from(error: DialError) -> Self {
         Self::Unreachable(Box::new(error))
+    }
+}
+
+impl From<ImpersonationError> for Failure {
+    fn from(error: ImpersonationError) -> Self {
+        Self::Impersonation(Box::new(error))
     }
 }

@@ -11,12 +11,13 @@ use tokio::time::{Instant, timeout};
 use super::lookup;
 use super::session::Watch;
 use super::stream::{Item, Stream};
+use crate::auth::ImpersonationError;
 use crate::cluster::Abandon;
 use crate::io::Upload;
 use crate::kube::responses;
 use crate::kube::status::Status;
 use crate::kube::watch::WatchRequest;
-use crate::upstream::{BackendHandle, BackendResponse, InFlightGuard, ResponseBody};
+use crate::upstream::{BackendHandle, BackendResponse, Failure, InFlightGuard, ResponseBody};
 use crate::watch::machine::{Attempt, AttemptError, LookupError, OpenFrom};
 
 pub struct Opened {
@@ -108,7 +109,12 @@ async fn send(
     let request =
         watch.call.head.get(&target).filter(|_| watch.is_caller_valid()).ok_or(AttemptError::Incompatible)?;
     let sent = watch.watches.sender.send(handle, &watch.call, request, &mut Upload::none()).await;
-    let BackendResponse { head, body } = sent.map_err(|_| AttemptError::NoAnswer)?;
+    let BackendResponse { head, body } = sent.map_err(|failure| match failure {
+        Failure::Impersonation(error) if matches!(*error, ImpersonationError::Forbidden(_)) => {
+            AttemptError::Status { code: StatusCode::FORBIDDEN, retry_after: None, event: None }
+        }
+        _ => AttemptError::NoAnswer,
+    })?;
     if head.status != StatusCode::OK {
         return Err(AttemptError::Status {
             code: head.status,

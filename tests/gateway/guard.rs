@@ -9,6 +9,7 @@ use std::time::Duration;
 use lab::client::Dial;
 use lab::gateway::Gateway;
 use lab::overload::Loop;
+use lab::pki::Template;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::sleep;
@@ -21,6 +22,7 @@ struct Overload {
     /// The lists of pods that the apiserver is working on.
     in_flight: Arc<AtomicU64>,
     answers_lists: watch::Sender<bool>,
+    uses_tokens: bool,
     _reads: Loop,
 }
 
@@ -31,7 +33,10 @@ impl Overload {
         let rig = Scripted::new(1, move |_, seen| {
             let (count, mut answers) = (count.clone(), answers.clone());
             async move {
-                if seen.path().ends_with("/pods") {
+                if seen.path().ends_with("/selfsubjectreviews") {
+                    let user = seen.header("authorization").unwrap().trim_start_matches("Bearer ");
+                    return lab::sim::json(201, &json!({"status": {"userInfo": {"username": user}}}));
+                } else if seen.path().ends_with("/pods") {
                     count.fetch_add(1, SeqCst);
                     let _ = answers.wait_for(|answers| *answers).await;
                     sleep(Duration::from_millis(100)).await;
@@ -42,14 +47,16 @@ impl Overload {
                 lab::sim::text(200, "{}")
             }
         });
+        rig.pki.front_proxy_ca.issue(&Template::user("impersonator", &[])).save(&rig.pki.dir, "impersonator");
         let gateway = rig.launch().args(flags).start().await;
-        let reader = gateway.dial().credential(rig.pki.user("reader", &[]));
+        let uses_tokens = flags.contains(&"tokens-only");
+        let reader = dial(&gateway, uses_tokens, "reader", "a");
         let reads = Loop::start(vec![reader; 8], "/api/v1/nodes/a", Duration::from_millis(100));
-        Self { rig, gateway, in_flight, answers_lists, _reads: reads }
+        Self { rig, gateway, in_flight, answers_lists, uses_tokens, _reads: reads }
     }
 
     fn dial(&self, user: &str, group: &str) -> Dial {
-        self.gateway.dial().credential(self.rig.pki.user(user, &[group]))
+        dial(&self.gateway, self.uses_tokens, user, group)
     }
 
     async fn guard(&self) -> Value {
@@ -64,6 +71,28 @@ impl Overload {
         self.answers_lists.send_replace(true);
         lists
     }
+}
+
+/// The simulated apiserver takes a token's text for its user's name.
+fn dial(gateway: &Gateway, uses_tokens: bool, user: &str, group: &str) -> Dial {
+    match uses_tokens {
+        true => gateway.dial().token(user),
+        false => gateway.dial().credential(gateway.launch.pki.user(user, &[group])),
+    }
+}
+
+#[tokio::test]
+async fn a_loop_is_held_without_the_front_proxy_key_too() {
+    let hold = async |mode| {
+        let scene = Overload::set(&["--guard", "--identity", mode]).await;
+        // A token gets its name with its first response.
+        assert_eq!(scene.dial("looper", "a").client().get("/api/v1/nodes/a").await.status, 200);
+        let _lists = scene.start_loop().await;
+        lab::until("most of the loop waits", async || scene.guard().await["waiting"].as_u64() >= Some(20))
+            .await;
+        assert_eq!(scene.dial("other", "a").client().get("/api/v1/pods").await.status, 200);
+    };
+    tokio::join!(hold("tokens-only"), hold("impersonate"));
 }
 
 #[tokio::test]

@@ -1,12 +1,15 @@
 //! The apiserver has to see the same user through the gateway as on a direct call.
 
 use base64::prelude::*;
+use futures_util::future::join_all;
 use lab::client::{Dial, Frame, Frames, Protocol, Raw};
 use lab::control_plane::{ControlPlane, TOKEN};
+use lab::gateway::Launch;
 use lab::pki::{Credential, Template};
 use serde_json::json;
 
-use crate::rig::{self, REVIEWS, assert_status, gateway_for, review, whoami};
+use crate::modes::{impersonating, impersonating_by_token};
+use crate::rig::{self, REVIEWS, assert_status, gateway_for, review, whoami, without_real_caller};
 
 struct Case {
     name: &'static str,
@@ -42,7 +45,8 @@ async fn every_kind_of_caller_is_who_it_would_be_direct() {
         })
         .await;
     }
-    let gateway = gateway_for(&plane).start().await;
+    let launches = [gateway_for(&plane), impersonating(&plane).await, impersonating_by_token(&plane).await.0];
+    let gateways = join_all(launches.map(Launch::start)).await;
 
     let (alice, admin) = (plane.pki.user("alice", &["dev", "ops"]), plane.pki.admin());
     let stranger =
@@ -62,8 +66,10 @@ async fn every_kind_of_caller_is_who_it_would_be_direct() {
         ("x-team", "system:masters"),
         ("x-claim-scopes", "all"),
     ];
+    let namesake = plane.pki.user("system:serviceaccount:kube-system:default", &[]);
     let cases = [
         case("a certificate", alice, &[], 201),
+        case("a certificate with a service account's name", Some(&namesake), &[], 201),
         case("a token", None, &[token], 201),
         case("a service account's token", None, &[("authorization", &account)], 201),
         case("both", alice, &[token], 201),
@@ -98,9 +104,14 @@ async fn every_kind_of_caller_is_who_it_would_be_direct() {
             let direct = whoami(&client(plane.servers[0].dial()), &headers).await;
             assert_eq!(direct.0, *status, "{name}: {direct:?}");
             // Each backend gets two requests, because a token moves to another lane once the backend has accepted it.
-            let through = client(gateway.dial());
-            for _ in 0..6 {
-                assert_eq!(whoami(&through, &headers).await, direct, "{name}, {protocol:?}");
+            for (mode, gateway) in
+                ["front-proxy", "impersonate", "impersonate by token"].iter().zip(&gateways)
+            {
+                let through = client(gateway.dial());
+                for _ in 0..6 {
+                    let found = without_real_caller(whoami(&through, &headers).await);
+                    assert_eq!(found, direct, "{name}, {protocol:?}, {mode}");
+                }
             }
         }
     }

@@ -25,6 +25,7 @@ mod incidents;
 mod isolation;
 mod later_releases;
 mod lifecycle;
+mod modes;
 mod operating;
 mod packaging;
 mod pictures;

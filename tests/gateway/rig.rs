@@ -115,9 +115,13 @@ impl Scripted {
 
 /// Applies `deploy/rbac.yaml`, which is the only set-up that the gateway's own API calls need.
 pub async fn apply_rbac(plane: &ControlPlane) {
-    let manifest = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/rbac.yaml");
+    apply_manifest(plane, "rbac.yaml").await;
+}
+
+pub async fn apply_manifest(plane: &ControlPlane, name: &str) {
+    let manifest = format!("{}/deploy/{name}", env!("CARGO_MANIFEST_DIR"));
     plane
-        .kubectl(&plane.servers[0].dial().credential(plane.pki.admin()), &["apply", "-f", manifest])
+        .kubectl(&plane.servers[0].dial().credential(plane.pki.admin()), &["apply", "-f", &manifest])
         .await
         .ok();
 }
@@ -164,6 +168,25 @@ pub async fn whoami(client: &Client, headers: &[(&str, &str)]) -> (u16, Value) {
     let reply = client.call("POST", REVIEWS).headers(headers).json(&review()).reply().await;
     let body = reply.json();
     (reply.status, if reply.status == 201 { &body["status"]["userInfo"] } else { &body["message"] }.clone())
+}
+
+/// Removes from a result of `whoami` the extra in which `impersonate` mode names the real caller.
+pub fn without_real_caller((status, mut user): (u16, Value)) -> (u16, Value) {
+    remove_real_caller(&mut user);
+    (status, user)
+}
+
+/// Removes that extra from every user in `value`.
+pub fn remove_real_caller(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(remove_real_caller),
+        Value::Object(members) => {
+            members.remove("evenkeel/caller");
+            members.values_mut().for_each(remove_real_caller);
+            members.retain(|key, value| key != "extra" || *value != json!({}));
+        }
+        _ => {}
+    }
 }
 
 pub async fn service_account_token(admin: &Client, name: &str) -> String {

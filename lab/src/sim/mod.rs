@@ -236,7 +236,8 @@ async fn answer(
 
 /// Answers a request that the gateway makes on its own behalf, such as a health check.
 pub fn answer_the_gateway(head: &request::Parts, readiness: Readiness) -> Answer {
-    let user = head.headers.get("x-remote-user").map(|user| user.to_str().unwrap());
+    let either = |names: [&str; 2]| names.iter().find_map(|name| head.headers.get(*name));
+    let user = either(["x-remote-user", "impersonate-user"]).map(|user| user.to_str().unwrap());
     match (head.uri.path().rsplit('/').next().unwrap(), readiness) {
         ("readyz", Readiness::Ready) => text(200, "ok"),
         ("readyz", Readiness::Failing(check)) => {
@@ -244,7 +245,7 @@ pub fn answer_the_gateway(head: &request::Parts, readiness: Readiness) -> Answer
         }
         ("version", _) => json(200, &json!({"major": "1", "minor": "34"})),
         ("selfsubjectreviews", _) => json(201, &json!({"status": {"userInfo": {"username": user}}})),
-        _ if !head.headers.contains_key("x-remote-group") => {
+        _ if either(["x-remote-group", "impersonate-group"]).is_none() => {
             let user = user.unwrap_or("system:anonymous");
             json(403, &status(403, &format!("configmaps is forbidden: User \"{user}\" cannot get resource")))
         }

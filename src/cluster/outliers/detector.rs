@@ -149,7 +149,7 @@ impl Shared {
     /// of earlier events mean nothing, so those are dropped then.
     fn drop_stale_findings(&self, has_newcomer: bool, now: Instant) {
         let publisher = &self.runner.publisher;
-        let is_comparing = publisher.settings().0.health.compare;
+        let is_comparing = publisher.draft.borrow().compares_backends();
         for state in &mut publisher.draft.borrow_mut().backends {
             if state.drained || matches!(state.trust, Err(NoTrust::Refused(_))) || !is_comparing {
                 state.faults.clear(now);

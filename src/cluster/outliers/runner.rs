@@ -62,7 +62,7 @@ impl ComparisonRunner {
 
     pub fn participants(&self) -> Vec<Participant> {
         let draft = self.publisher.draft.borrow();
-        draft.backends.iter().filter(|_| draft.config.health.compare).filter_map(Participant::of).collect()
+        draft.backends.iter().filter(|_| draft.compares_backends()).filter_map(Participant::of).collect()
     }
 
     pub async fn find(&self, resource: &ApiResource) -> Option<Collection> {
@@ -86,7 +86,7 @@ impl ComparisonRunner {
 
     pub fn publish_timings(&self) {
         let draft = self.publisher.draft.borrow();
-        self.timings.borrow_mut().publish(&draft.backends, draft.config.health.compare, Instant::now());
+        self.timings.borrow_mut().publish(&draft.backends, draft.compares_backends(), Instant::now());
     }
 
     async fn run_unless_recent(&self, comparison: &Comparison, ended_at: &mut Option<Instant>) {

@@ -64,7 +64,7 @@ async fn renew(publisher: &SnapshotPublisher, state: &BackendState, last_error: 
     if error != *last_error && publisher.state_of(backend).is_some_and(|state| state.usable) {
         let backend = &*backend.name;
         match (error.as_deref(), is_trusted) {
-            (None, _) => tracing::info!(backend, "backend accepts the front-proxy certificate"),
+            (None, _) => tracing::info!(backend, "backend accepts the gateway's credential"),
             (Some(reason), Some(true)) => {
                 tracing::warn!(
                     backend,
@@ -83,8 +83,13 @@ async fn renew(publisher: &SnapshotPublisher, state: &BackendState, last_error: 
 
 fn record(trust: &mut Result<Arc<FrontProxyTrust>, NoTrust>, outcome: Result<FrontProxyTrust, CheckError>) {
     let unchanged = |a: &FrontProxyTrust, b: &FrontProxyTrust| {
-        (&a.check.identity_headers, a.check.release, &a.pki.backend_fingerprint)
-            == (&b.check.identity_headers, b.check.release, &b.pki.backend_fingerprint)
+        (&a.check.identity_headers, a.check.release, a.check.may_act_as_admin, &a.pki.backend_fingerprint)
+            == (
+                &b.check.identity_headers,
+                b.check.release,
+                b.check.may_act_as_admin,
+                &b.pki.backend_fingerprint,
+            )
     };
     *trust = match (outcome, &*trust) {
         (Ok(new), Ok(old)) if unchanged(&new, old) => return,

@@ -7,8 +7,10 @@ mod dns;
 mod front_proxy;
 mod liveness;
 mod readiness;
+mod release;
 
 pub use self::dns::keep_resolving;
 pub use self::front_proxy::keep_checking_front_proxy;
 pub use self::liveness::keep_checking_liveness;
 pub use self::readiness::{PROBE_HEADER, keep_checking_readiness};
+pub use self::release::keep_reading_release;

@@ -15,17 +15,24 @@ use crate::cluster::backend::Backend;
 use crate::cluster::condition::Condition;
 use crate::cluster::control_connection::ControlConnection;
 use crate::cluster::dial::DialError;
+use crate::cluster::eligibility::MAX_EARLY_START;
 use crate::cluster::publisher::SnapshotPublisher;
 use crate::config::Config;
 use crate::kube::responses;
 use crate::tls::Pki;
 
 pub async fn keep_checking_readiness(publisher: Rc<SnapshotPublisher>, backend: Arc<Backend>) {
-    let mut prober = Prober { backend: &backend, connection: None, anonymous: false };
-    let mut findings =
-        Findings { publisher: &publisher, backend: &backend, condition: Condition::Unknown, passes: 0 };
+    let mut prober = Prober { backend: &backend, connection: None, anonymous: false, retries: 0 };
+    let mut findings = Findings {
+        publisher: &publisher,
+        backend: &backend,
+        condition: Condition::Unknown,
+        passes: 0,
+        forbidden_since: None,
+    };
     loop {
         let (config, pki) = publisher.settings();
+        prober.retries = if publisher.draft.borrow().backends.len() == 1 { LONE_BACKEND_RETRIES } else { 0 };
         probe(&mut prober, &mut findings, &config, &pki).await;
 
         let interval = config.health.interval;
@@ -77,10 +84,14 @@ struct Findings<'a> {
     condition: Condition,
     /// The number of consecutive probes that have passed in time.
     passes: u32,
+    /// Since when every probe has got 403.
+    forbidden_since: Option<Instant>,
 }
 
 impl Findings<'_> {
     async fn record(&mut self, answer: Result<Response<Bytes>, DialError>, sent: Instant, timing: Timing) {
+        let is_forbidden = answer.as_ref().is_ok_and(|answer| answer.status() == StatusCode::FORBIDDEN);
+        self.forbidden_since = is_forbidden.then(|| self.forbidden_since.unwrap_or(sent));
         let answer = match answer {
             Ok(answer) => answer,
             Err(DialError::Local(_)) => return,
@@ -92,12 +103,19 @@ impl Findings<'_> {
                     .await;
             }
         };
-        let found = Condition::from_readyz(answer.status(), answer.body());
+        let hides_readiness = self.publisher.settings().1.assertion_method.is_none()
+            && is_lasting_refusal(answer.status(), self.forbidden_since, sent);
+        let found = if hides_readiness {
+            Condition::Ready
+        } else {
+            Condition::from_readyz(answer.status(), answer.body())
+        };
         let marks_flow_control = responses::passed_flow_control(answer.headers());
         self.backend.heartbeat.note_received();
         self.backend.timing.figures().new_probe = (found == Condition::Ready).then(|| sent.elapsed());
         self.publisher.update_backend(self.backend, |state| {
             state.evidence.silent_since = None;
+            state.hides_readiness = hides_readiness;
             if found == Condition::Ready {
                 state.evidence.passed_at = Some(sent);
             }
@@ -143,12 +161,27 @@ struct Prober<'a> {
     /// authentication is off. A backend that rejects the front-proxy certificate can still serve token users, so the
     /// prober then tries without it.
     anonymous: bool,
+    /// How often a failed probe is repeated at once, on a new connection.
+    retries: u32,
 }
 
 impl Prober<'_> {
     async fn ask(&mut self, config: &Config, pki: &Arc<Pki>) -> Result<Response<Bytes>, DialError> {
+        let mut answer = self.ask_once(config, pki).await;
+        for _ in 0..self.retries {
+            match &answer {
+                Ok(response) if response.status().is_server_error() => self.connection = None,
+                Err(DialError::Refused | DialError::Broken(_)) => {}
+                _ => break,
+            }
+            answer = self.ask_once(config, pki).await;
+        }
+        answer
+    }
+
+    async fn ask_once(&mut self, config: &Config, pki: &Arc<Pki>) -> Result<Response<Bytes>, DialError> {
         let answer = self.ask_as(&User::gateway(), config, pki).await?;
-        if !is_refusal(&answer) {
+        if !is_refusal(&answer) || pki.assertion_method.is_none() {
             return Ok(answer);
         }
         if answer.status() == StatusCode::FORBIDDEN && !self.anonymous && config.health.compare {
@@ -178,8 +211,11 @@ impl Prober<'_> {
                 Uri::from_static("/readyz?exclude=etcd"),
             );
             request.headers_mut().insert(PROBE_HEADER, 1.into());
-            let identity_headers = IdentityHeaders::new(&config.identity, None, StripList::default());
-            if self.anonymous { request } else { identity_headers.assert(user, request).into_request() }
+            let Some(method) = pki.assertion_method.as_ref().filter(|_| !self.anonymous) else {
+                return request;
+            };
+            let identity_headers = IdentityHeaders::new(&config.identity, method, None, StripList::default());
+            identity_headers.assert(user, request).into_request()
         };
         if let Some((mut connection, keys)) = self.connection.take()
             && keys.backend_fingerprint == pki.backend_fingerprint
@@ -216,6 +252,12 @@ fn is_refusal(answer: &Response<Bytes>) -> bool {
     matches!(answer.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
 }
 
+/// Whether an anonymous probe's status shows that the backend will never answer one. A starting apiserver forbids
+/// `/readyz` too, for a few seconds.
+fn is_lasting_refusal(status: StatusCode, forbidden_since: Option<Instant>, now: Instant) -> bool {
+    status == StatusCode::UNAUTHORIZED || forbidden_since.is_some_and(|since| now >= since + MAX_EARLY_START)
+}
+
 /// Marks a readiness probe. A gateway has the same certificate as an apiserver and would forward the probe, so it could
 /// be mistaken for one. A gateway that sees this header responds with 508 instead.
 pub const PROBE_HEADER: HeaderName = HeaderName::from_static("evenkeel-probe");
@@ -223,6 +265,9 @@ pub const PROBE_HEADER: HeaderName = HeaderName::from_static("evenkeel-probe");
 /// The probe interval while a backend is not ready. It is short, so that the backend is used again soon after it
 /// recovers.
 const NOT_READY_INTERVAL: Duration = Duration::from_millis(250);
+/// A cluster's only backend may be a load balancer, as a managed cluster's is. One apiserver's failure must not take all
+/// the others behind that address out of use.
+const LONE_BACKEND_RETRIES: u32 = 3;
 /// The minimum time between probes. It limits the probes that a stream of GOAWAYs or errors can trigger.
 const MIN_GAP: Duration = Duration::from_millis(50);
 /// How long a late probe is awaited. A KMS plugin takes 3 s to fail its check, and each etcd takes 2 s.

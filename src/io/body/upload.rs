@@ -43,7 +43,7 @@ impl Upload {
     }
 
     /// Creates a fixed body for a request that the gateway makes itself. It can be sent only once.
-    pub fn of(body: &'static str) -> Self {
+    pub fn of(body: impl Into<bytes::Bytes>) -> Self {
         Self { chunks: [Chunk::Last(body.into())].into(), empty: false, ..Self::none() }
     }
 

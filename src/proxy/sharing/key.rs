@@ -2,6 +2,7 @@
 
 use http::{HeaderMap, HeaderName, Method, Uri, header};
 
+use crate::auth::is_impersonation_header;
 use crate::balance::BackendId;
 use crate::config::Pattern;
 use crate::kube::query::Query;
@@ -67,7 +68,7 @@ impl ListRequest {
             && is_listed(&resource, resources)
             && !selects_one_name(uri, &resource)
             && accept.split(',').all(is_known_media_type)
-            && !headers.keys().any(|name| name.as_str().starts_with("impersonate-"));
+            && !headers.keys().any(is_impersonation_header);
         let parameters = is_shareable.then(|| parameters(uri, known))??;
         let agent = headers.get(header::USER_AGENT).map_or(&[][..], |agent| agent.as_bytes());
         Some(Self {

@@ -12,6 +12,7 @@ mod registry;
 mod shareable;
 mod sharer;
 mod snapshot;
+mod stored_resources;
 
 pub use self::registry::Herds;
 pub use self::sharer::Sharer;

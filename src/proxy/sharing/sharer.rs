@@ -15,21 +15,21 @@ use super::key::{ListKey, ListKind, ListRequest};
 use super::registry::{DirectRequest, Herds, NextStep, WaitingRequest};
 use super::shareable::{Exit, Shareable};
 use super::snapshot::{Answer, Snapshot};
+use super::stored_resources::StoredResources;
 use crate::auth::Caller;
 use crate::balance::BackendId;
 use crate::callers::Work;
-use crate::cluster::Question;
 use crate::config::Mode;
 use crate::downstream::{Call, Responder, Stage};
 use crate::io::Upload;
-use crate::kube::api_resource::{ApiResource, ResourceKey};
+use crate::kube::api_resource::ResourceKey;
 use crate::kube::cache_use::CacheUse;
 use crate::kube::version::Release;
 use crate::limits::WeakMap;
 use crate::proxy::admission::Admission;
 use crate::proxy::dispatcher::Dispatcher;
 use crate::proxy::forward::relay_response;
-use crate::routing::{PickConstraints, Router};
+use crate::routing::{PickConstraints, Router, Sender};
 use crate::upstream::{BackendHandle, CurrentView};
 use crate::watch::Watches;
 
@@ -41,6 +41,7 @@ pub struct Sharer {
     admission: Rc<Admission>,
     dispatcher: Rc<Dispatcher>,
     watches: Rc<Watches>,
+    stored_resources: StoredResources,
     /// Limits each user's checks in each herd.
     check_permits: WeakMap<(Arc<ListKey>, Arc<str>), Semaphore>,
 }
@@ -53,11 +54,22 @@ impl Sharer {
         herds: Arc<Herds>,
         view: Rc<CurrentView>,
         router: Rc<Router>,
+        sender: Rc<Sender>,
         admission: Rc<Admission>,
         dispatcher: Rc<Dispatcher>,
         watches: Rc<Watches>,
     ) -> Self {
-        Self { herds, view, router, admission, dispatcher, watches, check_permits: WeakMap::default() }
+        let stored_resources = StoredResources::new(router.clone(), sender);
+        Self {
+            herds,
+            view,
+            router,
+            admission,
+            dispatcher,
+            watches,
+            stored_resources,
+            check_permits: WeakMap::default(),
+        }
     }
 
     /// Answers the call, or gives it back to be sent as it is.
@@ -195,14 +207,10 @@ impl Sharer {
         }
     }
 
-    /// Waits until the answer is known to be large, and the resource to be one that the apiservers store. An aggregated server
-    /// may answer each user differently, and need not show in its response that it has answered.
+    /// Waits until the answer is known to be large, and the resource to be one that the apiservers store.
     async fn until_worth_sharing(&self, call: &Call, waiting: &WaitingRequest) -> Result<(), Exit> {
         waiting.until_worth_checking().await?;
-        let resource = call.info.resource().as_ref().and_then(ApiResource::of).ok_or(Unshared::Aggregated)?;
-        let is_stored = resource.is_built_in()
-            || self.view.snapshot().hints.ask(Question::IsStored(resource), DISCOVERY_TIMEOUT).await
-                == Some(true);
+        let is_stored = self.stored_resources.includes(call, &self.view.snapshot()).await;
         if is_stored { Ok(()) } else { Err(Unshared::Aggregated.into()) }
     }
 
@@ -304,4 +312,3 @@ fn resource_key(call: &Call) -> ResourceKey {
 /// many at once still make 640 a second.
 const MAX_CHECKS: usize = 64;
 const CHECK_STALL_TIMEOUT: Duration = Duration::from_secs(2);
-const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(2);

@@ -6,10 +6,12 @@ mod shared_lists;
 
 use lab::client::{Dial, Protocol, Raw, Reply};
 use lab::control_plane::{ControlPlane, TOKEN};
+use lab::gateway::Launch;
 use lab::node::Node;
 use serde_json::{Value, json};
 
-use crate::rig::gateway_for;
+use crate::modes::{IMPERSONATOR, impersonating};
+use crate::rig::{gateway_for, remove_real_caller};
 
 /// One request to compare. `SIDE` in its target or body is replaced by a word that differs between the direct
 /// run and the gateway run, so that each run can create its own object.
@@ -34,6 +36,30 @@ enum Way {
 
 #[tokio::test]
 async fn the_gateway_cannot_be_told_from_an_apiserver() {
+    compare_all(async |plane| gateway_for(plane), |_| {}).await;
+}
+
+#[tokio::test]
+async fn in_impersonate_mode_only_the_listed_differences_are_added() {
+    compare_all(impersonating, undo_impersonation).await;
+}
+
+/// Rewrites audit entries and bodies from `impersonate` mode as they would be direct, by the rules in
+/// `docs/managed-clusters.md`.
+fn undo_impersonation(seen: &mut Value) {
+    for entry in
+        seen.as_array_mut().into_iter().flatten().filter(|entry| entry["user"]["username"] == IMPERSONATOR)
+    {
+        match entry["impersonatedUser"]["extra"]["evenkeel/caller"][0].clone() {
+            Value::Null => entry["user"] = entry.as_object_mut().unwrap().remove("impersonatedUser").unwrap(),
+            caller => entry["user"] = json!({"username": caller}),
+        }
+    }
+    remove_real_caller(seen);
+}
+
+/// `undo` removes the differences that are expected from what has been seen through the gateway.
+async fn compare_all(launch: impl AsyncFn(&ControlPlane) -> Launch, undo: fn(&mut Value)) {
     let mut plane = ControlPlane::prepare(1, &[]).await;
     let is_current = plane.servers[0].part == "kubernetes";
     if is_current {
@@ -41,7 +67,7 @@ async fn the_gateway_cannot_be_told_from_an_apiserver() {
     }
     let node = Node::start(&mut plane).await;
     let cases = cases::all(&plane.direct(), &node).await;
-    let gateway = gateway_for(&plane).args(&["--goaway-chance", "0"]).start().await;
+    let gateway = launch(&plane).await.args(&["--goaway-chance", "0"]).start().await;
     let admin = plane.pki.admin();
 
     let (mut differences, mut audited) = (Vec::new(), Vec::new());
@@ -63,6 +89,7 @@ async fn the_gateway_cannot_be_told_from_an_apiserver() {
                 let reply = case.send(dial, way, &side, row).await;
                 seen.push(observe(&reply, &side));
             }
+            undo(&mut seen[1]);
             let name = format!("{way:?}, token {by_token}: {} {:.90}", case.method, case.target);
             if is_current && way != Way::Upgrade && seen[0]["status"] != case.status {
                 differences.push(format!(
@@ -84,7 +111,7 @@ async fn the_gateway_cannot_be_told_from_an_apiserver() {
     .await;
     let audit = plane.servers[0].audit();
     for (name, run, row) in audited {
-        let [direct, through] = ["zzd", "zzg"].map(|side| {
+        let [mut direct, mut through] = ["zzd", "zzg"].map(|side| {
             let (side, id) = (format!("{side}{run}"), format!("{side}{run}-{row}"));
             let entries = audit
                 .iter()
@@ -93,6 +120,13 @@ async fn the_gateway_cannot_be_told_from_an_apiserver() {
                 .collect();
             normalize(Value::Array(entries), &side)
         });
+        undo(&mut through);
+        // Of a caller that impersonates, `impersonate` mode keeps only the name.
+        for (direct, through) in direct.as_array_mut().unwrap().iter_mut().zip(through.as_array().unwrap()) {
+            if through["user"].get("groups").is_none() && through.get("impersonatedUser").is_some() {
+                direct["user"] = json!({"username": direct["user"]["username"]});
+            }
+        }
         differences
             .extend(difference(&direct, &through, "audit").map(|difference| format!("{name}: {difference}")));
     }
