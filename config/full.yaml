@@ -25,6 +25,18 @@ access:
 # The default is one for each core, at most 4.
 workers: 2
 
+# To serve several clusters, list them here or keep a file for each in a folder. A cluster takes the keys below, whose
+# values here become its defaults. Key files are the exception: each cluster names its own.
+# clusters:
+#   - name: blue
+#     # Its clients are those that send one of these TLS names, dial this address, or with `default` send no name.
+#     serverNames: [blue.example, "*.blue.example"]
+#     listen: 10.0.1.10:443
+#     default: false
+#     pki: {dir: /etc/evenkeel/blue}
+#     backends: [10.0.1.1:6443, 10.0.1.2:6443]
+# clustersDir: /etc/evenkeel/clusters
+
 pki:
   # A folder in kubeadm's layout. The files below default to their usual names in it.
   # A relative path is relative to this file.
@@ -168,6 +180,9 @@ health:
   timeout: 2500ms
   # Compare the backends with a read every 2 s, to find one that passes /readyz but fails, lags or is slow.
   compare: true
+  # A named cluster that has had no client for this long is idle, and its ready backends are probed this seldom.
+  idleAfter: 60s
+  idleInterval: 10s
 
 identity:
   # front-proxy: the gateway vouches for users with certificates, and the apiservers see no difference.

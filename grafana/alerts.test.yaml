@@ -197,3 +197,34 @@ tests:
           - exp_labels: {instance: a, severity: warning}
             exp_annotations:
               summary: Lists through gateway a overload the apiservers. Run evenkeel top.
+  - interval: 1m
+    input_series:
+      - {series: 'evenkeel_backend_ready{instance="a",cluster="blue",backend="x"}', values: 1x10 0x20}
+      - {series: 'evenkeel_backend_drained{instance="a",cluster="blue",backend="x"}', values: 0x30}
+      - {series: 'evenkeel_backend_ready{instance="a",cluster="green",backend="x"}', values: 1x30}
+      - {series: 'evenkeel_backend_drained{instance="a",cluster="green",backend="x"}', values: 0x30}
+      - {series: 'evenkeel_cluster_broken{instance="a",cluster="blue"}', values: 0 1 1 0x7 1x20}
+      - {series: 'evenkeel_cluster_broken{instance="a",cluster="green"}', values: 0x30}
+      - {series: 'evenkeel_limit_hits_total{instance="a",cluster="blue",limit="cluster_connections"}', values: 0x10 1x20}
+    alert_rule_test:
+      - {alertname: EvenkeelNoBackend, eval_time: 10m, exp_alerts: []}
+      - alertname: EvenkeelNoBackend
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {instance: a, cluster: blue, severity: critical}
+            exp_annotations:
+              summary: "[blue] Gateway a has no ready apiserver."
+      - {alertname: EvenkeelClusterBroken, eval_time: 14m, exp_alerts: []}
+      - alertname: EvenkeelClusterBroken
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {instance: a, cluster: blue, severity: warning}
+            exp_annotations:
+              summary: "[blue] Gateway a cannot take up this cluster's files. Run evenkeel status."
+      - {alertname: EvenkeelClusterAtItsShare, eval_time: 10m, exp_alerts: []}
+      - alertname: EvenkeelClusterAtItsShare
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {instance: a, cluster: blue, limit: cluster_connections, severity: warning}
+            exp_annotations:
+              summary: "[blue] Gateway a turns this cluster's connections away. Raise its limits.connections."

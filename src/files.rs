@@ -59,11 +59,16 @@ pub fn write(path: &Path, contents: &str, mode: u32, force: bool) -> Result<(), 
 }
 
 pub fn read_limited(path: &Path) -> io::Result<Vec<u8>> {
+    read_at_most(path, MAX_SIZE)
+}
+
+/// `max` is a whole number of MiB.
+pub fn read_at_most(path: &Path, max: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    fs::File::open(path)?.take(MAX_SIZE + 1).read_to_end(&mut bytes)?;
-    match bytes.len() as u64 {
-        ..=MAX_SIZE => Ok(bytes),
-        _ => Err(io::Error::other(format!("it is larger than {} MiB", MAX_SIZE >> 20))),
+    fs::File::open(path)?.take(max + 1).read_to_end(&mut bytes)?;
+    match bytes.len() as u64 <= max {
+        true => Ok(bytes),
+        false => Err(io::Error::other(format!("it is larger than {} MiB", max >> 20))),
     }
 }
 

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use crate::auth::{Caller, TokenCache};
 use crate::cluster::{Backend, BackendState, ClusterSnapshot, Condition, Hints};
 use crate::config::Sources;
-use crate::downstream::{Call, Client, Head, SharedState, WorkerState};
+use crate::downstream::{Budgets, Call, Client, Head, SharedState, WorkerState};
 use crate::kube::request_info::RequestInfo;
 use crate::policy::Policy;
 use crate::routing::{Router, Sender};
@@ -37,9 +37,11 @@ impl Worker {
             "apiVersion: evenkeel/v1\nlisten: ':1'\npki: {{dir: pki}}\nbackends: ['a:1', 'b:1', 'c:1']\n{settings}"
         );
         let sources = Sources { file: Some(folder.path().join("config.yaml")), flags: Vec::new() };
-        let config = Arc::new(sources.parse(file.as_bytes()).unwrap());
-        let shared = SharedState::new(Arc::new(Metrics::new().unwrap()));
-        shared.configure(&config);
+        let config = sources.parse(file.as_bytes()).unwrap().clusters.remove(0);
+        let totals = Budgets::default();
+        totals.configure(&config.limits);
+        let shared = SharedState::new(Arc::new(Metrics::new(None).unwrap()), &totals);
+        shared.budgets.configure(&config.limits);
 
         let backends = config.backends.iter().map(|backend| {
             let backend = Arc::new(Backend::new(backend.clone(), &shared.metrics));
@@ -56,13 +58,17 @@ impl Worker {
             backends: backends.collect(),
             hints: Hints::channel().0,
             config: config.clone(),
+            is_idle: false,
             joins: 0,
             outages: 0,
             all_failing_at: None,
         }));
         let view = CurrentView::new(snapshots.subscribe());
         let tokens = Rc::new(RefCell::new(TokenCache::new(Instant::now())));
-        let (handle, address) = (shared.connections.register(), "192.0.2.1:1".parse().unwrap());
+        let (handle, address) = (
+            shared.connections.register(shared.budgets.connections.charge(1).unwrap()),
+            "192.0.2.1:1".parse().unwrap(),
+        );
         Self {
             router: Router::new(view.clone(), tokens.clone()),
             sender: Sender::new(view.clone(), tokens.clone()),

@@ -1,7 +1,7 @@
 //! Keeps the reference pages in step with the code.
 
 use clap::CommandFactory;
-use evenkeel::config::{KEYS, LIMIT_KEYS, MATCH_KEYS, RULE_KEYS};
+use evenkeel::config::{CLUSTER_KEYS, KEYS, LIMIT_KEYS, MATCH_KEYS, RULE_KEYS};
 
 #[track_caller]
 fn assert_all_in(page: &str, names: impl IntoIterator<Item = String>) {
@@ -13,7 +13,7 @@ fn assert_all_in(page: &str, names: impl IntoIterator<Item = String>) {
 #[test]
 fn every_key_and_flag_is_documented() {
     let page = include_str!("../docs/configuration.md");
-    assert_all_in(page, KEYS.iter().map(ToString::to_string));
+    assert_all_in(page, KEYS.iter().chain(CLUSTER_KEYS).map(ToString::to_string));
     let command = evenkeel::cli::Cli::command();
     let flags =
         command.find_subcommand("run").unwrap().get_arguments().filter_map(|argument| argument.get_long());
@@ -52,8 +52,12 @@ fn every_command_has_an_example_and_every_example_in_the_guides_parses() {
 
 #[test]
 fn every_metric_is_documented_and_the_dashboard_uses_no_other() {
+    let source = concat!(
+        include_str!("../src/telemetry/metrics.rs"),
+        include_str!("../src/telemetry/process_metrics.rs")
+    );
     let declarations = ["counters(", "counter(", "gauges(", "gauge(", "seconds(", "opts("]
-        .map(|call| include_str!("../src/telemetry/metrics.rs").split(call).skip(1));
+        .map(|call| source.split(call).skip(1));
     let names = declarations
         .into_iter()
         .flatten()

@@ -19,6 +19,8 @@ pub struct Launch {
     binary: Box<Path>,
     pub pki: Pki,
     pub backends: Vec<String>,
+    /// Named clusters have their own key files, so `--pki-dir` is left out.
+    has_named_clusters: bool,
     args: Vec<String>,
     env: Vec<(String, String)>,
     /// A shell command that runs first, in the process that becomes the gateway.
@@ -38,11 +40,17 @@ impl Launch {
             binary: binary.as_ref().into(),
             pki: pki.clone(),
             backends: backends.iter().map(|address| format!("https://{address}")).collect(),
+            has_named_clusters: false,
             args: Vec::new(),
             env: Vec::new(),
             prelude: None,
             ports: Arc::new([Port::reserve(), Port::reserve()]),
         }
+    }
+
+    /// Returns the settings for a gateway whose config will name its clusters. `pki` is the one that `Gateway::dial` uses.
+    pub fn for_clusters(binary: impl AsRef<Path>, sandbox: &Arc<Sandbox>, pki: &Pki) -> Self {
+        Self { has_named_clusters: true, ..Self::new(binary, sandbox, pki, &[]) }
     }
 
     pub fn args(mut self, args: &[&str]) -> Self {
@@ -78,7 +86,11 @@ impl Launch {
         if let Some(prelude) = &self.prelude {
             command.args(["-c", &format!(r#"{prelude} && exec "$0" "$@""#)]).arg(&*self.binary);
         }
-        command.arg(subcommand).arg("--pki-dir").arg(&self.pki.dir).args(&self.args).envs(self.env.clone());
+        command.arg(subcommand);
+        if !self.has_named_clusters {
+            command.arg("--pki-dir").arg(&self.pki.dir);
+        }
+        command.args(&self.args).envs(self.env.clone());
         command.args([
             "--listen",
             &self.ports[0].address().to_string(),

@@ -17,13 +17,16 @@ use tokio::net::TcpSocket;
 use super::access::CSRF_HEADER;
 use super::report::{BlockRequest, Status, Top};
 use crate::callers::report::CallerQuery;
-use crate::config::Endpoint;
+use crate::config::{ClusterName, Endpoint};
 use crate::overrides::{Orders, Unblock};
 use crate::policy::BlockSpec;
 use crate::text::{clip, printable};
 
-/// A client for the admin listener at this address.
-pub struct AdminClient(pub SocketAddr);
+pub struct AdminClient {
+    address: SocketAddr,
+    /// The cluster that every call is about.
+    cluster: Option<ClusterName>,
+}
 
 /// Which gateways a command is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,6 +36,14 @@ pub enum Scope {
 }
 
 impl AdminClient {
+    pub fn new(address: SocketAddr) -> Self {
+        Self { address, cluster: None }
+    }
+
+    pub fn for_cluster(&self, cluster: Option<ClusterName>) -> Self {
+        Self { address: self.address, cluster }
+    }
+
     pub async fn status(&self, scope: Scope) -> Result<Status, String> {
         self.parse(&self.call(Method::GET, &format!("/status?{scope}"), String::new()).await?)
     }
@@ -71,16 +82,20 @@ impl AdminClient {
     }
 
     fn parse<T: DeserializeOwned>(&self, body: &[u8]) -> Result<T, String> {
-        serde_json::from_slice(body).map_err(|_| format!("{} is not an evenkeel's admin listener", self.0))
+        serde_json::from_slice(body)
+            .map_err(|_| format!("{} is not an evenkeel's admin listener", self.address))
     }
 
     async fn call(&self, method: Method, target: &str, body: String) -> Result<Bytes, String> {
-        let answer = tokio::time::timeout(TIMEOUT, self.exchange(method, target, body)).await;
+        let separator = if target.contains('?') { '&' } else { '?' };
+        let target =
+            self.cluster.as_ref().map_or(target.into(), |name| format!("{target}{separator}cluster={name}"));
+        let answer = tokio::time::timeout(TIMEOUT, self.exchange(method, &target, body)).await;
         let answer = answer.unwrap_or(Err("it does not answer".into())).map_err(|error| {
             format!(
                 "cannot ask the gateway at {}: {error}; if it is running, name its admin listener with \
                  --admin-listen or --config",
-                self.0
+                self.address
             )
         })?;
         match answer.status().is_success() {
@@ -98,20 +113,21 @@ impl AdminClient {
         target: &str,
         body: String,
     ) -> Result<Response<Bytes>, Box<dyn Error>> {
-        let (socket, loopback): (_, IpAddr) = match self.0 {
+        let (socket, loopback): (_, IpAddr) = match self.address {
             SocketAddr::V4(_) => (TcpSocket::new_v4()?, Ipv4Addr::LOCALHOST.into()),
             SocketAddr::V6(_) => (TcpSocket::new_v6()?, Ipv6Addr::LOCALHOST.into()),
         };
-        let ip = if self.0.ip().is_unspecified() { loopback } else { self.0.ip() };
+        let ip = if self.address.ip().is_unspecified() { loopback } else { self.address.ip() };
         // The listener treats only a loopback source as local, even if it listens on another address of this host.
         if crate::setup::host::is_this_host(ip) {
             socket.bind((loopback, 0).into())?;
         }
-        let stream = TokioIo::new(socket.connect((ip, self.0.port()).into()).await?);
+        let stream = TokioIo::new(socket.connect((ip, self.address.port()).into()).await?);
         let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
         // The task ends when the sender is dropped.
         tokio::task::spawn_local(connection);
-        let request = Request::builder().method(method).uri(target).header(header::HOST, self.0.to_string());
+        let request =
+            Request::builder().method(method).uri(target).header(header::HOST, self.address.to_string());
         let request = request.header(CSRF_HEADER, 1).body(Full::new(Bytes::from(body)))?;
         let (head, body) = sender.send_request(request).await?.into_parts();
         let body = Limited::new(body, MAX_BODY).collect().await.map_err(|error| error.to_string())?;

@@ -75,10 +75,13 @@ impl History {
         let cost = costs.values().sum();
         let mut callers: Vec<_> = costs.iter().collect();
         callers.sort_unstable_by(|a, b| b.1.total_cmp(a.1));
-        let nodes =
+        let nodes: f64 =
             costs.iter().filter(|(user, _)| user.starts_with(NODE_PREFIX)).map(|(_, cost)| cost).sum();
         let callers = callers.iter().take(SAMPLED_CALLERS).map(|(user, cost)| (user.to_string(), **cost));
-        let callers = callers.chain([(NODES.to_owned(), nodes)]).collect();
+        let callers = callers.chain((nodes > 0.0).then(|| (NODES.to_owned(), nodes))).collect();
+        // An idle cluster has fewer samples, and gives the room of the others back.
+        while self.samples.pop_front_if(|oldest| oldest.time < time - MAX_SAMPLES as UnixSeconds).is_some() {}
+        self.samples.shrink_to(2 * self.samples.len());
         keep_last(
             &mut self.samples,
             MAX_SAMPLES,

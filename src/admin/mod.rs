@@ -3,13 +3,18 @@
 mod access;
 pub mod client;
 mod commands;
+mod gateway;
 mod history;
 mod listener;
 mod pages;
+mod process_state;
 pub mod report;
 mod reporter;
 mod routes;
+mod scrape;
 
+pub use self::gateway::{GatewayReporter, Serving};
 pub use self::listener::serve_admin;
-pub use self::reporter::{Reporter, Serving};
+pub use self::process_state::{ProcessState, Unapplied};
+pub use self::reporter::Reporter;
 pub use self::routes::Admin;

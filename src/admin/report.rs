@@ -14,7 +14,8 @@ use crate::guard::GuardReport;
 use crate::policy::BlockSpec;
 use crate::telemetry::client_certificates::ExpiringCertificate;
 
-#[derive(Debug, Serialize, Deserialize)]
+/// The report about one cluster, or the overview of a gateway's named clusters.
+#[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Status {
     /// The gateway's host name and listen address. An older gateway sends neither this nor what follows `expiring_certificates`.
@@ -52,11 +53,50 @@ pub struct Status {
     /// A sentence about each check or feature that the identity mode does not allow.
     #[serde(default)]
     pub left_out: Vec<String>,
+    /// The cluster's name, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<String>,
+    /// It is present only in the overview, whose fields about a single cluster are empty.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub clusters: Option<Vec<ClusterSummary>>,
     /// This and the next are present if all gateways have been asked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reach: Option<Reach>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub others: Vec<Status>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClusterSummary {
+    pub name: String,
+    pub state: ClusterState,
+    pub identity: IdentityMode,
+    /// Why no backend can serve, if none can.
+    pub trouble: Option<String>,
+    pub unapplied: Vec<String>,
+    pub clients: u64,
+    pub backends: usize,
+    pub ready_backends: usize,
+    pub drained: Vec<String>,
+    pub blocks: usize,
+    pub requests_per_second: f64,
+    pub watches: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ClusterState {
+    Ready,
+    /// The cluster has had no client for `health.idleAfter`, and all its backends are ready.
+    Idle,
+    /// Some of its backends are not ready.
+    Degraded,
+    /// None of its backends can serve.
+    Out,
+    /// Its files have never been usable, so it is not served. Its summary has only a name and `unapplied`.
+    #[default]
+    Broken,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -224,6 +264,15 @@ pub struct Change {
 }
 
 impl Status {
+    pub fn of_this_process(name: String) -> Self {
+        Self {
+            name,
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: Some(std::process::id()),
+            ..Self::default()
+        }
+    }
+
     /// Returns this gateway's report, and those of the others that have answered.
     pub fn all(&self) -> impl Iterator<Item = &Self> {
         [self].into_iter().chain(&self.others)
@@ -276,6 +325,12 @@ impl Health {
             (_, true) => (State::Degraded, condition),
         };
         Self { state, reason }
+    }
+}
+
+impl fmt::Display for ClusterState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
     }
 }
 

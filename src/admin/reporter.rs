@@ -1,6 +1,6 @@
-//! Puts together what this gateway knows, and adds what the others answer.
+//! Puts together what this gateway knows about one cluster, and adds what the others answer.
 
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::RefCell;
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -10,40 +10,33 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, MissedTickBehavior};
 
 use super::history::History;
+use super::process_state::ProcessState;
 use super::report::{
-    BackendStatus, BlockStatus, GatewayGuard, Health, Reach, Reached, RuleStatus, SharedListsStatus, Status,
-    Top, TopCaller,
+    BackendStatus, BlockStatus, ClusterState, ClusterSummary, GatewayGuard, Health, Reach, Reached,
+    RuleStatus, SharedListsStatus, State, Status, Top, TopCaller,
 };
 use crate::callers::Ledger;
 use crate::callers::report::{CallerQuery, CallerReport, MAX_CALLERS};
 use crate::clock::unix_now;
 use crate::cluster::{BackendState, Cluster, ClusterSnapshot};
+use crate::config::ClusterConfig;
 use crate::downstream::SharedState;
 use crate::overrides::Overrides;
 use crate::replicas::Sharing;
 
 pub struct Reporter {
-    pub(super) shared: Arc<SharedState>,
-    /// The parts that exist only once the gateway serves. It is unset while the gateway waits for its key files.
-    pub serving: OnceCell<Serving>,
-    pub draining: Cell<bool>,
-    /// What the last reload could not take up.
-    pub unapplied: RefCell<Vec<String>>,
-    pub(super) history: RefCell<History>,
-}
-
-pub struct Serving {
+    state: Rc<ProcessState>,
+    pub shared: Arc<SharedState>,
     pub cluster: Rc<Cluster>,
-    pub snapshot: watch::Receiver<Arc<ClusterSnapshot>>,
-    pub workers: Vec<Handle>,
+    snapshot: watch::Receiver<Arc<ClusterSnapshot>>,
     pub overrides: Rc<Overrides>,
     pub sharing: Rc<Sharing>,
+    pub(super) history: RefCell<History>,
 }
 
 /// What one gateway asks the others.
@@ -55,40 +48,92 @@ enum Question {
 }
 
 impl Reporter {
-    pub fn new(shared: Arc<SharedState>) -> Rc<Self> {
+    pub fn new(
+        state: Rc<ProcessState>,
+        shared: Arc<SharedState>,
+        cluster: Rc<Cluster>,
+        overrides: Rc<Overrides>,
+        sharing: Rc<Sharing>,
+    ) -> Rc<Self> {
         Rc::new(Self {
+            state,
             shared,
-            serving: OnceCell::new(),
-            draining: Cell::new(false),
-            unapplied: RefCell::default(),
+            snapshot: cluster.snapshot(),
+            cluster,
+            overrides,
+            sharing,
             history: RefCell::default(),
         })
     }
 
-    /// Records health changes, and a sample each second, until the future is dropped.
-    pub async fn keep_history(&self, mut snapshot: watch::Receiver<Arc<ClusterSnapshot>>) -> Infallible {
-        let mut seconds = tokio::time::interval(Duration::from_secs(1));
+    /// Returns the cluster's name, which is empty if it has none.
+    pub fn name(&self) -> &str {
+        self.shared.metrics.cluster().unwrap_or_default()
+    }
+
+    pub(super) fn config(&self) -> Arc<ClusterConfig> {
+        self.snapshot.borrow().config.clone()
+    }
+
+    /// Records health changes, and a sample each second, until the future is dropped. An idle cluster gets fewer samples.
+    pub async fn keep_history(&self) -> Infallible {
+        let (mut snapshot, mut seconds) = (self.snapshot.clone(), tokio::time::interval(SAMPLE_INTERVAL));
         seconds.set_missed_tick_behavior(MissedTickBehavior::Skip);
+        let mut is_paused = false;
         loop {
             self.history.borrow_mut().note_changes(&snapshot.borrow_and_update(), unix_now());
+            if is_paused && !snapshot.borrow().is_idle {
+                is_paused = false;
+                seconds.reset();
+            }
             tokio::select! {
                 Ok(()) = snapshot.changed() => {}
                 _ = seconds.tick() => {
                     let costs = self.with_ledger(|ledger| ledger.tick(Instant::now())).await;
                     self.history.borrow_mut().sample(&snapshot.borrow(), &self.shared.metrics, costs, unix_now());
                     self.shared.client_certificates.forget_unused(unix_now());
+                    is_paused = snapshot.borrow().is_idle;
+                    if is_paused {
+                        seconds.reset_after(IDLE_SAMPLE_INTERVAL);
+                    }
                 }
             }
         }
     }
 
+    pub(super) fn summary(&self) -> ClusterSummary {
+        let (snapshot, history) = (self.snapshot.borrow(), self.history.borrow());
+        let backends = || snapshot.backends.iter().map(|state| &state.backend);
+        let is_ready = |state: &&BackendState| Health::of(state).state == State::Ready;
+        let (ready_backends, trouble) =
+            (snapshot.backends.iter().filter(is_ready).count(), self.backend_trouble());
+        ClusterSummary {
+            name: self.name().into(),
+            state: match trouble {
+                Some(_) => ClusterState::Out,
+                None if ready_backends < snapshot.backends.len() => ClusterState::Degraded,
+                None if snapshot.is_idle => ClusterState::Idle,
+                None => ClusterState::Ready,
+            },
+            identity: snapshot.config.pki.mode(),
+            trouble,
+            unapplied: self.state.problems_of(self.shared.metrics.cluster()),
+            clients: self.clients(),
+            backends: snapshot.backends.len(),
+            ready_backends,
+            drained: self.drained(),
+            blocks: snapshot.blocks.0.len(),
+            requests_per_second: backends().map(|backend| history.requests_per_second(&backend.name)).sum(),
+            watches: backends().map(|backend| backend.watch_count() as u64).sum(),
+        }
+    }
+
     /// Answers another gateway. A question from a later release gets no answer.
     pub async fn answer(&self, question: Value) -> Option<Value> {
-        let serving = self.serving.get()?;
         Some(match serde_json::from_value(question).ok()? {
-            Question::Status => json!(self.status(serving).await),
+            Question::Status => json!(self.status().await),
             Question::Callers(mut query) => loop {
-                let answer = json!(self.top(serving, &query).await);
+                let answer = json!(self.top(&query).await);
                 if answer.to_string().len() <= MAX_ANSWER_LENGTH || query.limit == 0 {
                     break answer;
                 }
@@ -98,22 +143,22 @@ impl Reporter {
         })
     }
 
-    pub(super) async fn status_of_all(&self, serving: &Serving) -> Status {
-        let (reach, others) = ask(serving, &Question::Status).await;
-        Status { reach: Some(reach), others, ..self.status(serving).await }
+    pub(super) async fn status_of_all(&self) -> Status {
+        let (reach, others) = ask(&self.sharing, &Question::Status).await;
+        Status { reach: Some(reach), others, ..self.status().await }
     }
 
-    pub(super) async fn top_of_all(&self, serving: &Serving, query: &CallerQuery) -> Top {
+    pub(super) async fn top_of_all(&self, query: &CallerQuery) -> Top {
         // A caller that is not among the first on any one gateway can still be so in the sum.
         let wider = CallerQuery { limit: query.limit.saturating_mul(4).min(MAX_CALLERS), ..query.clone() };
-        let (reach, others) = ask(serving, &Question::Callers(wider.clone())).await;
-        let tops = [self.top(serving, &wider).await].into_iter().chain(others);
+        let (reach, others) = ask(&self.sharing, &Question::Callers(wider.clone())).await;
+        let tops = [self.top(&wider).await].into_iter().chain(others);
         let (reports, guards): (Vec<_>, Vec<_>) = tops.map(|top| (top.report, top.guards)).unzip();
         Top { report: CallerReport::combine(reports, query), guards: guards.concat(), reach: Some(reach) }
     }
 
-    pub(super) async fn top(&self, serving: &Serving, query: &CallerQuery) -> Top {
-        let guard = GatewayGuard { gateway: serving.sharing.name.clone(), guard: self.shared.guard.report() };
+    pub(super) async fn top(&self, query: &CallerQuery) -> Top {
+        let guard = GatewayGuard { gateway: self.sharing.name.clone(), guard: self.shared.guard.report() };
         Top { report: self.callers(query.clone()).await, guards: vec![guard], reach: None }
     }
 
@@ -121,9 +166,9 @@ impl Reporter {
         self.with_ledger(move |ledger| ledger.report(&query, Instant::now())).await
     }
 
-    pub(super) async fn status(&self, serving: &Serving) -> Status {
+    pub(super) async fn status(&self) -> Status {
         let callers = self.callers(CallerQuery { limit: TOP_CALLERS, ..CallerQuery::default() }).await;
-        let snapshot = serving.snapshot.borrow().clone();
+        let snapshot = self.snapshot.borrow().clone();
         let mut backends = self.backends(&snapshot);
         for (backend, _) in backends.iter_mut().zip(&snapshot.backends).filter(|(_, state)| state.drained) {
             let name = backend.name.clone();
@@ -145,13 +190,11 @@ impl Reporter {
             spared: block.spared.load(Relaxed),
         });
         Status {
-            name: serving.sharing.name.clone(),
-            version: env!("CARGO_PKG_VERSION").into(),
-            pid: Some(std::process::id()),
+            cluster: snapshot.config.name().map(str::to_owned),
             trouble: self.unreadiness(),
-            unapplied: self.unapplied.borrow().clone(),
-            drained: serving.cluster.drains().borrow().iter().map(ToString::to_string).collect(),
-            clients: self.shared.metrics.client_connections.get().max(0) as u64,
+            unapplied: self.state.problems_of(snapshot.config.name()),
+            drained: self.drained(),
+            clients: self.clients(),
             backends,
             top_callers: callers.callers.iter().map(|caller| TopCaller::of(caller, &callers)).collect(),
             expiring_certificates: self.shared.client_certificates.soonest(EXPIRING_CERTIFICATES),
@@ -160,32 +203,31 @@ impl Reporter {
             guard: Some(self.shared.guard.report()),
             shared_lists: snapshot.config.shared_lists.enabled.then(|| SharedListsStatus {
                 saved_fetches: self.shared.metrics.sharing.saved_fetches.get(),
-                held_bytes: self.shared.shared_list_budget.used() as u64,
-                budget_bytes: self.shared.shared_list_budget.limit() as u64,
+                held_bytes: self.shared.budgets.shared_list.used() as u64,
+                budget_bytes: self.shared.budgets.shared_list.limit() as u64,
             }),
             identity: snapshot.config.pki.mode(),
             left_out: snapshot.left_out(),
-            reach: None,
-            others: Vec::new(),
+            ..Status::of_this_process(self.sharing.name.clone())
         }
     }
 
     pub(super) fn unreadiness(&self) -> Option<String> {
-        self.own_unreadiness().or_else(|| {
-            let snapshot = self.serving.get()?.snapshot.borrow();
-            (!snapshot.can_serve_or_check_is_pending())
-                .then(|| format!("no backend can serve: {}", snapshot.why_unavailable()))
-        })
+        self.state.unreadiness().or_else(|| self.backend_trouble())
     }
 
-    pub(super) fn own_unreadiness(&self) -> Option<String> {
-        if self.draining.get() {
-            Some("shutting down".into())
-        } else if self.serving.get().is_none() {
-            Some("waiting for the key files".into())
-        } else {
-            None
-        }
+    fn backend_trouble(&self) -> Option<String> {
+        let snapshot = self.snapshot.borrow();
+        (!snapshot.can_serve_or_check_is_pending())
+            .then(|| format!("no backend can serve: {}", snapshot.why_unavailable()))
+    }
+
+    fn clients(&self) -> u64 {
+        self.shared.metrics.client_connections.get().max(0) as u64
+    }
+
+    fn drained(&self) -> Vec<String> {
+        self.cluster.drains().borrow().iter().map(ToString::to_string).collect()
     }
 
     fn backends(&self, snapshot: &ClusterSnapshot) -> Vec<BackendStatus> {
@@ -211,7 +253,7 @@ impl Reporter {
     }
 
     /// The ledger works on another thread, because the backends' health probes run on this one.
-    async fn with_ledger<T: Default + Send + 'static>(
+    pub(super) async fn with_ledger<T: Default + Send + 'static>(
         &self,
         work: impl FnOnce(&Ledger) -> T + Send + 'static,
     ) -> T {
@@ -221,10 +263,10 @@ impl Reporter {
 }
 
 /// An answer that cannot be read counts as none.
-async fn ask<T: DeserializeOwned>(serving: &Serving, question: &Question) -> (Reach, Vec<T>) {
-    let own = Reached { name: serving.sharing.name.clone(), answered: true };
+async fn ask<T: DeserializeOwned>(sharing: &Rc<Sharing>, question: &Question) -> (Reach, Vec<T>) {
+    let own = Reached { name: sharing.name.clone(), answered: true };
     let (mut reach, mut answers) = (Reach { gateways: vec![own], trouble: None }, Vec::new());
-    match serving.sharing.ask(json!(question)).await {
+    match sharing.ask(json!(question)).await {
         Err(why) => reach.trouble = Some(why),
         Ok(peers) => {
             for (name, answer) in peers {
@@ -237,6 +279,8 @@ async fn ask<T: DeserializeOwned>(serving: &Serving, question: &Question) -> (Re
     (reach, answers)
 }
 
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
+const IDLE_SAMPLE_INTERVAL: Duration = Duration::from_secs(10);
 const TOP_CALLERS: usize = 10;
 const EXPIRING_CERTIFICATES: usize = 5;
 /// A ConfigMap holds 1 MiB, and a request to write one escapes its text once more.

@@ -11,15 +11,17 @@ use serde::de::DeserializeOwned;
 
 use super::access;
 use super::commands::{self, Drain};
+use super::gateway::{GatewayReporter, Serving};
 use super::pages::{Page, json, page, text};
-use super::reporter::{Reporter, Serving};
+use super::reporter::Reporter;
+use super::scrape::scrape;
 use crate::callers::MAX_HISTORY;
 use crate::callers::report::{CallerQuery, MAX_CALLERS};
 use crate::config::Endpoint;
 use crate::kube::query::Query;
 
 #[derive(Clone)]
-pub struct Admin(pub Rc<Reporter>);
+pub struct Admin(pub Rc<GatewayReporter>);
 
 #[derive(Clone, Copy)]
 enum Route {
@@ -74,104 +76,85 @@ impl Admin {
         if request.method() != method && (request.method(), &method) != (&Method::HEAD, &Method::GET) {
             return Ok(text(StatusCode::METHOD_NOT_ALLOWED, format!("only {method} is served here")));
         }
+        let name = parameter(request.uri(), "cluster");
+        let cluster = self.0.find(name.as_deref());
         Ok(match (route, self.0.serving.get()) {
             (Route::Livez, _) => text(StatusCode::OK, "ok"),
-            (Route::Readyz, _) => self.readyz(request.uri()),
-            (Route::Metrics, _) => self.metrics().await,
             (Route::File(content_type, contents), _) => page(content_type, contents),
+            // These two are public, and the reason why a cluster is not served may quote its files.
+            (Route::Readyz, _) if cluster.is_err() => {
+                text(StatusCode::SERVICE_UNAVAILABLE, "no such cluster is served")
+            }
+            (Route::Metrics, _) if cluster.is_err() => {
+                text(StatusCode::NOT_FOUND, "no such cluster is served")
+            }
+            (Route::Readyz, _) => self.readyz(request.uri(), cluster.ok().flatten()),
+            (Route::Metrics, _) => scrape(&self.0, name.and(cluster.ok().flatten())).await,
             (Route::Private(_), None) => text(StatusCode::SERVICE_UNAVAILABLE, "waiting for the key files"),
             (Route::Private(route), Some(serving)) => {
-                let config = serving.snapshot.borrow().config.clone();
-                match access::check(&request, peer, &config.admin_trusted) {
-                    Err(why) => text(StatusCode::FORBIDDEN, why),
-                    Ok(()) => {
-                        let answer = self.private(route, serving, request).await;
-                        answer.unwrap_or_else(|why| text(StatusCode::BAD_REQUEST, why))
-                    }
-                }
+                let config = self.0.config.borrow().clone();
+                let answer = match (access::check(&request, peer, &config.admin_trusted), cluster) {
+                    (Err(why), _) => Ok(text(StatusCode::FORBIDDEN, why)),
+                    (Ok(()), Err(why)) => Ok(text(StatusCode::NOT_FOUND, why)),
+                    (Ok(()), Ok(Some(cluster))) => about_one(route, &cluster, request).await,
+                    (Ok(()), Ok(None)) => self.about_all(route, serving, request.uri()).await,
+                };
+                answer.unwrap_or_else(|why| text(StatusCode::BAD_REQUEST, why))
             }
         })
     }
 
-    /// Answers `/readyz`. All gateways see the same backends and so would fail together; with
-    /// `?exclude=backends` the answer is about this gateway alone.
-    fn readyz(&self, uri: &Uri) -> Page {
-        let unreadiness = match Query::of(uri).first("exclude").as_deref() {
-            Some(b"backends") => self.0.own_unreadiness(),
-            _ => self.0.unreadiness(),
-        };
-        match unreadiness {
+    /// Answers `/readyz`. All gateways see the same backends and so would fail together; with `?exclude=backends` the
+    /// answer is about this gateway alone. So it is among named clusters, unless the request names one.
+    fn readyz(&self, uri: &Uri, cluster: Option<Rc<Reporter>>) -> Page {
+        let cluster = cluster.filter(|_| parameter(uri, "exclude").as_deref() != Some("backends"));
+        match self.0.unreadiness().or_else(|| cluster?.unreadiness()) {
             None => text(StatusCode::OK, "ok"),
             Some(why) => text(StatusCode::SERVICE_UNAVAILABLE, why),
         }
     }
 
-    /// The error says what is wrong with the request.
-    async fn private(
-        &self,
-        route: PrivateRoute,
-        serving: &Serving,
-        request: Request<Incoming>,
-    ) -> Result<Page, String> {
-        let (reporter, uri) = (&self.0, request.uri().clone());
-        let is_for_all = parameter(&uri, "scope").as_deref() == Some("all");
-        Ok(match route {
-            PrivateRoute::Status if is_for_all => json(&reporter.status_of_all(serving).await),
-            PrivateRoute::Status => json(&reporter.status(serving).await),
-            PrivateRoute::Callers if is_for_all => {
-                json(&reporter.top_of_all(serving, &caller_query(&uri)?).await)
+    /// Answers a request that names none of the named clusters. Other gateways can be asked only through one cluster's API.
+    async fn about_all(&self, route: PrivateRoute, serving: &Serving, uri: &Uri) -> Result<Page, String> {
+        match route {
+            PrivateRoute::Status => Ok(json(&self.0.overview(serving))),
+            PrivateRoute::Callers => Ok(json(&self.0.top(&caller_query(uri)?).await)),
+            _ => {
+                Err("this gateway has named clusters; choose one with --cluster, or with ?cluster=NAME"
+                    .into())
             }
-            PrivateRoute::Callers => json(&reporter.top(serving, &caller_query(&uri)?).await),
-            PrivateRoute::History => {
-                let after = parameter(&uri, "after").and_then(|time| time.parse().ok());
-                json(&reporter.history.borrow().after(after.unwrap_or(0)))
-            }
-            PrivateRoute::Overrides => json(&*serving.overrides.subscribe().borrow()),
-            PrivateRoute::SetDrained(drained) => {
-                let backend = parameter(&uri, "backend").and_then(|name| Endpoint::parse(&name).ok());
-                let force = parameter(&uri, "force").as_deref() == Some("true");
-                let drain =
-                    Drain { backend: backend.ok_or("add ?backend=HOST:PORT")?, drained, force, is_for_all };
-                commands::drain(serving, drain).await
-            }
-            PrivateRoute::Block => commands::block(serving, &reporter.shared, body(request).await?).await,
-            PrivateRoute::Unblock => commands::unblock(serving, &body(request).await?).await,
-        })
+        }
     }
+}
 
-    async fn metrics(&self) -> Page {
-        let (shared, metrics) = (&self.0.shared, self.0.shared.metrics.clone());
-        for (name, budget) in [
-            ("header", &shared.header_budget),
-            ("replay", &shared.replay_budget),
-            ("event", &shared.event_budget),
-            ("shared_list", &shared.shared_list_budget),
-        ] {
-            metrics.buffer_bytes.with_label_values(&[name]).set(budget.used() as i64);
+/// The error says what is wrong with the request.
+async fn about_one(
+    route: PrivateRoute,
+    reporter: &Reporter,
+    request: Request<Incoming>,
+) -> Result<Page, String> {
+    let uri = request.uri().clone();
+    let is_for_all = parameter(&uri, "scope").as_deref() == Some("all");
+    Ok(match route {
+        PrivateRoute::Status if is_for_all => json(&reporter.status_of_all().await),
+        PrivateRoute::Status => json(&reporter.status().await),
+        PrivateRoute::Callers if is_for_all => json(&reporter.top_of_all(&caller_query(&uri)?).await),
+        PrivateRoute::Callers => json(&reporter.top(&caller_query(&uri)?).await),
+        PrivateRoute::History => {
+            let after = parameter(&uri, "after").and_then(|time| time.parse().ok());
+            json(&reporter.history.borrow().after(after.unwrap_or(0)))
         }
-        match shared.client_certificates.soonest(1).first() {
-            Some(soonest) => {
-                metrics.client_certificate_expiry.with_label_values::<&str>(&[]).set(soonest.not_after)
-            }
-            None => metrics.client_certificate_expiry.reset(),
+        PrivateRoute::Overrides => json(&*reporter.overrides.subscribe().borrow()),
+        PrivateRoute::SetDrained(drained) => {
+            let backend = parameter(&uri, "backend").and_then(|name| Endpoint::parse(&name).ok());
+            let force = parameter(&uri, "force").as_deref() == Some("true");
+            let drain =
+                Drain { backend: backend.ok_or("add ?backend=HOST:PORT")?, drained, force, is_for_all };
+            commands::drain(reporter, drain).await
         }
-        let serving = self.0.serving.get();
-        let workers = serving.into_iter().flat_map(|serving| &serving.workers);
-        metrics.tasks.set(workers.map(|worker| worker.metrics().num_alive_tasks() as i64).sum());
-        let callers = match serving.map_or(0, |serving| serving.snapshot.borrow().config.callers.metrics) {
-            0 => Default::default(),
-            limit => {
-                self.0
-                    .callers(CallerQuery { limit, detailed: 0, fold_nodes: true, ..CallerQuery::default() })
-                    .await
-            }
-        };
-        // Rendering happens on another thread, because the backends' health probes run on this one.
-        let Ok(Ok(rendered)) = tokio::task::spawn_blocking(move || metrics.render(&callers)).await else {
-            return text(StatusCode::INTERNAL_SERVER_ERROR, "the metrics could not be encoded");
-        };
-        page(prometheus::TEXT_FORMAT, rendered)
-    }
+        PrivateRoute::Block => commands::block(reporter, body(request).await?).await,
+        PrivateRoute::Unblock => commands::unblock(reporter, &body(request).await?).await,
+    })
 }
 
 fn parameter(uri: &Uri, key: &str) -> Option<String> {

@@ -29,6 +29,8 @@ enum Question {
     /// A SelfSubjectReview, sent as a member of `system:masters` so that no authorizer can delay it. It is a create, so
     /// admission webhooks see it.
     Review,
+    /// The same with no group, for an impersonator whose role leaves `system:masters` out.
+    UnprivilegedReview,
 }
 
 /// Succeeds if the backend authenticates the gateway as the user named in the identity headers. Returns the connection
@@ -54,7 +56,7 @@ pub async fn confirm<C: ProbeConnection>(
         Ok(connection)
     };
     let questions: &[_] = match impersonates {
-        true => &[Question::ForbiddenRead, Question::Review],
+        true => &[Question::ForbiddenRead, Question::Review, Question::UnprivilegedReview],
         false => &[Question::ForbiddenRead, Question::ForbiddenImpersonation, Question::Review],
     };
     let mut unasked = questions.iter().copied();
@@ -82,7 +84,9 @@ impl Question {
                 read.headers_mut().insert("impersonate-user", HeaderValue::from_static("evenkeel:nobody"));
                 (read, "")
             }
-            Self::Review => (probe_request(Method::POST, review::PATH), review::BODY),
+            Self::Review | Self::UnprivilegedReview => {
+                (probe_request(Method::POST, review::PATH), review::BODY)
+            }
         }
     }
 }

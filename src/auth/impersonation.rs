@@ -102,7 +102,10 @@ impl Impersonation {
         let check = async |target: &Target| {
             check_verdict(&reviewee, target, &review(target.review(&reviewee)).await?).map_err(E::from)
         };
-        let mut verdicts = futures_util::stream::iter(&self.targets).map(&check).buffered(MAX_REVIEWS);
+        // The user is reviewed alone, so that a caller with no such right costs one review.
+        let (user, others) = self.targets.split_first().ok_or(ImpersonationError::Unreviewed)?;
+        check(user).await?;
+        let mut verdicts = futures_util::stream::iter(others).map(&check).buffered(MAX_REVIEWS);
         while let Some(verdict) = verdicts.next().await {
             verdict?;
         }

@@ -47,6 +47,11 @@ impl User {
         Self { groups: vec![HeaderValue::from_static("system:masters")], ..Self::gateway() }
     }
 
+    /// The identity of the reviews that clients cause. Priority and Fairness queues them apart from the gateway's probes.
+    pub fn reviewer() -> Self {
+        Self { name: HeaderValue::from_static("evenkeel:reviewer"), ..Self::gateway() }
+    }
+
     /// The gateway's identity with the extra that a certificate's user has. A role may allow a user and not its extras.
     pub(super) fn gateway_with_extra() -> Self {
         Self { credential_id: Some(HeaderValue::from_static("none")), ..Self::gateway() }

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use super::outcome::Outcome;
-use super::remote::Remote;
+use super::remote::GatewayArgs;
 use crate::process::control::{self, Command};
 use crate::text::printable;
 
@@ -13,7 +13,7 @@ pub struct Args {
     #[arg(long, conflicts_with_all = ["admin_listen", "config"])]
     pid: Option<u32>,
     #[command(flatten)]
-    remote: Remote,
+    gateway: GatewayArgs,
 }
 
 pub const RELOAD_EXAMPLES: &str = "\
@@ -32,7 +32,7 @@ pub async fn run(args: &Args, command: Command) -> Outcome {
     let pid = match args.pid {
         Some(pid) => pid,
         None => {
-            let status = args.remote.status().await?;
+            let status = args.gateway.status().await?;
             status.pid.ok_or("the running gateway is too old for this command; restart it")?
         }
     };

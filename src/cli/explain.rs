@@ -6,9 +6,10 @@ use std::net::IpAddr;
 use http::{HeaderMap, Method, Uri};
 
 use super::outcome::Outcome;
+use super::remote::ClusterArg;
 use super::settings::Settings;
 use crate::callers::UserInfo;
-use crate::config::{Config, Fallback, Limit, Rule};
+use crate::config::{ClusterConfig, Fallback, Limit, Rule};
 use crate::kube::request_info::{RequestInfo, RequestKind};
 use crate::policy::{Policy, RequestAttributes};
 
@@ -31,6 +32,8 @@ pub struct Args {
     #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
     source: IpAddr,
     #[command(flatten)]
+    cluster: ClusterArg,
+    #[command(flatten)]
     settings: Settings,
 }
 
@@ -41,6 +44,10 @@ Example:
 /// Prints how the rules would treat the request. It reads no key file and calls no server.
 pub fn run(args: &Args) -> Outcome {
     let config = args.settings.sources().load().map_err(|invalid| invalid.problems)?;
+    config.select(args.cluster.name.as_ref())?.iter().try_for_each(|cluster| explain(args, cluster))
+}
+
+fn explain(args: &Args, config: &ClusterConfig) -> Outcome {
     let method: Method =
         args.method.to_ascii_uppercase().parse().map_err(|_| format!("{:?} is not a method", args.method))?;
     let info = RequestInfo::classify(&method, &args.url, &HeaderMap::new());
@@ -56,7 +63,8 @@ pub fn run(args: &Args) -> Outcome {
         matched.iter().map(|rule| &rule.config).partition(|rule| rule.dry_run);
     let rule = rule.first().copied();
 
-    let mut lines = vec![("class", class(&attributes))];
+    let mut lines = Vec::from_iter(config.name().map(|name| ("cluster", name.to_owned())));
+    lines.push(("class", class(&attributes)));
     lines.extend(dry_runs.iter().map(|rule| ("dry run", rule.name.clone())));
     lines.push((
         "rule",
@@ -65,7 +73,7 @@ pub fn run(args: &Args) -> Outcome {
         }),
     ));
     lines.push(("limit", rule.and_then(|rule| rule.limit.as_ref()).map_or("none".into(), limit)));
-    lines.push(("backends", backends(&config, rule)));
+    lines.push(("backends", backends(config, rule)));
     let mut stdout = std::io::stdout();
     Ok(lines.iter().try_for_each(|(label, text)| writeln!(stdout, "{:<10}{text}", format!("{label}:")))?)
 }
@@ -113,7 +121,7 @@ fn limit(limit: &Limit) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
-fn backends(config: &Config, rule: Option<&Rule>) -> String {
+fn backends(config: &ClusterConfig, rule: Option<&Rule>) -> String {
     let list = |endpoints: Vec<String>| endpoints.join(", ");
     match rule {
         Some(rule) if rule.deny => "none".into(),

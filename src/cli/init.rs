@@ -1,10 +1,10 @@
 //! `evenkeel init`
 
 use std::io::Write;
-use std::path::{self, PathBuf};
+use std::path::{self, Path, PathBuf};
 
 use super::outcome::Outcome;
-use crate::config::{DEFAULT_FILE, Endpoint, IdentityMode, Sources, value};
+use crate::config::{ClusterName, Config, DEFAULT_FILE, Endpoint, IdentityMode, Problems, Sources, value};
 use crate::files;
 use crate::setup::draft::Draft;
 use crate::setup::{haproxy, kubeadm, launcher, nginx};
@@ -46,6 +46,12 @@ pub struct Args {
     /// The name that a backend's certificate must carry [default: kubernetes.default.svc]
     #[arg(long, value_name = "NAME")]
     server_name: Option<String>,
+    /// Write the file of a named cluster, for a gateway's clustersDir. Only --listen gives it an address of its own
+    #[arg(long, value_name = "NAME", value_parser = ClusterName::parse, conflicts_with_all = ["print", "kubeadm_dir"], requires = "pki_dir")]
+    cluster: Option<ClusterName>,
+    /// A TLS server name by which clients reach that cluster; repeat it for each
+    #[arg(long, value_name = "NAME", requires = "cluster")]
+    sni: Vec<String>,
     /// Listen on this address instead of the detected one
     #[arg(long, value_name = "ADDR")]
     listen: Option<String>,
@@ -82,22 +88,20 @@ Examples:
   evenkeel init --nginx /etc/nginx/nginx.conf --output evenkeel.yaml
   evenkeel init --backend 10.0.0.2 --backend 10.0.0.3 --output evenkeel.yaml
   evenkeel init --identity tokens-only --pki-dir keys --backend https://cluster.example --output evenkeel.yaml
+  evenkeel init --cluster blue --sni blue.example --pki-dir blue --backend 10.0.1.1 --output clusters/blue.yaml
   evenkeel init --print systemd --to /etc/systemd/system/evenkeel.service";
 
 pub fn run(args: &Args) -> Outcome {
     let file = path::absolute(args.output.as_deref().unwrap_or(DEFAULT_FILE.as_ref()))?;
     let uses_existing_config = args.print.is_some() && args.output.is_none();
     let text = if uses_existing_config && file.exists() { files::read(&file)? } else { draft(args)? };
-    let sources = Sources { file: Some(file.clone()), flags: Vec::new() };
-    let config = sources
-        .parse(text.as_bytes())
-        .map_err(|invalid| format!("{}\nnothing was written", invalid.problems))?;
+    let config = parse(&file, &text, args).map_err(|problems| format!("{problems}\nnothing was written"))?;
     let printed = match args.print {
         Some(Launcher::StaticPod) => launcher::static_pod(&args.image, &file, &config)?,
         Some(Launcher::Systemd) => {
             // With bad key files, systemd would report success and then restart the gateway for ever.
-            if !config.pki.wait {
-                KeyFiles::read(&config.pki)
+            if let Some(only) = config.unnamed().filter(|only| !only.pki.wait) {
+                KeyFiles::read(&only.pki)
                     .load()
                     .map_err(|problems| format!("{problems}\nnothing was written"))?;
             }
@@ -119,9 +123,24 @@ pub fn run(args: &Args) -> Outcome {
     }
 }
 
+/// A cluster's file is checked as if a gateway with no other settings had found it.
+fn parse(file: &Path, text: &str, args: &Args) -> Result<Config, Problems> {
+    let sources = Sources { file: Some(file.into()), flags: Vec::new() };
+    if args.cluster.is_none() {
+        return sources.parse(text.as_bytes()).map_err(|invalid| invalid.problems);
+    }
+    let empty = sources
+        .parse(b"{apiVersion: evenkeel/v1, listen: ':0', clusters: []}")
+        .map_err(|invalid| invalid.problems)?;
+    let mut config = empty.with_files(&[(file.into(), Ok(text.into()))].into(), &[]);
+    config.broken.pop().map_or(Ok(config), |broken| Err(broken.problems))
+}
+
 fn draft(args: &Args) -> Result<String, Box<dyn std::error::Error>> {
     let kubeadm_dir = path::absolute(&args.kubeadm_dir)?;
     let mut draft = match read_proxy(args)? {
+        // If this host is a master, it is another cluster's.
+        proxy if args.cluster.is_some() => proxy.unwrap_or_default(),
         Some(mut draft) => {
             match kubeadm::Manifest::read(&kubeadm_dir) {
                 Ok(manifest) => manifest.carry_over_tls(&mut draft),
@@ -147,6 +166,11 @@ fn draft(args: &Args) -> Result<String, Box<dyn std::error::Error>> {
         path::absolute(args.pki_dir.clone().unwrap_or(kubeadm_dir.join("pki")))?.display().to_string(),
     );
     set_identity(&mut draft, args)?;
+    if let Some(name) = &args.cluster {
+        draft.listen.clear();
+        draft.set("", "name", name.as_str());
+        draft.set("", "serverNames", args.sni.clone());
+    }
     draft.listen = args.listen.clone().unwrap_or(draft.listen);
     for backend in &args.backend {
         if draft.backends.iter().all(|known| Endpoint::parse(known) != Endpoint::parse(backend)) {

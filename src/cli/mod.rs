@@ -41,7 +41,7 @@ enum Command {
     Run(run::Args),
     /// Validate the config, the flags and the key files, without starting the gateway
     #[command(after_help = check::EXAMPLES)]
-    Check(run::Args),
+    Check(check::Args),
     /// Look for faults in the set-up of the gateway and the control plane
     #[command(after_help = doctor::EXAMPLES)]
     Doctor(doctor::Args),

@@ -5,11 +5,27 @@ use std::path::{Path, PathBuf};
 
 use crate::admin::client::{AdminClient, Scope};
 use crate::admin::report::Status;
-use crate::config::{DEFAULT_ADMIN_LISTEN, DEFAULT_FILE, value, yaml};
+use crate::config::{ClusterName, DEFAULT_ADMIN_LISTEN, DEFAULT_FILE, value, yaml};
 use crate::files;
 
+/// A running gateway, and one of its clusters.
 #[derive(clap::Args)]
 pub struct Remote {
+    #[command(flatten)]
+    gateway: GatewayArgs,
+    #[command(flatten)]
+    cluster: ClusterArg,
+}
+
+#[derive(clap::Args)]
+pub struct ClusterArg {
+    /// One of the gateway's named clusters
+    #[arg(long = "cluster", id = "cluster", value_name = "NAME", value_parser = ClusterName::parse)]
+    pub name: Option<ClusterName>,
+}
+
+#[derive(clap::Args)]
+pub struct GatewayArgs {
     /// The gateway's admin listener [default: the config file's, or else 127.0.0.1:9643]
     #[arg(long, value_name = "ADDR", value_parser = value::address)]
     admin_listen: Option<SocketAddr>,
@@ -32,20 +48,27 @@ impl ScopeArgs {
 }
 
 impl Remote {
+    pub async fn client(&self) -> Result<AdminClient, String> {
+        Ok(self.gateway.client().await?.for_cluster(self.cluster.name.clone()))
+    }
+}
+
+impl GatewayArgs {
     pub async fn status(&self) -> Result<Status, String> {
         self.client().await?.status(Scope::Local).await
     }
 
-    pub async fn client(&self) -> Result<AdminClient, String> {
+    async fn client(&self) -> Result<AdminClient, String> {
         match (self.admin_listen, &self.config) {
-            (Some(address), _) => Ok(AdminClient(address)),
-            (None, Some(path)) => admin_listen_in(path).map(AdminClient),
+            (Some(address), _) => Ok(AdminClient::new(address)),
+            (None, Some(path)) => admin_listen_in(path).map(AdminClient::new),
             // The usual file may be missing, broken, or not the one that the gateway is running with.
             (None, None) => {
-                let usual = AdminClient(DEFAULT_ADMIN_LISTEN);
-                let configured =
-                    admin_listen_in(DEFAULT_FILE.as_ref()).ok().filter(|address| *address != usual.0);
-                let Some(configured) = configured.map(AdminClient) else { return Ok(usual) };
+                let usual = AdminClient::new(DEFAULT_ADMIN_LISTEN);
+                let configured = admin_listen_in(DEFAULT_FILE.as_ref())
+                    .ok()
+                    .filter(|address| *address != DEFAULT_ADMIN_LISTEN);
+                let Some(configured) = configured.map(AdminClient::new) else { return Ok(usual) };
                 let only_usual_answers = configured.status(Scope::Local).await.is_err()
                     && usual.status(Scope::Local).await.is_ok();
                 Ok(if only_usual_answers { usual } else { configured })

@@ -21,6 +21,9 @@ pub struct Settings {
     /// An apiserver, such as https://10.0.0.1:6443; repeat it for each
     #[arg(long, value_name = "URL")]
     backend: Vec<String>,
+    /// Serve a cluster for each NAME.yaml and NAME/cluster.yaml in this folder; other flags become their defaults
+    #[arg(long, value_name = "DIR")]
+    clusters_dir: Option<String>,
     /// The name that a backend's certificate must carry [default: kubernetes.default.svc]
     #[arg(long, value_name = "NAME")]
     server_name: Option<String>,
@@ -142,6 +145,7 @@ impl Settings {
             ("--listen", "listen", text(&self.listen)),
             ("--admin-listen", "admin.listen", text(&self.admin_listen)),
             ("--backend", "backends", self.backend.clone()),
+            ("--clusters-dir", "clustersDir", text(&self.clusters_dir)),
             ("--server-name", "serverName", text(&self.server_name)),
             ("--balance", "balance.mode", text(&self.balance)),
             ("--goaway-chance", "balance.goawayChance", text(&self.goaway_chance)),

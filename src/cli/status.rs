@@ -5,7 +5,7 @@ use std::io::Write;
 use super::outcome::{Format, Outcome};
 use super::remote::{Remote, ScopeArgs};
 use super::table::{duration, percent, short, table};
-use crate::admin::report::{SharedListsStatus, Status};
+use crate::admin::report::{ClusterState, ClusterSummary, SharedListsStatus, Status};
 use crate::clock::date;
 use crate::config::IdentityMode;
 use crate::text::printable;
@@ -24,6 +24,7 @@ pub struct Args {
 pub const EXAMPLES: &str = "\
 Examples:
   evenkeel status
+  evenkeel status --cluster blue
   evenkeel status --config /etc/evenkeel/evenkeel.yaml --output json";
 
 pub async fn run(args: &Args) -> Outcome {
@@ -57,9 +58,10 @@ fn describe_identity(status: &Status) -> String {
 
 fn describe(status: &Status) -> String {
     let readiness = status.trouble.as_ref().map_or("ready".into(), |why| format!("not ready ({why})"));
+    let cluster = status.cluster.as_ref().map(|name| format!(" for the cluster {name}")).unwrap_or_default();
     let place = if status.name.is_empty() { String::new() } else { format!(" on {}", status.name) };
     let summary = format!(
-        "evenkeel {}{place} is {readiness}, with {} client connections",
+        "evenkeel {}{place} is {readiness}{cluster}, with {} client connections",
         status.version, status.clients
     );
     let guard: String = status.guard.iter().map(|guard| printable(&guard.to_string()) + "\n").collect();
@@ -67,6 +69,9 @@ fn describe(status: &Status) -> String {
     let identity = describe_identity(status);
     let unapplied: String =
         status.unapplied.iter().map(|problem| format!("Not taken up: {}\n", printable(problem))).collect();
+    if let Some(clusters) = &status.clusters {
+        return format!("{}\n{unapplied}\n{}", printable(&summary), describe_clusters(clusters));
+    }
     let backends = status.backends.iter().map(|backend| {
         [
             backend.name.clone(),
@@ -132,6 +137,27 @@ fn describe(status: &Status) -> String {
         table(["CERTIFICATE EXPIRES", "USER"], certificates),
     ];
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
+}
+
+fn describe_clusters(clusters: &[ClusterSummary]) -> String {
+    let rows = clusters.iter().map(|cluster| {
+        let unapplied = cluster.unapplied.iter().map(|problem| format!("Not taken up: {problem}"));
+        [
+            cluster.name.clone(),
+            cluster.state.to_string(),
+            if cluster.state == ClusterState::Broken { UNKNOWN.into() } else { cluster.identity.to_string() },
+            format!("{}/{}", cluster.ready_backends, cluster.backends),
+            cluster.clients.to_string(),
+            format!("{:.1}", cluster.requests_per_second),
+            cluster.watches.to_string(),
+            cluster.blocks.to_string(),
+            cluster.trouble.clone().into_iter().chain(unapplied).collect::<Vec<_>>().join(". "),
+        ]
+    });
+    table(
+        ["CLUSTER", "STATE", "IDENTITY", "READY", "CLIENTS", "REQUESTS/S", "WATCHES", "BLOCKS", "REASON"],
+        rows,
+    )
 }
 
 fn milliseconds(seconds: f64) -> String {

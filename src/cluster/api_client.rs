@@ -15,6 +15,7 @@ use super::control_connection::ControlConnection;
 use super::front_proxy_trust::FrontProxyTrust;
 use super::snapshot::ClusterSnapshot;
 use crate::auth::User;
+use crate::config::ClusterConfig;
 use crate::kube::objects::ServerSideApply;
 use crate::kube::status::Status;
 
@@ -103,6 +104,10 @@ impl ApiClient {
         self.call(Method::DELETE, path, options.to_string()).await.map(drop)
     }
 
+    pub fn config(&self) -> Arc<ClusterConfig> {
+        self.snapshot.borrow().config.clone()
+    }
+
     /// Logs the outcome of a round of API calls, if it is of a different kind than the last one logged.
     pub fn log_outcome(&mut self, error: Option<&ApiError>) {
         // The first three unanswered rounds are ignored. The probes already report a backend's restart, and it must not
@@ -116,10 +121,11 @@ impl ApiClient {
         match error {
             _ if before == self.reported_error => {}
             Some(error) => tracing::warn!(
+                cluster = self.config().name(),
                 reason = error.to_string().as_str(),
                 "the gateway's own API calls are failing; it continues to serve clients"
             ),
-            None => tracing::info!("the gateway's own API calls work now"),
+            None => tracing::info!(cluster = self.config().name(), "the gateway's own API calls work now"),
         }
     }
 

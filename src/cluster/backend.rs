@@ -9,13 +9,14 @@ use super::address::Addresses;
 use super::heartbeat::Heartbeat;
 use super::timing::Timing;
 use crate::balance::{BackendId, pick};
-use crate::config::BackendConfig;
+use crate::config::{BackendConfig, ClusterName};
 use crate::telemetry::{BackendMetrics, Metrics};
 
 /// The identity, counters and signals of one apiserver. They last for as long as it is configured.
 #[derive(Debug)]
 pub struct Backend {
     pub id: BackendId,
+    cluster: Option<ClusterName>,
     /// The backend's `host:port`, as shown in logs and metrics.
     pub name: Box<str>,
     pub name_hash: u64,
@@ -46,6 +47,7 @@ impl Backend {
         let name: Box<str> = config.endpoint.to_string().into();
         Self {
             id: BackendId(NEXT_ID.fetch_add(1, Relaxed)),
+            cluster: metrics.cluster.clone(),
             name_hash: pick::hash_name(&name),
             metrics: metrics.backend(&name),
             name,
@@ -62,6 +64,10 @@ impl Backend {
             check_front_proxy_now: Notify::new(),
             front_proxy_trusted: watch::Sender::new(false),
         }
+    }
+
+    pub fn cluster(&self) -> Option<&str> {
+        self.cluster.as_ref().map(ClusterName::as_str)
     }
 
     pub fn watch_count(&self) -> usize {

@@ -48,6 +48,7 @@ pub async fn keep_discovering(cluster: &Cluster) {
                 let reason = other.err().unwrap_or("the answer is empty".into());
                 if error.replace(reason.clone()).as_ref() != Some(&reason) {
                     tracing::warn!(
+                        cluster = api.config().name(),
                         reason = reason.as_str(),
                         "discovery found no backend; the last good list stays in use"
                     );
@@ -59,12 +60,18 @@ pub async fn keep_discovering(cluster: &Cluster) {
             server_name: discovery.server_name.clone(),
         };
         let next = Instant::now()
-            + if found.is_empty() { discovery.interval.min(FIRST_INTERVAL) } else { discovery.interval };
+            + if found.is_empty() {
+                discovery.interval.min(FIRST_INTERVAL)
+            } else {
+                snapshot.borrow().pace(discovery.interval)
+            };
+        let was_idle = snapshot.borrow().is_idle;
         // Whether the static backends are needed depends on the health of the discovered ones. So the list is set again
         // after every new snapshot, without waiting for the next lookup.
         loop {
             cluster.set_discovered(found.iter().map(backend).collect());
             if !matches!(timeout_at(next, snapshot.changed()).await, Ok(Ok(())))
+                || was_idle && !snapshot.borrow().is_idle
                 || snapshot.borrow().config.discovery.as_ref() != Some(&discovery)
             {
                 break;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::backend::Backend;
 use super::control_connection::ControlConnection;
 use crate::auth::{CheckError, PassedCheck, check_front_proxy};
-use crate::config::Config;
+use crate::config::ClusterConfig;
 use crate::tls::Pki;
 
 /// A successful front-proxy check, and the keys that it was made with. Front-proxy connections are opened with these
@@ -19,7 +19,7 @@ impl FrontProxyTrust {
     /// Runs the front-proxy check. `earlier` is the last successful result for the same apiserver process.
     pub async fn establish(
         backend: &Backend,
-        config: &Config,
+        config: &ClusterConfig,
         pki: &Arc<Pki>,
         earlier: Option<&Self>,
     ) -> Result<Self, CheckError> {

@@ -15,7 +15,7 @@ use super::outliers::keep_detecting_outliers;
 use super::probes;
 use super::publisher::SnapshotPublisher;
 use super::snapshot::ClusterSnapshot;
-use crate::config::{BackendConfig, Config, Endpoint, MAX_BACKENDS};
+use crate::config::{BackendConfig, ClusterConfig, Endpoint, MAX_BACKENDS};
 use crate::policy::{Blocks, Policy};
 use crate::telemetry::Metrics;
 use crate::tls::Pki;
@@ -39,7 +39,7 @@ pub enum DrainError {
 }
 
 impl Cluster {
-    pub fn start(config: Arc<Config>, pki: Arc<Pki>, metrics: Arc<Metrics>) -> Self {
+    pub fn start(config: Arc<ClusterConfig>, pki: Arc<Pki>, metrics: Arc<Metrics>) -> Self {
         let (hints, hint_receivers) = Hints::channel();
         let draft = ClusterSnapshot {
             config: config.clone(),
@@ -48,6 +48,7 @@ impl Cluster {
             blocks: Arc::default(),
             backends: Vec::new(),
             hints,
+            is_idle: config.name.is_some(),
             joins: 0,
             outages: 0,
             all_failing_at: None,
@@ -59,6 +60,7 @@ impl Cluster {
             probes: RefCell::default(),
             metrics,
             epoch: Instant::now(),
+            idle_phase: config.health.idle_interval.mul_f64(fastrand::f64()),
         });
         let mut outlier_detection = JoinSet::new();
         outlier_detection.spawn_local(keep_detecting_outliers(publisher.clone(), hint_receivers));
@@ -82,6 +84,22 @@ impl Cluster {
         *self.discovered.borrow_mut() = backends;
         let (config, pki) = self.publisher.settings();
         self.reconfigure(config, pki);
+    }
+
+    /// A cluster that gets a client is probed and checked at once.
+    pub fn set_idle(&self, is_idle: bool) {
+        let mut draft = self.publisher.draft.borrow_mut();
+        draft.is_idle = is_idle;
+        for state in &mut draft.backends {
+            // An idle cluster's backends are not pinged, so nothing would end a silence that has been noted.
+            state.evidence.silent_since = None;
+            if !is_idle {
+                state.backend.probe_now.notify_one();
+                state.backend.check_front_proxy_now.notify_one();
+            }
+        }
+        drop(draft);
+        self.publisher.publish();
     }
 
     pub fn set_blocks(&self, blocks: Blocks) {
@@ -130,7 +148,7 @@ impl Cluster {
         drained.sort();
         drained.dedup();
         for endpoint in drained.iter().filter(|endpoint| !self.drained.borrow().contains(endpoint)) {
-            tracing::warn!(backend = %endpoint, "backend stays drained, as it was before this process started");
+            tracing::warn!(cluster = self.publisher.metrics.cluster(), backend = %endpoint, "backend stays drained, as it was before this process started");
         }
         self.drained.send_replace(drained);
         self.reconfigure(config, pki);
@@ -141,7 +159,7 @@ impl Cluster {
             list.retain(|other| other != endpoint);
             list.extend(drained.then(|| endpoint.clone()));
         });
-        tracing::info!(backend = %endpoint, drained, "an operator has drained or undrained a backend");
+        tracing::info!(cluster = self.publisher.metrics.cluster(), backend = %endpoint, drained, "an operator has drained or undrained a backend");
         let (config, pki) = self.publisher.settings();
         self.reconfigure(config, pki);
     }
@@ -153,7 +171,7 @@ impl Cluster {
     }
 
     /// Applies a config and a set of keys. Backends that remain in the list keep their state and their connections.
-    pub fn reconfigure(&self, config: Arc<Config>, pki: Arc<Pki>) {
+    pub fn reconfigure(&self, config: Arc<ClusterConfig>, pki: Arc<Pki>) {
         let publisher = &self.publisher;
         let mut draft = publisher.draft.borrow_mut();
         // The static backends are used for bootstrapping, and as a fallback when no discovered backend is healthy.

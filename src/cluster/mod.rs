@@ -1,4 +1,4 @@
-//! The cluster as the control thread knows it: its backends, their health, and the gateway's own API client.
+//! One cluster as the control thread knows it: its backends, their health, and the gateway's own API client.
 //!
 //! The control thread probes the backends and publishes an immutable snapshot, which the workers read.
 //!
@@ -48,5 +48,5 @@ pub use self::heartbeat::MIN_PONGS_TO_BLAME;
 pub use self::hints::{Hint, Hints, Question};
 pub use self::membership::{Cluster, DrainError};
 pub use self::probes::PROBE_HEADER;
-pub use self::snapshot::ClusterSnapshot;
+pub use self::snapshot::{ClusterSnapshot, while_active};
 pub use self::watch_caches::Watcher;

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -13,7 +14,7 @@ use super::backend_state::BackendState;
 use super::fault::FaultKind;
 use super::snapshot::ClusterSnapshot;
 use crate::balance::BackendId;
-use crate::config::Config;
+use crate::config::ClusterConfig;
 use crate::telemetry::Metrics;
 use crate::tls::Pki;
 
@@ -26,10 +27,12 @@ pub struct SnapshotPublisher {
     /// The origin of the probe schedule. All backends are probed at the same moments, so that a shared fault appears on
     /// all of them at once.
     pub epoch: Instant,
+    /// A random shift of the schedule while the cluster is idle, so that hundreds of clusters are not probed at once.
+    pub idle_phase: Duration,
 }
 
 impl SnapshotPublisher {
-    pub fn settings(&self) -> (Arc<Config>, Arc<Pki>) {
+    pub fn settings(&self) -> (Arc<ClusterConfig>, Arc<Pki>) {
         let draft = self.draft.borrow();
         (draft.config.clone(), draft.pki.clone())
     }
@@ -64,7 +67,7 @@ impl SnapshotPublisher {
         for gone in
             before.backends.iter().map(|state| &state.backend).filter(|b| draft.state_of(b.id).is_none())
         {
-            tracing::info!(backend = &*gone.name, "backend removed");
+            tracing::info!(cluster = self.metrics.cluster(), backend = &*gone.name, "backend removed");
             self.probes.borrow_mut().remove(&gone.id);
             // A backend that was replaced only to change its `serverName` keeps its metric series.
             if draft.backends.iter().all(|state| state.backend.name != gone.name) {
@@ -87,26 +90,34 @@ impl SnapshotPublisher {
             }
         }
         if draft.is_failing_open() && !before.is_failing_open() {
-            tracing::warn!("no backend is ready; serving from those that still answer");
+            tracing::warn!(
+                cluster = self.metrics.cluster(),
+                "no backend is ready; serving from those that still answer"
+            );
         }
         self.published.send_replace(Arc::new(draft.clone()));
     }
 }
 
 fn report_change(before: &BackendState, after: &BackendState) {
-    let backend = &*after.backend.name;
+    let (cluster, backend) = (after.backend.cluster(), &*after.backend.name);
     if after.is_silent() && !before.is_silent() {
-        tracing::warn!(backend, "backend does not answer");
+        tracing::warn!(cluster, backend, "backend does not answer");
     }
     for fault in after.faults.iter().filter(|fault| before.faults.get(&fault.comparison).is_none()) {
-        tracing::warn!(backend, reason = fault.to_string().as_str(), "backend is worse than the others");
+        tracing::warn!(
+            cluster,
+            backend,
+            reason = fault.to_string().as_str(),
+            "backend is worse than the others"
+        );
     }
     if after.faults.is_empty() && !before.faults.is_empty() && after.is_ready() {
-        tracing::info!(backend, "backend is as good as the others again");
+        tracing::info!(cluster, backend, "backend is as good as the others again");
     }
     if before.usable && !after.usable && !after.drained {
         after.backend.metrics.ejections.inc();
-        tracing::warn!(backend, reason = after.describe().as_str(), "backend is out of use");
+        tracing::warn!(cluster, backend, reason = after.describe().as_str(), "backend is out of use");
     }
 }
 
@@ -120,6 +131,7 @@ fn is_same(a: &ClusterSnapshot, b: &ClusterSnapshot) -> bool {
     };
     Arc::ptr_eq(&a.config, &b.config)
         && Arc::ptr_eq(&a.pki, &b.pki)
+        && a.is_idle == b.is_idle
         && a.blocks.is_same(&b.blocks)
         && a.backends.len() == b.backends.len()
         && a.backends.iter().zip(&b.backends).all(same_state)

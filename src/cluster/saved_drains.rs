@@ -2,12 +2,13 @@
 //!
 //! The file is `drains.json`: `{"version":1,"drained":["10.0.0.1:6443"]}`. No fault of it stops the gateway.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::config::{Config, Endpoint};
+use crate::config::{ClusterConfig, Endpoint};
 use crate::files;
 
 #[derive(Deserialize, Serialize)]
@@ -17,12 +18,14 @@ struct Stored {
     drained: Vec<String>,
 }
 
-pub fn load(config: &Config) -> Vec<Endpoint> {
-    let loaded = files::read_state(config.state_dir.as_deref(), FILE)
+pub fn load(config: &ClusterConfig) -> Vec<Endpoint> {
+    let dir = config.state_dir();
+    let loaded = files::read_state(dir.as_deref(), FILE)
         .and_then(|text| text.map_or(Ok(Vec::new()), |text| parse(&text)));
     loaded.unwrap_or_else(|why| {
         tracing::warn!(
-            file = FILE,
+            cluster = config.name(),
+            file = dir.unwrap_or_default().join(FILE).to_str(),
             reason = why.as_str(),
             "cannot read the saved drains; no backend is drained"
         );
@@ -32,11 +35,11 @@ pub fn load(config: &Config) -> Vec<Endpoint> {
 
 /// Writes the file whenever the drains differ from those that were `loaded` or last written.
 pub async fn keep_saving(
-    dir: Option<PathBuf>,
+    config: Arc<ClusterConfig>,
     loaded: Vec<Endpoint>,
     mut drains: watch::Receiver<Vec<Endpoint>>,
 ) {
-    let Some(dir) = dir else { return };
+    let Some(dir) = config.state_dir() else { return };
     if *drains.borrow() != loaded {
         drains.mark_changed();
     }
@@ -44,6 +47,7 @@ pub async fn keep_saving(
         let (folder, drained) = (dir.clone(), drains.borrow_and_update().clone());
         if let Ok(Err(error)) = tokio::task::spawn_blocking(move || save(&folder, &drained)).await {
             tracing::warn!(
+                cluster = config.name(),
                 error = error.as_str(),
                 "cannot save the drains; a restart would forget the last change"
             );

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::backend_state::{BackendState, NoTrust};
@@ -10,19 +11,21 @@ use super::condition::Condition;
 use super::eligibility;
 use super::hints::Hints;
 use crate::balance::BackendId;
-use crate::config::Config;
+use crate::config::ClusterConfig;
 use crate::policy::{Blocks, Policy};
 use crate::tls::Pki;
 
 /// The config, the keys and the state of every backend. A published snapshot never changes; a new one replaces it.
 #[derive(Clone)]
 pub struct ClusterSnapshot {
-    pub config: Arc<Config>,
+    pub config: Arc<ClusterConfig>,
     pub pki: Arc<Pki>,
     pub policy: Arc<Policy>,
     pub blocks: Arc<Blocks>,
     pub backends: Vec<BackendState>,
     pub hints: Hints,
+    /// Whether this is a named cluster that has had no client for a while. It is then only probed, and seldom.
+    pub is_idle: bool,
     /// A counter that increases whenever a backend becomes able to take watches.
     pub joins: u64,
     /// A counter that increases whenever the last usable backend is lost. etcd may have been restored from a backup
@@ -56,9 +59,16 @@ impl ClusterSnapshot {
             })
     }
 
+    /// Like `is_settled`, but a check that has failed counts too, and so does a cluster with no backend.
+    pub fn is_probed(&self) -> bool {
+        let is_pending =
+            |state: &BackendState| state.usable && !matches!(state.trust, Ok(_) | Err(NoTrust::Refused(_)));
+        self.backends.iter().all(|state| state.condition != Condition::Unknown && !is_pending(state))
+    }
+
     /// Whether the backends are compared. That takes reads as a member of `system:masters`.
     pub fn compares_backends(&self) -> bool {
-        self.config.health.compare && self.may_act_as_admin()
+        self.config.health.compare && self.may_act_as_admin() && !self.is_idle
     }
 
     fn may_act_as_admin(&self) -> bool {
@@ -72,7 +82,7 @@ impl ClusterSnapshot {
         if self.config.health.compare && !self.may_act_as_admin() {
             let why = if has_credential { "may not impersonate system:masters" } else { "has no credential" };
             sentences.push(format!(
-                "The backends are not compared, so gray failures and lagging caches are not found: the gateway {why}."
+                "The backends are not compared, so gray failures are not found, and a client that has moved may read from a cache that lags: the gateway {why}."
             ));
         }
         if !has_credential && self.config.replicas.share {
@@ -92,6 +102,13 @@ impl ClusterSnapshot {
                 "The readiness of {} is not checked, because anonymous callers may not ask for /readyz.",
                 hiding.join(", ")
             ));
+        }
+        if self.backends.iter().any(|state| state.hides_readiness && state.release().is_none()) {
+            sentences.push(
+                "The apiservers' release is unknown, so lists with a selector are not shared, and a client may meet two \
+                 releases during an upgrade."
+                    .into(),
+            );
         }
         sentences
     }
@@ -143,10 +160,36 @@ impl ClusterSnapshot {
         self.outages += u64::from(any_usable(before) && !any_usable(self));
     }
 
+    /// Returns `usual`, or `health.idleInterval` if the cluster is idle and that is longer.
+    pub fn pace(&self, usual: Duration) -> Duration {
+        if self.is_idle { usual.max(self.config.health.idle_interval) } else { usual }
+    }
+
     /// Whether backends are in use although none of them is ready.
     pub fn is_failing_open(&self) -> bool {
         let mut in_use = self.backends.iter().filter(|state| state.usable);
         in_use.clone().next().is_some() && !in_use.any(BackendState::is_ready)
+    }
+}
+
+/// Returns when the cluster is idle, or when it is not. It never returns for a cluster that has been removed before that.
+pub async fn until_idleness_is(is_idle: bool, snapshots: &watch::Receiver<Arc<ClusterSnapshot>>) {
+    if snapshots.clone().wait_for(|snapshot| snapshot.is_idle == is_idle).await.is_err() {
+        std::future::pending().await
+    }
+}
+
+/// Runs `work` while the cluster has clients, and starts it anew each time that it stops being idle.
+pub async fn while_active<T>(
+    snapshots: &watch::Receiver<Arc<ClusterSnapshot>>,
+    mut work: impl AsyncFnMut() -> T,
+) -> T {
+    loop {
+        until_idleness_is(false, snapshots).await;
+        tokio::select! {
+            done = Box::pin(work()) => return done,
+            () = until_idleness_is(true, snapshots) => {}
+        }
     }
 }
 

@@ -10,6 +10,8 @@ pub const KEYS: &[&str] = &[
     "access.deniedSources",
     "workers",
     "stateDir",
+    "clusters",
+    "clustersDir",
     "pki.dir",
     "pki.wait",
     "pki.servingCert",
@@ -48,6 +50,8 @@ pub const KEYS: &[&str] = &[
     "health.interval",
     "health.timeout",
     "health.compare",
+    "health.idleAfter",
+    "health.idleInterval",
     "identity.mode",
     "identity.userHeader",
     "identity.groupHeader",
@@ -78,6 +82,41 @@ pub const KEYS: &[&str] = &[
     "log.access",
 ];
 
+/// The keys that only a named cluster has.
+pub const CLUSTER_KEYS: &[&str] = &["name", "serverNames", "default"];
+
+/// The keys that a named cluster cannot set.
+pub const PROCESS_KEYS: &[&str] = &[
+    "apiVersion",
+    "admin.listen",
+    "admin.trustedSources",
+    "workers",
+    "stateDir",
+    "clusters",
+    "clustersDir",
+    "proxyProtocol.trustedSources",
+    "timeouts.handshake",
+    "timeouts.drainDelay",
+    "timeouts.drain",
+    "log.format",
+    "log.level",
+];
+
+/// The keys that a named cluster never takes from the top level.
+pub const KEY_FILE_KEYS: &[&str] = &[
+    "pki.dir",
+    "pki.servingCert",
+    "pki.servingKey",
+    "pki.clientCA",
+    "pki.backendCA",
+    "pki.frontProxyCert",
+    "pki.frontProxyKey",
+    "pki.backendCert",
+    "pki.backendKey",
+    "pki.backendTokenFile",
+    "tls.sniCertKeys",
+];
+
 /// The keys of an entry of `rules`, and of its `match` and its `limit`.
 pub const RULE_KEYS: &[&str] = &["name", "match", "backends", "fallback", "limit", "deny", "log", "dryRun"];
 pub const MATCH_KEYS: &[&str] = &[
@@ -97,14 +136,14 @@ pub const MATCH_KEYS: &[&str] = &[
 pub const LIMIT_KEYS: &[&str] = &["rate", "burst", "inFlight", "per", "queue", "queueTimeout"];
 
 /// Returns the keys in `section`, without the section's prefix.
-pub fn keys_in(section: &str) -> impl Iterator<Item = &'static str> {
-    KEYS.iter().filter_map(move |key| key.strip_prefix(section)?.strip_prefix('.'))
+pub fn keys_in(section: &str, known: &[&'static str]) -> impl Iterator<Item = &'static str> {
+    known.iter().filter_map(move |key| key.strip_prefix(section)?.strip_prefix('.'))
 }
 
 /// Returns the key or section that `unknown` was most likely meant to be, in its own section or another.
-pub fn nearest_key(unknown: &str) -> &'static str {
-    let sections = KEYS.iter().filter_map(|key| Some(key.split_once('.')?.0));
-    nearest(unknown, KEYS.iter().copied().chain(sections)).unwrap_or(KEYS[0])
+pub fn nearest_key(unknown: &str, known: &[&'static str]) -> &'static str {
+    let sections = known.iter().filter_map(|key| Some(key.split_once('.')?.0));
+    nearest(unknown, known.iter().copied().chain(sections)).unwrap_or(KEYS[0])
 }
 
 pub fn nearest<'a>(unknown: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {

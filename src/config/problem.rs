@@ -43,6 +43,12 @@ impl Origin {
 }
 
 impl Problems {
+    pub fn one(origin: &Origin, key: &str, fault: impl Into<String>, remedy: impl Into<String>) -> Self {
+        let mut problems = Self::default();
+        problems.add(origin, key, fault, remedy);
+        problems
+    }
+
     pub fn add(&mut self, origin: &Origin, key: &str, fault: impl Into<String>, remedy: impl Into<String>) {
         self.push(Problem {
             origin: origin.clone(),
@@ -72,6 +78,16 @@ impl Problems {
     }
 }
 
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::File { path, line } => write!(f, "{}:{line}", path.display()),
+            Self::Flag(flag) => f.write_str(flag),
+            Self::CommandLine => f.write_str("command line"),
+        }
+    }
+}
+
 impl fmt::Display for Problems {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let lines: Vec<_> = self.0.iter().map(Problem::to_string).collect();
@@ -83,13 +99,8 @@ impl std::error::Error for Problems {}
 
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let place = match &self.origin {
-            Origin::File { path, line } => format!("{}:{line}", path.display()),
-            Origin::Flag(flag) => (*flag).to_owned(),
-            Origin::CommandLine => "command line".to_owned(),
-        };
         let key = if self.key.is_empty() { String::new() } else { format!("{}: ", self.key) };
         // Keys, values and paths are the user's text, so control characters in them must not reach the terminal.
-        f.write_str(&printable(&format!("{place}: {key}{}; {}", self.fault, self.remedy)))
+        f.write_str(&printable(&format!("{}: {key}{}; {}", self.origin, self.fault, self.remedy)))
     }
 }

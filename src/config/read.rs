@@ -1,36 +1,30 @@
-//! Turns gathered settings into a `Config`. The defaults are here.
+//! Turns gathered settings into their types. The defaults are here.
 //!
 //! A bad value is recorded and replaced by its default, so that reading continues and finds further problems.
 
+use std::net::Ipv4Addr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderName;
 use tracing::Level;
 
 use super::access::read_access;
-use super::pki::{PkiFiles, read_identity_mode, read_pki};
-use super::problem::{Origin, Problems};
+use super::pki::{read_identity_mode, read_pki};
+use super::problem::Origin;
 use super::read_backends::read_backends;
-use super::read_cluster::{read_discovery, read_replicas, reject_what_needs_a_credential};
+use super::read_discovery::{read_discovery, read_replicas, reject_what_needs_a_credential};
 use super::read_rules::read_rules;
 use super::reader::Reader;
 use super::rule::Pattern;
+use super::selection::Selection;
 use super::types::{
-    Balance, Callers, Config, GoawayClients, Health, Identity, Limits, Log, LogFormat, Mode, SharedLists,
-    Timeouts, Watches,
+    Balance, Callers, ClusterConfig, GoawayClients, Health, Identity, Limits, LogFormat, Mode, ProcessConfig,
+    SharedLists, Timeouts, Watches,
 };
 use super::value;
 
-/// A configuration that cannot be used.
-#[derive(Debug)]
-pub struct Invalid {
-    pub problems: Problems,
-    /// The key files, if that part could be read, so that their problems can be reported too.
-    pub pki: Option<Box<PkiFiles>>,
-}
-
-pub fn read_config(reader: &mut Reader) -> Result<Config, Invalid> {
-    read_api_version(reader);
+pub(super) fn read_process(reader: &mut Reader) -> ProcessConfig {
     if reader.node("listen").is_none() {
         reader.missing(
             "listen",
@@ -51,55 +45,74 @@ pub fn read_config(reader: &mut Reader) -> Result<Config, Invalid> {
             "give each its own port",
         );
     }
-    let admin_trusted = reader.list("admin.trustedSources", value::range);
     let cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4));
-    let workers = reader.get("workers", value::count(1..=256)).map_or_else(cores, |count| count as usize);
-    let (state_dir, access) = (reader.path("stateDir").map(|(path, _)| path), read_access(reader));
-    let (backends, backend_pairs) = read_backends(reader);
-    let mode = read_identity_mode(reader);
-    let (pki, replicas) = (read_pki(reader, mode, backend_pairs), read_replicas(reader, listen));
-    reject_what_needs_a_credential(reader, mode, &replicas);
-    let discovery = read_discovery(reader, &replicas);
-    let rules = read_rules(reader, discovery.is_none().then_some(&backends));
-    let (guard, callers) =
-        (reader.get("guard.enabled", value::boolean).unwrap_or(false), read_callers(reader));
-    let shared_lists = read_shared_lists(reader);
-    let proxy_protocol_from = reader.list("proxyProtocol.trustedSources", value::range);
-    let (balance, health, identity) = (read_balance(reader), read_health(reader), read_identity(reader));
-    let (watches, timeouts, limits, log) =
-        (read_watches(reader), read_timeouts(reader), read_limits(reader), read_log(reader));
-    match (listen, pki) {
-        (Some(listen), Some(pki)) if reader.problems.is_empty() => Ok(Config {
-            listen,
-            admin_listen,
-            admin_trusted,
-            workers,
-            state_dir,
-            access,
-            pki,
-            backends,
-            discovery,
-            replicas,
-            proxy_protocol_from,
-            rules,
-            guard,
-            shared_lists,
-            callers,
-            balance,
-            health,
-            identity,
-            watches,
-            timeouts,
-            limits,
-            log,
-        }),
-        (_, pki) => Err(Invalid { problems: std::mem::take(&mut reader.problems), pki: pki.map(Box::new) }),
+    let formats = [("text", LogFormat::Text), ("json", LogFormat::Json)];
+    let levels =
+        [("error", Level::ERROR), ("warn", Level::WARN), ("info", Level::INFO), ("debug", Level::DEBUG)];
+    ProcessConfig {
+        listen: listen.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into()),
+        admin_listen,
+        admin_trusted: reader.list("admin.trustedSources", value::range),
+        workers: reader.get("workers", value::count(1..=256)).map_or_else(cores, |count| count as usize),
+        state_dir: reader.path("stateDir").map(|(path, _)| path),
+        has_named_clusters: reader.settings.contains_key("clusters") || reader.node("clustersDir").is_some(),
+        clusters_dir: reader.path("clustersDir").map(|(path, _)| path),
+        proxy_protocol_from: reader.list("proxyProtocol.trustedSources", value::range),
+        handshake_timeout: reader.millis("timeouts.handshake", 100, 30_000),
+        drain_delay: reader.get("timeouts.drainDelay", value::duration(Duration::ZERO)),
+        drain: reader.get("timeouts.drain", value::duration(Duration::ZERO)),
+        limits: read_limits(reader),
+        log_format: reader.get("log.format", value::one_of(&formats)).unwrap_or(LogFormat::Text),
+        log_level: reader.get("log.level", value::one_of(&levels)).unwrap_or(Level::INFO),
     }
 }
 
-fn read_api_version(reader: &mut Reader) {
+/// Returns a cluster with no name, or `None` if a key file is not named. It is valid only if `reader` has no problems.
+pub(super) fn read_cluster(
+    reader: &mut Reader,
+    process: &Arc<ProcessConfig>,
+    selection: Selection,
+) -> Option<ClusterConfig> {
+    let (backends, backend_pairs) = read_backends(reader);
+    let mode = read_identity_mode(reader);
+    let pki = read_pki(reader, mode, backend_pairs);
+    let replicas = read_replicas(reader, selection.listen().unwrap_or(process.listen));
+    reject_what_needs_a_credential(reader, mode, &replicas);
+    let discovery = read_discovery(reader, &replicas);
+    // Defaults may name backends that only their clusters list.
+    let is_list_complete = discovery.is_none() && (reader.whole.is_some() || !backends.is_empty());
+    Some(ClusterConfig {
+        name: None,
+        selection,
+        file: None,
+        process: process.clone(),
+        access: read_access(reader),
+        rules: read_rules(reader, is_list_complete.then_some(&backends)),
+        backends,
+        discovery,
+        replicas,
+        guard: reader.get("guard.enabled", value::boolean).unwrap_or(false),
+        shared_lists: read_shared_lists(reader),
+        callers: read_callers(reader),
+        balance: read_balance(reader),
+        health: read_health(reader),
+        identity: read_identity(reader),
+        watches: read_watches(reader),
+        timeouts: Timeouts {
+            idle: reader.millis("timeouts.idle", 100, 90_000),
+            dial: reader.millis("timeouts.dial", 100, 5_000),
+        },
+        limits: read_limits(reader),
+        access_log: reader.get("log.access", value::boolean).unwrap_or(false),
+        // These two come last, so that every other setting has been checked if one of them is missing.
+        origin: reader.whole.clone()?,
+        pki: pki?,
+    })
+}
+
+pub(super) fn read_api_version(reader: &mut Reader) {
     const VERSION: &str = "evenkeel/v1";
-    if reader.whole != Origin::CommandLine && reader.node("apiVersion").is_none() {
+    if reader.whole != Some(Origin::CommandLine) && reader.node("apiVersion").is_none() {
         reader.missing("apiVersion", &format!("start the file with `apiVersion: {VERSION}`"));
     }
     reader.get("apiVersion", |text| {
@@ -163,6 +176,8 @@ fn read_health(reader: &mut Reader) -> Health {
         interval: reader.millis("health.interval", 100, 1_000),
         timeout: reader.millis("health.timeout", 100, 2_500),
         compare: reader.get("health.compare", value::boolean).unwrap_or(true),
+        idle_after: reader.millis("health.idleAfter", 1_000, 60_000),
+        idle_interval: reader.millis("health.idleInterval", 100, 10_000),
     }
 }
 
@@ -192,16 +207,6 @@ fn read_watches(reader: &mut Reader) -> Watches {
     }
 }
 
-fn read_timeouts(reader: &mut Reader) -> Timeouts {
-    Timeouts {
-        handshake: reader.millis("timeouts.handshake", 100, 30_000),
-        idle: reader.millis("timeouts.idle", 100, 90_000),
-        dial: reader.millis("timeouts.dial", 100, 5_000),
-        drain_delay: reader.get("timeouts.drainDelay", value::duration(Duration::ZERO)),
-        drain: reader.get("timeouts.drain", value::duration(Duration::ZERO)),
-    }
-}
-
 fn read_limits(reader: &mut Reader) -> Limits {
     let mut count = |key, default| reader.get(key, value::count(1..=100_000_000)).unwrap_or(default) as usize;
     Limits {
@@ -215,16 +220,5 @@ fn read_limits(reader: &mut Reader) -> Limits {
         replay_buffer: reader.get("limits.replayBuffer", value::size).unwrap_or(128 << 20),
         event_buffer: reader.get("limits.eventBuffer", value::size).unwrap_or(128 << 20),
         shared_list_buffer: reader.get("limits.sharedListBuffer", value::size).unwrap_or(256 << 20),
-    }
-}
-
-fn read_log(reader: &mut Reader) -> Log {
-    let formats = [("text", LogFormat::Text), ("json", LogFormat::Json)];
-    let levels =
-        [("error", Level::ERROR), ("warn", Level::WARN), ("info", Level::INFO), ("debug", Level::DEBUG)];
-    Log {
-        format: reader.get("log.format", value::one_of(&formats)).unwrap_or(LogFormat::Text),
-        level: reader.get("log.level", value::one_of(&levels)).unwrap_or(Level::INFO),
-        access: reader.get("log.access", value::boolean).unwrap_or(false),
     }
 }

@@ -1,24 +1,23 @@
 //! Reads one setting at a time. A bad value is recorded, so that reading continues and finds further problems.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use rustls::pki_types::ServerName;
 
-use super::keys::KEYS;
+use super::keys::{CLUSTER_KEYS, KEYS};
 use super::problem::{Origin, Problems};
+use super::settings::Settings;
 use super::value;
 use super::value::Parsed;
 use super::yaml::{Node, Value};
 
-pub(super) type Settings = HashMap<&'static str, Node>;
-
 pub struct Reader {
     pub settings: Settings,
     pub problems: Problems,
-    /// The origin that is reported for a missing setting: the config file, or else the command line.
-    pub whole: Origin,
+    /// The origin that is reported for a missing setting: the cluster, the config file, or else the command line. It is
+    /// `None` for defaults, from which any setting may be missing.
+    pub whole: Option<Origin>,
 }
 
 impl Reader {
@@ -84,11 +83,13 @@ impl Reader {
 
     /// Returns a setting's node. A key with no value counts as not set.
     pub(super) fn node(&self, key: &'static str) -> Option<Node> {
-        debug_assert!(KEYS.contains(&key), "{key} is missing from KEYS");
+        debug_assert!(KEYS.contains(&key) || CLUSTER_KEYS.contains(&key), "{key} is missing from KEYS");
         self.settings.get(key).filter(|node| !matches!(node.value, Value::Null)).cloned()
     }
 
     pub(super) fn missing(&mut self, key: &str, remedy: &str) {
-        self.problems.add(&self.whole, key, "not set", remedy);
+        if let Some(whole) = &self.whole {
+            self.problems.add(whole, key, "not set", remedy);
+        }
     }
 }

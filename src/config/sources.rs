@@ -3,11 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::keys::{KEYS, keys_in, nearest_key};
+use super::folder::read_cluster_files;
+use super::gateway::{Config, Invalid};
+use super::keys::KEYS;
 use super::problem::{Origin, Problems};
-use super::read::{Invalid, read_config};
-use super::reader::{Reader, Settings};
-use super::types::Config;
+use super::reader::Reader;
+use super::settings::{self, Settings};
 use super::yaml::{self, Node, Value};
 
 /// The sources of a configuration. They are kept so that a reload applies the same flags again.
@@ -27,18 +28,25 @@ pub struct Flag {
 }
 
 impl Sources {
+    /// Reads the config file, and the files of `clustersDir`.
     pub fn load(&self) -> Result<Config, Invalid> {
-        let unreadable = |path: &Path, error: std::io::Error| {
-            let mut problems = Problems::default();
-            let fault = format!("cannot read {}: {error}", path.display());
-            problems.add(&Origin::Flag("--config"), "", fault, "check the path and its permissions");
-            Invalid { problems, pki: None }
-        };
-        let contents = self.file.as_deref().map(|path| std::fs::read(path).map_err(|e| unreadable(path, e)));
-        self.parse(&contents.transpose()?.unwrap_or_default())
+        let config = self.parse(&self.read()?)?;
+        let files = read_cluster_files(config.process.clusters_dir.as_deref());
+        Ok(config.with_files(&files, &[]))
     }
 
-    /// Does the same as `load`, but takes the file's contents instead of reading them.
+    /// Returns the config file's contents, which are empty if there is no such file.
+    pub fn read(&self) -> Result<Vec<u8>, Invalid> {
+        let Some(path) = &self.file else { return Ok(Vec::new()) };
+        std::fs::read(path).map_err(|error| {
+            let fault = format!("cannot read {}: {error}", path.display());
+            let problems =
+                Problems::one(&Origin::Flag("--config"), "", fault, "check the path and its permissions");
+            Invalid { problems, pki: None }
+        })
+    }
+
+    /// Parses the config file's contents. The result has none of the clusters of `clustersDir`.
     pub fn parse(&self, contents: &[u8]) -> Result<Config, Invalid> {
         let (mut settings, mut problems) = (Settings::new(), Problems::default());
         let mut whole = Origin::CommandLine;
@@ -47,7 +55,7 @@ impl Sources {
                 return Err(Invalid { problems, pki: None });
             };
             whole = root.origin.clone();
-            collect("", root, &mut settings, &mut problems);
+            settings = settings::collect(root, KEYS, &mut problems);
         }
         for flag in &self.flags {
             let node = |value| Node { origin: Origin::Flag(flag.name), value };
@@ -57,39 +65,6 @@ impl Sources {
             };
             settings.insert(flag.key, node(value));
         }
-        read_config(&mut Reader { settings, problems, whole })
-    }
-}
-
-fn collect(section: &str, node: Node, settings: &mut Settings, problems: &mut Problems) {
-    let entries = match node.value {
-        Value::Map(entries) => entries,
-        Value::Null => return,
-        _ if section.is_empty() => {
-            return problems.add(
-                &node.origin,
-                "",
-                "this is not a map of settings",
-                "write `key: value` lines",
-            );
-        }
-        _ => {
-            let keys = keys_in(section).collect::<Vec<_>>().join(", ");
-            let remedy = format!("indent its keys on the lines below it: {keys}");
-            return problems.add(&node.origin, section, "this is a section, not a value", remedy);
-        }
-    };
-    for (name, node) in entries {
-        let key = if section.is_empty() { name } else { format!("{section}.{name}") };
-        if let Some(known) = KEYS.iter().find(|known| **known == key) {
-            let origin = node.origin.clone();
-            if let Some(Node { origin: Origin::File { line, .. }, .. }) = settings.insert(known, node) {
-                problems.add(&origin, &key, format!("already set on line {line}"), "remove one of the two");
-            }
-        } else if keys_in(&key).next().is_some() {
-            collect(&key, node, settings, problems);
-        } else {
-            problems.add(&node.origin, &key, "unknown key", format!("did you mean {}?", nearest_key(&key)));
-        }
+        Config::read(Reader { settings, problems, whole: Some(whole) })
     }
 }

@@ -1,14 +1,18 @@
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use super::sources::{Flag, Sources};
-use super::types::Config;
+use super::types::ClusterConfig;
 
 const MINIMAL: &str =
     "apiVersion: evenkeel/v1\nlisten: 127.0.0.1:8443\npki:\n  dir: pki\nbackends:\n  - 10.0.0.1:6443\n";
 
-fn parse(contents: impl AsRef<[u8]>, flags: Vec<Flag>) -> Result<Config, String> {
+fn parse(contents: impl AsRef<[u8]>, flags: Vec<Flag>) -> Result<Arc<ClusterConfig>, String> {
     let sources = Sources { file: Some("etc/evenkeel.yaml".into()), flags };
-    sources.parse(contents.as_ref()).map_err(|invalid| invalid.problems.to_string())
+    sources
+        .parse(contents.as_ref())
+        .map(|mut config| config.clusters.remove(0))
+        .map_err(|invalid| invalid.problems.to_string())
 }
 
 #[test]
@@ -25,7 +29,7 @@ fn a_file_means_the_same_however_an_editor_saved_it() {
         utf16,
     ] {
         let config = parse(&contents, vec![]).unwrap();
-        assert_eq!((config.listen, &config.backends), (plain.listen, &plain.backends));
+        assert_eq!((config.listen(), &config.backends), (plain.listen(), &plain.backends));
         assert_eq!(config.pki.backend_ca.path, PathBuf::from("etc/pki/ca.crt"));
     }
 }
@@ -35,7 +39,7 @@ fn ipv6_literals_need_no_quotes() {
     let contents =
         MINIMAL.replace("127.0.0.1:8443", "[::]:8443").replace("10.0.0.1:6443", "[fd00::1]:6443 # one");
     let config = parse(contents, vec![]).unwrap();
-    assert_eq!(config.listen.to_string(), "[::]:8443");
+    assert_eq!(config.listen().to_string(), "[::]:8443");
     assert_eq!(config.backends[0].endpoint.to_string(), "[fd00::1]:6443");
     for list in ["[[fd00::1]:6443,[fd00::2]:6443/]", "\n  - [fd00::1]\n  - [fd00::2]:6443/"] {
         let config = parse(MINIMAL.replace("\n  - 10.0.0.1:6443", &format!(" {list}")), vec![]).unwrap();

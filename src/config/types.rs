@@ -1,7 +1,8 @@
 //! The types that hold the parsed settings.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderName;
@@ -9,7 +10,9 @@ use http::HeaderName;
 use super::access::Access;
 use super::backend::{BackendConfig, Endpoint};
 use super::pki::PkiFiles;
+use super::problem::Origin;
 use super::rule::{Pattern, Rule};
+use super::selection::{ClusterName, Selection};
 
 /// The limit exists because the request path stores a set of backends as the bits of one machine word.
 pub const MAX_BACKENDS: usize = 64;
@@ -18,9 +21,11 @@ pub const DEFAULT_FILE: &str = "/etc/evenkeel/evenkeel.yaml";
 
 pub const DEFAULT_ADMIN_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9643);
 
-/// The whole configuration. Each setting is explained in `docs/configuration.md`.
+pub const MAX_CLUSTERS: usize = 2000;
+
+/// The settings that are about the whole gateway.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Config {
+pub struct ProcessConfig {
     pub listen: SocketAddr,
     /// The admin listener's address. `None` means `DEFAULT_ADMIN_LISTEN`, or a free loopback port if that is taken.
     pub admin_listen: Option<SocketAddr>,
@@ -29,14 +34,37 @@ pub struct Config {
     pub workers: usize,
     /// The folder for what has to outlive the process.
     pub state_dir: Option<PathBuf>,
+    /// Whether `clusters` or `clustersDir` is set.
+    pub has_named_clusters: bool,
+    pub clusters_dir: Option<PathBuf>,
+    /// The sources that have to send a PROXY protocol header, and the only ones that may.
+    pub proxy_protocol_from: Vec<ipnet::IpNet>,
+    pub handshake_timeout: Duration,
+    /// Without these two, the pace of a stop depends on its cause.
+    pub drain_delay: Option<Duration>,
+    pub drain: Option<Duration>,
+    /// The limits of all clusters together.
+    pub limits: Limits,
+    pub log_format: LogFormat,
+    pub log_level: tracing::Level,
+}
+
+/// The settings of one cluster.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ClusterConfig {
+    pub name: Option<ClusterName>,
+    pub selection: Selection,
+    /// The cluster's file in `clustersDir`, if it comes from there.
+    pub file: Option<Arc<Path>>,
+    /// Where its settings begin.
+    pub origin: Origin,
+    pub process: Arc<ProcessConfig>,
     pub access: Access,
     pub pki: PkiFiles,
     /// The static list of backends. It can be empty only if backends are discovered by DNS.
     pub backends: Vec<BackendConfig>,
     pub discovery: Option<Discovery>,
     pub replicas: Replicas,
-    /// The sources that have to send a PROXY protocol header, and the only ones that may.
-    pub proxy_protocol_from: Vec<ipnet::IpNet>,
     pub rules: Vec<Rule>,
     /// Whether the guard holds lists. Otherwise it only reports whose it would hold.
     pub guard: bool,
@@ -48,7 +76,7 @@ pub struct Config {
     pub watches: Watches,
     pub timeouts: Timeouts,
     pub limits: Limits,
-    pub log: Log,
+    pub access_log: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -118,6 +146,9 @@ pub struct Health {
     pub timeout: Duration,
     /// Whether the gateway compares the backends with reads of its own.
     pub compare: bool,
+    /// A named cluster is idle after this long without a client connection, and is then probed at `idle_interval`.
+    pub idle_after: Duration,
+    pub idle_interval: Duration,
 }
 
 /// The headers in which the gateway tells a backend who a client certificate's user is.
@@ -144,12 +175,8 @@ pub struct Watches {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Timeouts {
-    pub handshake: Duration,
     pub idle: Duration,
     pub dial: Duration,
-    /// Without these two, the pace of a stop depends on its cause.
-    pub drain_delay: Option<Duration>,
-    pub drain: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -164,15 +191,25 @@ pub struct Limits {
     pub shared_list_buffer: usize,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Log {
-    pub format: LogFormat,
-    pub level: tracing::Level,
-    pub access: bool,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LogFormat {
     Text,
     Json,
+}
+
+impl ClusterConfig {
+    pub fn name(&self) -> Option<&str> {
+        self.name.as_ref().map(ClusterName::as_str)
+    }
+
+    /// Returns the cluster's own listen address, or else the shared one.
+    pub fn listen(&self) -> SocketAddr {
+        self.selection.listen().unwrap_or(self.process.listen)
+    }
+
+    /// Each named cluster has a folder of its own in `stateDir`.
+    pub fn state_dir(&self) -> Option<PathBuf> {
+        let dir = self.process.state_dir.as_ref()?;
+        Some(self.name().map_or_else(|| dir.clone(), |name| dir.join("clusters").join(name)))
+    }
 }

@@ -10,13 +10,13 @@ use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
 
 use super::problem::{Origin, Problems};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Node {
     pub origin: Origin,
     pub value: Value,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Value {
     Null,
     Text(String),

@@ -1,16 +1,19 @@
 //! Runs every check, in order.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use super::finding::{Check, Finding};
 use super::server::{Server, first_answer};
 use super::{agreement, backends, bypass, certificates, impersonation, proxy_variables, service, tls, trust};
 use crate::cluster::{ready_addresses, resolve, slices_path};
-use crate::config::{BackendConfig, Config, DiscoverySource, Endpoint, IdentityMode, MAX_BACKENDS};
+use crate::config::{
+    BackendConfig, ClusterConfig, DiscoverySource, Endpoint, IdentityMode, MAX_BACKENDS, Problems,
+};
 use crate::telemetry::Metrics;
 
 pub struct Installation {
-    pub config: Config,
+    pub config: Arc<ClusterConfig>,
     /// The address at which clients reach the gateway, if it is known.
     pub endpoint: Option<Endpoint>,
     pub kubeadm_dir: PathBuf,
@@ -18,7 +21,8 @@ pub struct Installation {
 }
 
 pub async fn run_checks(installation: &Installation) -> prometheus::Result<Vec<Finding>> {
-    let (config, endpoint, metrics) = (&installation.config, installation.endpoint.as_ref(), Metrics::new()?);
+    let (config, endpoint, metrics) =
+        (&*installation.config, installation.endpoint.as_ref(), Metrics::new(None)?);
     let (mut findings, pki) = certificates::examine(&config.pki, endpoint);
     let mut backends = config.backends.clone();
     let mut check = Check::new("backends");
@@ -59,13 +63,14 @@ pub async fn run_checks(installation: &Installation) -> prometheus::Result<Vec<F
     };
     if has_components {
         let (kubeconfigs, kubeadm_dir) = (&installation.kubeconfigs, &installation.kubeadm_dir);
-        findings.extend(bypass::examine(kubeconfigs, endpoint, config.listen, &backends, kubeadm_dir).await);
+        findings
+            .extend(bypass::examine(kubeconfigs, endpoint, config.listen(), &backends, kubeadm_dir).await);
     }
     Ok(findings)
 }
 
 async fn checks_with_a_credential(
-    config: &Config,
+    config: &ClusterConfig,
     servers: &mut [Server],
     server_at: impl Fn(Endpoint) -> Server,
 ) -> Vec<Finding> {
@@ -94,8 +99,21 @@ async fn checks_with_a_credential(
     findings
 }
 
+/// Reports the problems of a cluster's file in `clustersDir`.
+pub fn config_findings(problems: &Problems) -> Vec<Finding> {
+    let mut check = Check::new("config");
+    for problem in problems.iter() {
+        check.error(
+            format!("{} {}", problem.origin, problem.key).trim_end(),
+            &problem.fault,
+            &problem.remedy,
+        );
+    }
+    check.or_passed("the file is valid")
+}
+
 /// Returns the backends that discovery adds to the static list.
-async fn discover(check: &mut Check, config: &Config, seeds: &[Server]) -> Vec<BackendConfig> {
+async fn discover(check: &mut Check, config: &ClusterConfig, seeds: &[Server]) -> Vec<BackendConfig> {
     let Some(discovery) = &config.discovery else { return Vec::new() };
     let found = match &discovery.source {
         DiscoverySource::Dns(name) => resolve(name).await,

@@ -7,9 +7,9 @@ use super::finding::{Check, FIX_OTHERS_FIRST, Finding, fault_and_remedy};
 use super::server::Server;
 use crate::auth::CheckError;
 use crate::cluster::FrontProxyTrust;
-use crate::config::Config;
+use crate::config::ClusterConfig;
 
-pub async fn examine(config: &Config, servers: &mut [Server]) -> Vec<Finding> {
+pub async fn examine(config: &ClusterConfig, servers: &mut [Server]) -> Vec<Finding> {
     const APPLY: &str = "apply deploy/impersonate.yaml";
     let mut check = Check::new("impersonation");
     let results = join_all(servers.iter().map(async |server| {

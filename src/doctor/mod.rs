@@ -16,5 +16,5 @@ mod service;
 mod tls;
 mod trust;
 
-pub use self::checks::{Installation, run_checks};
+pub use self::checks::{Installation, config_findings, run_checks};
 pub use self::finding::{Finding, Level};

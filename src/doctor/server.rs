@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use crate::auth::{IdentityHeaders, StripList, User};
 use crate::cluster::{Backend, ControlConnection, DialError, PROBE_HEADER};
-use crate::config::{BackendConfig, Config};
+use crate::config::{BackendConfig, ClusterConfig};
 use crate::kube::access_review::{self, Target};
 use crate::kube::review;
 use crate::telemetry::Metrics;
@@ -30,7 +30,7 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(backend: BackendConfig, config: &Config, pki: &Arc<Pki>, metrics: &Metrics) -> Self {
+    pub fn new(backend: BackendConfig, config: &ClusterConfig, pki: &Arc<Pki>, metrics: &Metrics) -> Self {
         Self {
             backend: Backend::new(backend, metrics),
             pki: pki.clone(),
@@ -124,7 +124,7 @@ impl Server {
         let request =
             ControlConnection::request(&self.backend, Method::POST, Uri::from_static(access_review::PATH));
         let body = Target::user(User::GATEWAY_NAME).review(&User::gateway().reviewee());
-        Ok(self.call(self.front_proxy(), Some(User::gateway()), request, body).await?.status())
+        Ok(self.call(self.front_proxy(), Some(User::reviewer()), request, body).await?.status())
     }
 
     /// Returns the sorted subjects of the CAs that the server names when it asks for a client certificate in

@@ -10,13 +10,13 @@ use super::documents::{ListPage, NetworkPolicy, ServiceMonitor};
 use super::finding::{Check, FIX_OTHERS_FIRST, Finding};
 use super::server::{Server, first_answer};
 use crate::cluster::{ready_addresses, slices_path};
-use crate::config::{Config, Endpoint};
+use crate::config::{ClusterConfig, Endpoint};
 use crate::kube::objects::ConfigMap;
 use crate::setup::kubeadm;
 
 /// `server_at` makes a client for an address that need not be a backend's.
 pub async fn endpoints(
-    config: &Config,
+    config: &ClusterConfig,
     servers: &[Server],
     server_at: impl Fn(Endpoint) -> Server,
 ) -> Vec<Finding> {
@@ -70,7 +70,7 @@ pub async fn endpoints(
 }
 
 /// Looks for what breaks when the gateways are the Service's endpoints. It has no finding unless they are to be.
-pub async fn publishing(config: &Config, servers: &[Server]) -> Vec<Finding> {
+pub async fn publishing(config: &ClusterConfig, servers: &[Server]) -> Vec<Finding> {
     let Some(advertised) = config.replicas.publish else { return Vec::new() };
     let mut check = Check::new("publishing");
     // A cluster that kubeadm did not make lacks the ConfigMap, and one without the operator lacks ServiceMonitors.

@@ -19,13 +19,13 @@ use super::server::{Server, first_answer};
 use crate::auth::{AUTHENTICATION_CONFIG_MAP, Authorities, ChainError, CheckError, User};
 use crate::clock::unix_now;
 use crate::cluster::FrontProxyTrust;
-use crate::config::Config;
+use crate::config::ClusterConfig;
 use crate::kube::objects::ConfigMap;
 use crate::setup::certificates::{Authority, certificates};
 use crate::text::quoted_list;
 use crate::tls::pem;
 
-pub async fn acceptance(config: &Config, servers: &mut [Server]) -> Vec<Finding> {
+pub async fn acceptance(config: &ClusterConfig, servers: &mut [Server]) -> Vec<Finding> {
     let mut check = Check::new("front-proxy");
     let results = join_all(servers.iter().map(async |server| match server.unreadable {
         Some(why) => Err(CheckError::Inconclusive(why.into())),
@@ -55,7 +55,7 @@ pub async fn acceptance(config: &Config, servers: &mut [Server]) -> Vec<Finding>
     check.or_passed("every apiserver accepts the front-proxy certificate")
 }
 
-pub async fn safety(config: &Config, servers: &[Server]) -> Vec<Finding> {
+pub async fn safety(config: &ClusterConfig, servers: &[Server]) -> Vec<Finding> {
     const SHARED: &str = "its front-proxy CA and its client CA overlap, so a certificate that was issued to a user can act as anyone";
     const NO_NAMES: &str =
         "it has no allowed names, so any certificate from the front-proxy CA can act as anyone";
@@ -121,7 +121,7 @@ pub async fn safety(config: &Config, servers: &[Server]) -> Vec<Finding> {
     check.or_passed("the front proxy has a CA of its own, and only allowed names can use it")
 }
 
-pub async fn client_authorities(config: &Config, servers: &[Server]) -> Vec<Finding> {
+pub async fn client_authorities(config: &ClusterConfig, servers: &[Server]) -> Vec<Finding> {
     const SAME_BUNDLE: &str =
         "give every apiserver's --client-ca-file and the gateway's pki.clientCA the same bundle";
     let Some(path) = config.pki.client_ca.as_ref().map(|file| &file.path) else { return Vec::new() };
@@ -190,7 +190,7 @@ struct FalseProxies {
 
 impl FalseProxies {
     /// `path` is the real front-proxy certificate.
-    fn issue(config: &Config, path: &Path, servers: &[Server]) -> Self {
+    fn issue(config: &ClusterConfig, path: &Path, servers: &[Server]) -> Self {
         Self {
             namesake: common_name(path)
                 .and_then(|name| trial(&config.pki.client_ca.as_ref()?.path, &name, servers)),
@@ -234,7 +234,7 @@ fn trial(authority: &Path, name: &str, servers: &[Server]) -> Option<Arc<ClientC
     Some(Arc::new(tls))
 }
 
-fn front_proxy_certificate<'a>(config: &'a Config, server: &Server) -> &'a Path {
+fn front_proxy_certificate<'a>(config: &'a ClusterConfig, server: &Server) -> &'a Path {
     let own = config.pki.backend_pairs.iter().find(|pair| pair.backend == server.backend.config.endpoint);
     own.map(|pair| &pair.files).or(config.pki.credential.pair()).map_or(Path::new(""), |pair| &pair.cert.path)
 }

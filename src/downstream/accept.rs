@@ -3,17 +3,20 @@
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::rc::Rc;
+use std::sync::Arc;
 
+use rustls::ServerConfig;
+use rustls::server::Acceptor;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
 use tokio::task::spawn_local;
 use tokio::time::timeout;
-use tokio_rustls::TlsAcceptor;
+use tokio_rustls::{LazyConfigAcceptor, TlsAcceptor};
 
 use super::client::Client;
 use super::handshakes::HandshakeLimiter;
 use super::registry::ConnectionHandle;
-use super::service::Service;
-use super::socket::ClientSocket;
+use super::service::{Service, Services};
+use super::socket::{ClientSocket, ClientStream};
 use super::{http1, http2, proxy_protocol};
 use crate::io::ReadAhead;
 use crate::limits::CountGuard;
@@ -23,61 +26,46 @@ use crate::tls;
 pub struct AcceptedConnection {
     pub socket: std::net::TcpStream,
     pub address: SocketAddr,
-    pub handle: ConnectionHandle,
     /// Counts the socket among its worker's connections until the socket is closed.
     pub counted: CountGuard,
 }
 
+/// What is known of a connection during its handshake.
+struct Arrival<S> {
+    address: SocketAddr,
+    local: SocketAddr,
+    /// The connection's cluster. It is chosen once, and nothing that the client sends later can change it.
+    service: Option<Rc<S>>,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum AcceptError {
+    #[error("the access settings exclude its address")]
+    SourceDenied,
+    #[error("no cluster has its server name, or it has sent none and no cluster is the default")]
+    UnknownName,
+    #[error("its cluster has all the connections that limits.connections allows it")]
+    ClusterFull,
+    #[error("{}", tls_error(.0).map_or_else(|| .0.to_string(), tls::explain))]
+    Io(#[from] io::Error),
+}
+
 /// Completes the TLS handshake, then serves the connection in a new task. That task's future only needs memory for the
 /// one HTTP version that the client speaks.
-pub async fn serve_connection(
-    service: Rc<impl Service>,
-    limiter: HandshakeLimiter,
-    AcceptedConnection { socket, mut address, handle, counted }: AcceptedConnection,
-) {
-    let Ok((mut socket, local)) = ClientSocket::new(socket, counted) else { return };
-    let snapshot = service.snapshot();
-    let handshake = async {
-        // Only trusted sources may send a PROXY header. If anyone else sends one, it is not valid TLS and the handshake
-        // fails.
-        if snapshot
-            .config
-            .proxy_protocol_from
-            .iter()
-            .any(|range| range.contains(&address.ip().to_canonical()))
-        {
-            address = proxy_protocol::read_header(&mut socket).await?.unwrap_or(address);
-        }
-        if !snapshot.config.access.admits(address.ip()) {
-            return Err(io::Error::new(
-                ErrorKind::PermissionDenied,
-                "the access settings exclude its address",
-            ));
-        }
-        socket.readable().await?;
-        limiter.wait().await;
-        let mut socket = ReadAhead::new(socket);
-        if socket.peek().await?.first().is_some_and(u8::is_ascii_uppercase) {
-            return Err(turn_away_plain_text(&mut socket).await);
-        }
-        TlsAcceptor::from(snapshot.pki.serving.for_address(local.ip())).accept(socket).await
-    };
-    let stream = match timeout(snapshot.config.timeouts.handshake, handshake)
-        .await
-        .unwrap_or_else(|elapsed| Err(elapsed.into()))
-    {
-        Ok(stream) => stream,
-        Err(error) => {
-            service.worker().shared.metrics.tls_failures.with_label_values(&["client", cause(&error)]).inc();
-            let reason = tls_error(&error).map_or_else(|| error.to_string(), tls::explain);
-            return tracing::debug!(client = %address, reason = reason.as_str(), "TLS handshake failed");
-        }
-    };
+pub async fn serve_connection(services: Rc<impl Services>, accepted: AcceptedConnection) {
+    let Ok((socket, local)) = ClientSocket::new(accepted.socket, accepted.counted) else { return };
+    let mut arrival = Arrival { address: accepted.address, local, service: services.by_address(local) };
+    let handshake = timeout(services.config().handshake_timeout, arrival.handshake(&*services, socket)).await;
+    let (service, handle, stream) =
+        match handshake.unwrap_or_else(|elapsed| Err(AcceptError::Io(elapsed.into()))) {
+            Ok(accepted) => accepted,
+            Err(error) => return arrival.report(&*services, &error),
+        };
     let mut stream = Box::new(stream);
     let is_http2 = match stream.get_ref().1.alpn_protocol() {
         Some(protocol) => protocol == b"h2",
         // A client that does not use ALPN nearly always speaks HTTP/1.1, but may open with the HTTP/2 preface.
-        None => match timeout(snapshot.config.timeouts.idle, stream.fill_buf()).await {
+        None => match timeout(service.snapshot().config.timeouts.idle, stream.fill_buf()).await {
             Ok(Ok(first)) => first.starts_with(b"PRI "),
             _ => return,
         },
@@ -85,7 +73,7 @@ pub async fn serve_connection(
     let client = Client::new(
         service.worker().clone(),
         handle,
-        [address, local],
+        [arrival.address, local],
         stream.get_ref().1.peer_certificates(),
     );
     match is_http2 {
@@ -94,14 +82,103 @@ pub async fn serve_connection(
     };
 }
 
+impl<S: Service> Arrival<S> {
+    async fn handshake(
+        &mut self,
+        services: &impl Services<Service = S>,
+        mut socket: ClientSocket,
+    ) -> Result<(Rc<S>, ConnectionHandle, ClientStream), AcceptError> {
+        // Only trusted sources may send a PROXY header. If anyone else sends one, it is not valid TLS and the handshake
+        // fails.
+        let peer = self.address.ip().to_canonical();
+        if services.config().proxy_protocol_from.iter().any(|range| range.contains(&peer)) {
+            self.address = proxy_protocol::read_header(&mut socket).await?.unwrap_or(self.address);
+        }
+        let Some(service) = self.service.clone() else {
+            return Box::pin(self.handshake_by_name(services, socket)).await;
+        };
+        self.admit(&service)?;
+        socket.readable().await?;
+        let tls = self.wait_for_turn(&service).await;
+        let stream = TlsAcceptor::from(tls).accept(expect_tls(socket).await?).await?;
+        register(service, stream)
+    }
+
+    async fn handshake_by_name(
+        &mut self,
+        services: &impl Services<Service = S>,
+        socket: ClientSocket,
+    ) -> Result<(Rc<S>, ConnectionHandle, ClientStream), AcceptError> {
+        const UNRECOGNIZED_NAME_ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 112];
+        let mut hello = LazyConfigAcceptor::new(Acceptor::default(), expect_tls(socket).await?).await?;
+        self.service = services.by_hello(self.local, hello.client_hello().server_name());
+        let Some(service) = self.service.clone() else {
+            // A client that has gone needs no answer.
+            let _ = hello.io.write_all(&UNRECOGNIZED_NAME_ALERT).await;
+            return Err(AcceptError::UnknownName);
+        };
+        self.admit(&service)?;
+        let stream = hello.into_stream(self.wait_for_turn(&service).await).await?;
+        register(service, stream)
+    }
+
+    /// Refuses a connection before its handshake has cost anything.
+    fn admit(&self, service: &S) -> Result<(), AcceptError> {
+        if !service.snapshot().config.access.admits(self.address.ip()) {
+            return Err(AcceptError::SourceDenied);
+        }
+        service.worker().shared.budgets.connections.charge(1).map(drop).ok_or(AcceptError::ClusterFull)
+    }
+
+    /// Returns the cluster's TLS settings. They hold its own store of sessions, so no other cluster resumes one.
+    async fn wait_for_turn(&self, service: &S) -> Arc<ServerConfig> {
+        let worker = service.worker();
+        HandshakeLimiter::wait(&worker.handshake_limiter, &worker.totals.handshake_limiter).await;
+        service.snapshot().pki.serving.for_address(self.local.ip())
+    }
+
+    fn report(&self, services: &impl Services, error: &AcceptError) {
+        let metrics = self.service.as_ref().map(|service| &service.worker().shared.metrics);
+        let (limit_hits, tls_failures) = match metrics {
+            Some(metrics) => (&metrics.limit_hits, &metrics.tls_failures),
+            None => (&services.metrics().limit_hits, &services.metrics().tls_failures),
+        };
+        match error {
+            AcceptError::ClusterFull => limit_hits.with_label_values(&["cluster_connections"]),
+            AcceptError::SourceDenied => tls_failures.with_label_values(&["client", "source_denied"]),
+            AcceptError::UnknownName => tls_failures.with_label_values(&["client", "unknown_name"]),
+            AcceptError::Io(error) => tls_failures.with_label_values(&["client", cause(error)]),
+        }
+        .inc();
+        let cluster = metrics.and_then(|metrics| metrics.cluster());
+        tracing::debug!(cluster, client = %self.address, reason = error.to_string().as_str(), "TLS handshake failed");
+    }
+}
+
+/// A connection counts as its cluster's only after the handshake. So stalled handshakes cannot fill the cluster's share,
+/// and a balancer's TCP checks do not keep it from being idle.
+fn register<S: Service>(
+    service: Rc<S>,
+    stream: ClientStream,
+) -> Result<(Rc<S>, ConnectionHandle, ClientStream), AcceptError> {
+    let shared = &service.worker().shared;
+    let handle =
+        shared.connections.register(shared.budgets.connections.charge(1).ok_or(AcceptError::ClusterFull)?);
+    Ok((service, handle, stream))
+}
+
 /// Answers a client that sent plain HTTP. A TLS handshake begins with the byte 22, and an HTTP request with a capital
 /// letter. The message is the one that Go's server sends, because people search for it.
-async fn turn_away_plain_text(socket: &mut ReadAhead<ClientSocket>) -> io::Error {
+async fn expect_tls(socket: ClientSocket) -> io::Result<ReadAhead<ClientSocket>> {
     const ANSWER: &[u8] =
         b"HTTP/1.0 400 Bad Request\r\n\r\nClient sent an HTTP request to an HTTPS server.\n";
+    let mut socket = ReadAhead::new(socket);
+    if !socket.peek().await?.first().is_some_and(u8::is_ascii_uppercase) {
+        return Ok(socket);
+    }
     // A client that has gone needs no answer.
     let _ = socket.write_all(ANSWER).await;
-    io::Error::other(rustls::Error::from(rustls::InvalidMessage::InvalidContentType))
+    Err(io::Error::other(rustls::Error::from(rustls::InvalidMessage::InvalidContentType)))
 }
 
 fn tls_error(error: &io::Error) -> Option<&rustls::Error> {
@@ -112,7 +189,6 @@ fn tls_error(error: &io::Error) -> Option<&rustls::Error> {
 fn cause(error: &io::Error) -> &'static str {
     match (error.kind(), tls_error(error)) {
         (ErrorKind::TimedOut, _) => "timeout",
-        (ErrorKind::PermissionDenied, None) => "source_denied",
         (_, Some(rustls::Error::AlertReceived(_))) => "alert",
         (_, Some(rustls::Error::InvalidCertificate(_))) => "proof_of_key",
         (_, Some(rustls::Error::PeerIncompatible(_) | rustls::Error::NoApplicationProtocol)) => {

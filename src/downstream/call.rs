@@ -34,8 +34,8 @@ impl Call {
         head: Head,
     ) -> Self {
         client.request_opened();
-        let is_awaited = info.kind != RequestKind::Watch && client.worker.stage.get() == Stage::Serving;
-        let unfinished = is_awaited.then(|| client.worker.unfinished_requests.increment());
+        let is_awaited = info.kind != RequestKind::Watch && client.worker.stage() == Stage::Serving;
+        let unfinished = is_awaited.then(|| client.worker.totals.unfinished_requests.increment());
         Self { client, caller, account, info, head, grant: None, _unfinished: unfinished }
     }
 

@@ -20,7 +20,7 @@ use crate::auth::{Caller, ChainError, ClientCertificate, Rejection, TokenHash};
 use crate::balance::pressure::ClientKey;
 use crate::callers::{Account, Accounts};
 use crate::clock::{UnixSeconds, unix_now};
-use crate::config::{Balance, Config, Mode};
+use crate::config::{Balance, ClusterConfig, Mode};
 use crate::io::{Broken, Sink};
 use crate::kube::version::Release;
 use crate::limits::Quota;
@@ -83,9 +83,9 @@ impl Client {
             noted_at: Cell::new(None),
             release: Cell::new(None),
             is_goaway_due: Cell::new(false),
-            header_quota: Quota::new(shared.header_budget.clone()),
-            replay_quota: Quota::new(shared.replay_budget.clone()),
-            event_quota: Quota::new(shared.event_budget.clone()),
+            header_quota: Quota::new(shared.budgets.header.clone()),
+            replay_quota: Quota::new(shared.budgets.replay.clone()),
+            event_quota: Quota::new(shared.budgets.event.clone()),
             unproven_permits: Semaphore::new(MAX_UNPROVEN),
             watch_start_permits: Semaphore::new(MAX_STARTING),
             watch_headers: RefCell::default(),
@@ -119,7 +119,7 @@ impl Client {
             Err(rejection) => rejection,
         };
         shared.metrics.rejected_certificates.with_label_values(&[rejection.as_str()]).inc();
-        tracing::debug!(client = %self.address, reason = %rejection, "client certificate rejected");
+        tracing::debug!(cluster = shared.metrics.cluster(), client = %self.address, reason = %rejection, "client certificate rejected");
         let token = TokenHash::find(headers);
         let had_a_user = self.noted_at.get().is_some();
         if had_a_user || (token.is_none() && rejection == Rejection::Chain(ChainError::Expired)) {
@@ -191,9 +191,8 @@ impl Client {
 
     /// Enforces `limits.requests`. When the worker is at its limit, only connections that already have many requests
     /// open are refused.
-    pub fn check_capacity(&self, config: &Config) -> Result<(), Refusal> {
-        let is_full = self.worker.open_requests.get() >= config.limits.requests.div_ceil(config.workers);
-        if is_full && self.open_requests.get() >= ALWAYS_ALLOWED_REQUESTS {
+    pub fn check_capacity(&self, config: &ClusterConfig) -> Result<(), Refusal> {
+        if self.open_requests.get() >= ALWAYS_ALLOWED_REQUESTS && self.worker.is_full(config) {
             return Err(Refusal::TooMany("limits.requests"));
         }
         Ok(())
@@ -207,11 +206,13 @@ impl Client {
     pub(super) fn request_opened(&self) {
         self.open_requests.update(|count| count + 1);
         self.worker.open_requests.update(|count| count + 1);
+        self.worker.totals.open_requests.update(|count| count + 1);
     }
 
     pub(super) fn request_closed(&self) {
         self.open_requests.update(|count| count - 1);
         self.worker.open_requests.update(|count| count - 1);
+        self.worker.totals.open_requests.update(|count| count - 1);
     }
 
     /// Waits until `sink` has room, and records the wait in `stall`. It fails if the client has gone, or if the

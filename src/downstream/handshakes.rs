@@ -1,7 +1,6 @@
 //! The connections of a worker that have yet to finish their TLS handshakes.
 
 use std::collections::VecDeque;
-use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
@@ -18,20 +17,20 @@ pub struct Handshakes {
 /// Limits how many handshakes begin in one pass of the worker's event loop. A handshake costs as much as fifty
 /// requests, so a storm of new clients would otherwise delay the Lease renewals of connected clients and the dials to
 /// backends.
-#[derive(Clone)]
-pub struct HandshakeLimiter(Rc<Semaphore>);
+pub struct HandshakeLimiter(Semaphore);
 
 impl Default for HandshakeLimiter {
     fn default() -> Self {
-        Self(Rc::new(Semaphore::new(PER_TURN)))
+        Self(Semaphore::new(PER_TURN))
     }
 }
 
 impl HandshakeLimiter {
     /// Waits until a handshake may begin. The permit is held only until the runtime polls this task again, so a slow
-    /// peer cannot keep it.
-    pub async fn wait(&self) {
-        let _turn = self.0.acquire().await;
+    /// peer cannot keep it. A handshake waits among its cluster's first, so that a storm on one cluster takes only a few
+    /// places in the worker's queue.
+    pub async fn wait(of_cluster: &Self, of_worker: &Self) {
+        let _turns = (of_cluster.0.acquire().await, of_worker.0.acquire().await);
         tokio::task::yield_now().await;
     }
 }

@@ -36,7 +36,7 @@ pub async fn serve(service: Rc<impl Service>, client: Rc<Client>, stream: Box<Cl
     // client gets `Connection: close` in a response.
     let drained = async {
         service.until_draining().await;
-        let grace_period = match service.worker().stage.get() {
+        let grace_period = match service.worker().stage() {
             Stage::EndingWatches(period) => DRAIN_GRACE_PERIOD.min(period / 2),
             _ => Duration::ZERO,
         };
@@ -46,11 +46,14 @@ pub async fn serve(service: Rc<impl Service>, client: Rc<Client>, stream: Box<Cl
         outcome = connection.as_mut() => outcome,
         () = drained => {
             connection.as_mut().graceful_shutdown();
-            connection.await
+            tokio::select! {
+                outcome = connection => outcome,
+                () = service.worker().until_closed() => return,
+            }
         }
     };
     if let Err(error) = outcome {
-        tracing::debug!(client = %client.address, reason = error.to_string().as_str(), "connection failed");
+        tracing::debug!(cluster = client.metrics().cluster(), client = %client.address, reason = error.to_string().as_str(), "connection failed");
     }
 }
 

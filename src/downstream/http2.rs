@@ -21,7 +21,7 @@ use super::registry::GoawayReason;
 use super::reply::Reply;
 use super::service::Service;
 use super::socket::ClientStream;
-use crate::config::Config;
+use crate::config::ClusterConfig;
 use crate::io::{Buffer, Cork, FrameLimit, FrameScanner, ReadLimit, ReadLimiter, Source};
 
 pub async fn serve(service: Rc<impl Service>, client: Rc<Client>, stream: Box<ClientStream>) {
@@ -29,7 +29,7 @@ pub async fn serve(service: Rc<impl Service>, client: Rc<Client>, stream: Box<Cl
     let flooded = Rc::new(Notify::new());
     let (cork, stream) = Cork::new(stream, ReadLimiter::new(FrameScanner::for_client(), READ_LIMIT));
     let stream = FloodGuard::new(InspectReader::new(stream, recognise_go(&client)), flooded.clone());
-    let preface = Box::pin(timeout(config.timeouts.handshake, settings(&config).handshake(stream)));
+    let preface = Box::pin(timeout(config.process.handshake_timeout, settings(&config).handshake(stream)));
     let Ok(Ok(mut connection)) = cork.drive(preface).await else { return };
     let period = config.timeouts.idle / IDLE_CHECKS;
     drop(config);
@@ -48,6 +48,7 @@ pub async fn serve(service: Rc<impl Service>, client: Rc<Client>, stream: Box<Cl
                 going_away = true;
                 service.worker().shared.metrics.goaways.with_label_values(&[reason.as_str()]).inc();
             }
+            () = service.worker().until_closed(), if going_away => return,
             () = &mut flood => {
                 service.worker().shared.metrics.limit_hits.with_label_values(&["frames"]).inc();
                 connection.abrupt_shutdown(Reason::ENHANCE_YOUR_CALM);
@@ -60,7 +61,7 @@ pub async fn serve(service: Rc<impl Service>, client: Rc<Client>, stream: Box<Cl
                     start(&service, &client, request, reply);
                 }
                 Some(Err(error)) => {
-                    return tracing::debug!(client = %client.address, reason = error.to_string().as_str(), "connection failed");
+                    return tracing::debug!(cluster = client.metrics().cluster(), client = %client.address, reason = error.to_string().as_str(), "connection failed");
                 }
                 None => return,
             },
@@ -111,7 +112,7 @@ fn start(
     service.serve(client, request.map(Source::Http2), Reply::Http2(reply));
 }
 
-fn settings(config: &Config) -> Builder {
+fn settings(config: &ClusterConfig) -> Builder {
     let streams = config.limits.streams_per_connection;
     let mut builder = Builder::new();
     builder

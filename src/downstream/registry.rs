@@ -1,4 +1,4 @@
-//! The client connections of all workers: how busy each is, which backend is its home, and a way to retire it,
+//! One cluster's client connections, on all workers: how busy each is, which backend is its home, and a way to retire it,
 //! which means telling its client to reconnect.
 
 use std::collections::VecDeque;
@@ -18,11 +18,15 @@ use crate::balance::affinity::Affinity;
 use crate::balance::pressure::{ClientKey, OpenRequests};
 use crate::cluster::Backend;
 use crate::config::GoawayClients;
+use crate::limits::Charge;
 
 /// All open client connections. The lock is taken when a client connects or leaves, and once a second.
 pub struct ConnectionRegistry {
     entries: Mutex<Slab<Arc<ConnectionEntry>>>,
     count: IntGauge,
+    arrived: Notify,
+    /// It is set by `retire_all`, and applies to later connections too.
+    closing: OnceLock<GoawayReason>,
     /// The mean weight of all connections, which is assumed for a new connection until its own has been measured.
     mean_weight: AtomicU64,
     /// The connections that have got a GOAWAY by chance, oldest first, until their clients reconnect.
@@ -39,6 +43,8 @@ pub struct ConnectionHandle {
     connections: Arc<ConnectionRegistry>,
     key: usize,
     entry: Arc<ConnectionEntry>,
+    /// The connection's place among `limits.connections`.
+    _charge: Charge,
 }
 
 #[derive(Default)]
@@ -99,19 +105,36 @@ impl ConnectionRegistry {
         Arc::new(Self {
             entries: Mutex::default(),
             count,
+            arrived: Notify::new(),
+            closing: OnceLock::new(),
             mean_weight: AtomicU64::new(1000),
             predecessors: Mutex::default(),
         })
     }
 
-    pub fn register(self: &Arc<Self>) -> ConnectionHandle {
+    pub fn register(self: &Arc<Self>, charge: Charge) -> ConnectionHandle {
         let entry = Arc::<ConnectionEntry>::default();
+        let key = self.entries().insert(entry.clone());
         self.count.inc();
-        ConnectionHandle { connections: self.clone(), key: self.entries().insert(entry.clone()), entry }
+        self.arrived.notify_one();
+        if let Some(reason) = self.closing.get() {
+            entry.retire(*reason);
+        }
+        ConnectionHandle { connections: self.clone(), key, entry, _charge: charge }
     }
 
     pub fn retire_all(&self, reason: GoawayReason) {
+        self.closing.get_or_init(|| reason);
         self.entries().iter().for_each(|(_, entry)| entry.retire(reason));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries().is_empty()
+    }
+
+    /// Returns once a connection has arrived since the last return. Only one task may wait here.
+    pub async fn until_arrival(&self) {
+        self.arrived.notified().await;
     }
 
     /// Measures the load of each connection, and must be called once a second. It leaves out connections that are

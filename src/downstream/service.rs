@@ -1,5 +1,6 @@
 //! What a client connection needs from the rest of the gateway.
 
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -9,9 +10,25 @@ use super::client::Client;
 use super::reply::Reply;
 use super::worker_state::WorkerState;
 use crate::cluster::ClusterSnapshot;
+use crate::config::ProcessConfig;
 use crate::io::Source;
+use crate::telemetry::ProcessMetrics;
 
-/// The request path implements this, so that the code for connections does not depend on it.
+/// The clusters, as one worker can serve them.
+pub trait Services: 'static {
+    type Service: Service;
+
+    fn config(&self) -> Arc<ProcessConfig>;
+
+    fn metrics(&self) -> &ProcessMetrics;
+
+    fn by_address(&self, local: SocketAddr) -> Option<Rc<Self::Service>>;
+
+    /// `name` is the TLS server name. It does not count on an address that a cluster has to itself, served or not.
+    fn by_hello(&self, local: SocketAddr, name: Option<&str>) -> Option<Rc<Self::Service>>;
+}
+
+/// One cluster on one worker. The request path implements this, so that the code for connections does not depend on it.
 pub trait Service: 'static {
     fn worker(&self) -> &Rc<WorkerState>;
 

@@ -15,9 +15,13 @@ use slab::Slab;
 use tokio::time::Instant;
 
 use crate::io::{Broken, Sink};
+use crate::limits::{CountGuard, Counter};
 
-#[derive(Default)]
-pub struct SlowReaders(Rc<RefCell<Slab<Entry>>>);
+pub struct SlowReaders {
+    entries: Rc<RefCell<Slab<Entry>>>,
+    /// Counts the entries of all clusters on this worker.
+    total: Counter,
+}
 
 struct Entry {
     /// The id of the client connection.
@@ -25,6 +29,7 @@ struct Entry {
     since: Instant,
     waker: Waker,
     is_cut: bool,
+    _counted: CountGuard,
 }
 
 /// Registers one response as stalled until it is dropped.
@@ -34,6 +39,14 @@ pub struct Stall {
 }
 
 impl SlowReaders {
+    pub fn new(total: Counter) -> Self {
+        Self { entries: Rc::default(), total }
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.borrow().len()
+    }
+
     /// Calls `Sink::poll_ready`, and records the wait in `stall`. It also fails if `sweep` has cut the response off.
     pub fn poll_room(
         &self,
@@ -62,13 +75,22 @@ impl SlowReaders {
     ) -> Poll<Result<(), Broken>> {
         match (&room, &stall) {
             (Poll::Ready(_), _) => *stall = None,
-            (Poll::Pending, Some(stall)) if self.0.borrow()[stall.key].is_cut => {
+            (Poll::Pending, Some(stall)) if self.entries.borrow()[stall.key].is_cut => {
                 return Poll::Ready(Err(Broken));
             }
             (Poll::Pending, Some(_)) => {}
             (Poll::Pending, None) => {
-                let entry = Entry { owner, since: Instant::now(), waker: cx.waker().clone(), is_cut: false };
-                *stall = Some(Stall { key: self.0.borrow_mut().insert(entry), entries: self.0.clone() });
+                let entry = Entry {
+                    owner,
+                    since: Instant::now(),
+                    waker: cx.waker().clone(),
+                    is_cut: false,
+                    _counted: self.total.increment(),
+                };
+                *stall = Some(Stall {
+                    key: self.entries.borrow_mut().insert(entry),
+                    entries: self.entries.clone(),
+                });
             }
         }
         room
@@ -77,7 +99,7 @@ impl SlowReaders {
     /// Cuts off stalled responses until at most `max` remain in total and `max_each` on any connection. Returns how
     /// many it has cut off.
     pub fn sweep(&self, max: usize, max_each: usize, now: Instant) -> usize {
-        let mut entries = self.0.borrow_mut();
+        let mut entries = self.entries.borrow_mut();
         if entries.len() <= max.min(max_each) {
             return 0;
         }
@@ -126,19 +148,21 @@ mod tests {
 
     /// Returns those of the `(owner, seconds stalled)` pairs that are cut off.
     fn cut(stalled: &[(usize, u64)], max: usize, max_each: usize) -> Vec<(usize, u64)> {
-        let (slow_readers, now) = (SlowReaders::default(), Instant::now() + Duration::from_secs(1000));
+        let (slow_readers, now) =
+            (SlowReaders::new(Counter::default()), Instant::now() + Duration::from_secs(1000));
         for (owner, seconds) in stalled {
             let since = now - Duration::from_secs(*seconds);
-            slow_readers.0.borrow_mut().insert(Entry {
+            slow_readers.entries.borrow_mut().insert(Entry {
                 owner: *owner,
                 since,
                 waker: Waker::noop().clone(),
                 is_cut: false,
+                _counted: slow_readers.total.increment(),
             });
         }
         slow_readers.sweep(max, max_each, now);
         slow_readers
-            .0
+            .entries
             .borrow()
             .iter()
             .filter(|(_, entry)| entry.is_cut)

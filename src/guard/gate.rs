@@ -14,11 +14,13 @@ use super::report::{Episode, GuardReport};
 use super::slowdown::Slowdown;
 use crate::callers::Role;
 use crate::clock::unix_now;
+use crate::config::ClusterName;
 
 /// Its lock is taken twice for each list, and for a few hundred cheap requests a second.
 pub struct Guard(Mutex<State>);
 
 struct State {
+    cluster: Option<ClusterName>,
     decisions: Decisions,
     /// Each waiting list is sent the moment at which it may go.
     waiters: HashMap<ListId, oneshot::Sender<Instant>>,
@@ -64,8 +66,9 @@ pub struct Permit {
 }
 
 impl Guard {
-    pub fn new(now: Instant) -> Arc<Self> {
+    pub fn new(cluster: Option<ClusterName>, now: Instant) -> Arc<Self> {
         let state = State {
+            cluster,
             decisions: Decisions::new(now),
             waiters: HashMap::new(),
             is_enabled: false,
@@ -177,12 +180,13 @@ impl State {
                 Scope::Users(users) => users.iter().map(ToString::to_string).collect(),
                 Scope::Everyone => Vec::new(),
             });
+        let cluster = self.cluster.as_ref().map(ClusterName::as_str);
         let present = self.episode.as_mut().filter(|episode| episode.ended.is_none());
         match (users, present) {
             (None, None) => {}
             (None, Some(episode)) => {
                 episode.ended = Some(unix_now());
-                tracing::info!(users = episode.whom().as_str(), "the overload is over");
+                tracing::info!(cluster, users = episode.whom().as_str(), "the overload is over");
             }
             (Some(users), Some(episode)) if episode.users == users => {}
             (Some(users), earlier) => {
@@ -193,8 +197,14 @@ impl State {
                 };
                 let (users, slowdown) = (episode.whom(), (controller.slowdown() * 10.0).round() / 10.0);
                 match self.is_enabled {
-                    true => tracing::warn!(users = users.as_str(), slowdown, "the guard is holding lists"),
+                    true => tracing::warn!(
+                        cluster,
+                        users = users.as_str(),
+                        slowdown,
+                        "the guard is holding lists"
+                    ),
                     false => tracing::warn!(
+                        cluster,
                         users = users.as_str(),
                         slowdown,
                         "with --guard, lists would be held now"

@@ -7,11 +7,19 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// The whole gateway's memory limit for one purpose, in bytes.
+use super::counter::{CountGuard, Counter};
+use super::share::Share;
+
+/// The limit for one purpose, of the whole gateway or of one cluster. It counts bytes, or connections.
 #[derive(Debug, Default)]
 pub struct Budget {
     limit: AtomicUsize,
     used: AtomicUsize,
+    parts: Counter,
+    /// The number of parts that hold anything.
+    holders: AtomicUsize,
+    /// The gateway's budget, if this is a cluster's part of it.
+    whole: Option<(Arc<Budget>, CountGuard)>,
 }
 
 /// One client connection's part of a budget: at most a quarter, so that it cannot take it all.
@@ -36,6 +44,18 @@ pub struct Charge {
 }
 
 impl Budget {
+    pub fn new_part(self: &Arc<Self>) -> Arc<Self> {
+        Arc::new(Self { whole: Some((self.clone(), self.parts.increment())), ..Self::default() })
+    }
+
+    /// Returns the number of parts among which the whole is divided at present. Those that hold nothing count as one, so
+    /// that hundreds of idle clusters do not shrink the part of a busy one.
+    pub fn sharers(&self) -> usize {
+        let Some((whole, _)) = &self.whole else { return 1 };
+        let with_this = whole.holders.load(Relaxed).saturating_add(usize::from(self.used() == 0));
+        whole.parts.get().min(with_this.saturating_add(1))
+    }
+
     pub fn set_limit(&self, limit: usize) {
         self.limit.store(limit, Relaxed);
     }
@@ -53,14 +73,39 @@ impl Budget {
     }
 
     fn take(&self, amount: usize) -> bool {
-        let within_limit = |used: usize| Some(used + amount).filter(|total| *total <= self.limit());
-        self.used.fetch_update(Relaxed, Relaxed, within_limit).is_ok()
+        let allowance = self.whole.as_ref().map_or(self.limit(), |(whole, _)| {
+            let (used_by_others, clusters) = (whole.used().saturating_sub(self.used()), self.sharers());
+            Share { own_limit: self.limit(), total_limit: whole.limit(), used_by_others, clusters }
+                .allowance()
+        });
+        let add = |used: usize| Some(used + amount).filter(|total| *total <= allowance);
+        let whole = self.whole.as_ref().map(|(whole, _)| whole);
+        if whole.is_some_and(|whole| !whole.take(amount)) {
+            return false;
+        }
+        let before = self.used.fetch_update(Relaxed, Relaxed, add);
+        match (whole, before) {
+            (Some(whole), Ok(0)) if amount > 0 => drop(whole.holders.fetch_add(1, Relaxed)),
+            (Some(whole), Err(_)) => whole.give_back(amount),
+            _ => {}
+        }
+        before.is_ok()
+    }
+
+    fn give_back(&self, amount: usize) {
+        let before = self.used.fetch_sub(amount, Relaxed);
+        if let Some((whole, _)) = &self.whole {
+            whole.give_back(amount);
+            if amount > 0 && before == amount {
+                whole.holders.fetch_sub(1, Relaxed);
+            }
+        }
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.budget.used.fetch_sub(self.size, Relaxed);
+        self.budget.give_back(self.size);
     }
 }
 
@@ -99,7 +144,7 @@ impl Reservation {
         let charged = std::mem::take(&mut self.size).saturating_sub(FREE);
         if charged > 0 {
             self.quota.used.update(|used| used - charged);
-            self.quota.budget.used.fetch_sub(charged, Relaxed);
+            self.quota.budget.give_back(charged);
         }
     }
 }
@@ -129,5 +174,31 @@ mod tests {
         assert!(buffers[4].grow(FREE, usize::MAX), "small buffers do not depend on the budget");
         drop(buffers);
         assert_eq!(budget.used(), 0);
+    }
+
+    #[test]
+    fn a_part_that_takes_all_it_can_leaves_room_for_another() {
+        let whole = Arc::<Budget>::default();
+        let parts = [whole.new_part(), whole.new_part()];
+        for budget in parts.iter().chain([&whole]) {
+            budget.set_limit(100);
+        }
+        let charges = parts.each_ref().map(|part| Vec::from_iter(std::iter::from_fn(|| part.charge(1))));
+        assert_eq!(charges.each_ref().map(Vec::len), [75, 25]);
+        drop(charges);
+        assert_eq!([whole.used(), parts[0].used(), parts[1].used()], [0; 3]);
+    }
+
+    #[test]
+    fn idle_parts_do_not_shrink_what_a_flood_leaves_to_a_busy_one() {
+        let whole = Arc::<Budget>::default();
+        let parts: Vec<_> = (0..500).map(|_| whole.new_part()).collect();
+        parts.iter().chain([&whole]).for_each(|budget| budget.set_limit(1000));
+        let fill = |part: &Arc<Budget>| Vec::from_iter(std::iter::from_fn(|| part.charge(1)));
+        for _ in 0..2 {
+            let (flood, busy) = (fill(&parts[0]), fill(&parts[1]));
+            assert_eq!([flood.len(), busy.len(), whole.used()], [750, 250, 1000]);
+        }
+        assert_eq!([whole.used(), whole.holders.load(Relaxed)], [0, 0]);
     }
 }

@@ -38,6 +38,7 @@ impl Overrides {
             .and_then(|text| text.map_or(Ok(Orders::default()), |text| Orders::parse(&text)));
         let orders = loaded.unwrap_or_else(|why| {
             tracing::warn!(
+                cluster = metrics.cluster(),
                 file = FILE,
                 reason = why.as_str(),
                 "cannot read the saved blocks; none is in force"
@@ -73,8 +74,8 @@ impl Overrides {
         self.orders.subscribe()
     }
 
+    /// `spec` has to be valid.
     pub fn block(&self, spec: BlockSpec, duration: Duration) -> Result<(), String> {
-        spec.validate()?;
         // The end is rounded up to a whole second.
         let (now, mut orders) = (unix_millis(), self.orders.borrow().clone());
         orders.block(spec, (now + duration.as_millis() as i64 + 999) / 1000, now)?;
@@ -113,12 +114,13 @@ impl Overrides {
         let mut orders = self.orders.subscribe();
         loop {
             self.apply();
-            // The failure is reported once for each change, and not at every pass.
-            if orders.has_changed().unwrap_or(false) {
-                orders.mark_unchanged();
-                self.save().await;
+            let has_work =
+                !self.cluster.snapshot().borrow().blocks.0.is_empty() || !orders.borrow().drains.is_empty();
+            tokio::select! {
+                // A failure to save is reported once for each change, and not at every pass.
+                Ok(()) = orders.changed() => self.save().await,
+                () = tokio::time::sleep(POLL), if has_work => {}
             }
-            tokio::time::sleep(POLL).await;
         }
     }
 
@@ -135,7 +137,11 @@ impl Overrides {
             move || files::make_folder(&dir).and(files::write(&dir.join(FILE), &text, files::SECRET, true));
         match tokio::task::spawn_blocking(write).await {
             Ok(Err(error)) => {
-                tracing::warn!(error = error.as_str(), "cannot save the blocks; a restart may forget them")
+                tracing::warn!(
+                    cluster = self.metrics.cluster(),
+                    error = error.as_str(),
+                    "cannot save the blocks; a restart may forget them"
+                )
             }
             _ => *saved = orders,
         }
@@ -145,7 +151,7 @@ impl Overrides {
         let (orders, snapshot) = (self.orders.borrow(), self.cluster.snapshot().borrow().clone());
         let blocks = Blocks::new(orders.blocks_in_force(unix_now()), &snapshot.blocks);
         if !blocks.is_same(&snapshot.blocks) {
-            log_changes(&snapshot.blocks, &blocks);
+            log_changes(self.metrics.cluster(), &snapshot.blocks, &blocks);
             self.metrics.blocks.set(blocks.0.len() as i64);
             self.cluster.set_blocks(blocks);
         }
@@ -175,10 +181,10 @@ impl Overrides {
     }
 }
 
-fn log_changes(before: &Blocks, after: &Blocks) {
+fn log_changes(cluster: Option<&str>, before: &Blocks, after: &Blocks) {
     for block in after.0.iter().filter(|block| !before.0.iter().any(|old| Arc::ptr_eq(old, block))) {
         tracing::warn!(
-            id = block.id.as_str(),
+            cluster, id = block.id.as_str(),
             matching = block.spec.matcher.to_string().as_str(),
             until = %date(block.until),
             rate = block.spec.rate,
@@ -188,7 +194,7 @@ fn log_changes(before: &Blocks, after: &Blocks) {
         );
     }
     for block in before.0.iter().filter(|block| after.0.iter().all(|new| new.id != block.id)) {
-        tracing::info!(id = block.id.as_str(), "a block has ended");
+        tracing::info!(cluster, id = block.id.as_str(), "a block has ended");
     }
 }
 

@@ -130,7 +130,11 @@ mod tests {
         let file = format!(
             "{{apiVersion: evenkeel/v1, listen: ':1', pki: {{dir: a}}, backends: [a], rules: [{{name: a, {rule}}}]}}"
         );
-        let config = Sources { file: Some("a".into()), flags: Vec::new() }.parse(file.as_bytes()).unwrap();
+        let config = Sources { file: Some("a".into()), flags: Vec::new() }
+            .parse(file.as_bytes())
+            .unwrap()
+            .clusters
+            .remove(0);
         let (method, uri) = request
             .split_once(' ')
             .map(|(method, uri)| (method.parse().unwrap(), uri.parse().unwrap()))

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
+use super::clusters::Clusters;
 use super::workers::Workers;
-use crate::config::Timeouts;
-use crate::downstream::{GoawayReason, SharedState, Stage};
+use crate::downstream::Stage;
 use crate::watch::MIN_AGE;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,12 +28,14 @@ pub struct Plan {
 impl Plan {
     /// Watches end slowly only if their clients have somewhere else to go. Otherwise the clients wait for the next
     /// process, and client-go waits twice as long after each refusal, so the port must be closed only for a moment.
-    pub fn new(cause: Cause, timeouts: &Timeouts) -> Self {
+    ///
+    /// `drain_delay` and `drain` are the settings of those names.
+    pub fn new(cause: Cause, drain_delay: Option<Duration>, drain: Option<Duration>) -> Self {
         let gradual = |period, linger| Self { waits_for_requests: false, period, linger };
-        match (timeouts.drain, cause) {
+        match (drain, cause) {
             (Some(period), _) => gradual(period, Duration::ZERO),
             (None, Cause::Takeover) => gradual(USUAL_PERIOD, MAX_LINGER),
-            (None, Cause::Signal) if timeouts.drain_delay.is_some() => gradual(SIGNAL_PERIOD, Duration::ZERO),
+            (None, Cause::Signal) if drain_delay.is_some() => gradual(SIGNAL_PERIOD, Duration::ZERO),
             (None, Cause::Signal) => {
                 Self { waits_for_requests: true, period: QUICK_PERIOD, linger: Duration::ZERO }
             }
@@ -43,22 +45,20 @@ impl Plan {
 
 /// Returns at a good moment to close the port: the requests that were open at the start have finished, and every watch
 /// is old enough to be ended without a relist.
-pub async fn wait_for_requests(workers: &Workers) {
-    workers.enter(Stage::FinishingRequests);
+pub async fn wait_for_requests(workers: &Workers, clusters: &Clusters) {
+    clusters.enter(Stage::FinishingRequests);
     let _ = timeout(USUAL_PERIOD, until(|| workers.unfinished_requests() == 0)).await;
     if workers.connections() > 0 {
-        workers.enter(Stage::RefusingWatches);
+        clusters.enter(Stage::RefusingWatches);
         sleep(MIN_AGE).await;
     }
 }
 
-/// GOAWAY is sent first, so that a client whose watch ends does not open its next watch on this process.
-pub async fn drain(workers: &Workers, shared: &SharedState, plan: Plan) {
+pub async fn drain(workers: &Workers, clusters: &Clusters, plan: Plan) {
     tracing::info!(connections = workers.connections(), "draining");
-    shared.connections.retire_all(GoawayReason::Drain);
-    workers.enter(Stage::EndingWatches(plan.period.mul_f32(0.8)));
+    clusters.enter(Stage::EndingWatches(plan.period.mul_f32(0.8)));
     let _ = timeout(plan.period, until(|| workers.connections() == 0)).await;
-    workers.enter(Stage::RefusingRequests);
+    clusters.enter(Stage::RefusingRequests);
 }
 
 /// Waits for what `drain` has left open.
@@ -103,18 +103,11 @@ mod tests {
             (Cause::Takeover, Some(5), None, (false, seconds(10), seconds(3600))),
             (Cause::Takeover, None, Some(30), (false, seconds(30), seconds(0))),
         ] {
-            let timeouts = Timeouts {
-                handshake: seconds(1),
-                idle: seconds(1),
-                dial: seconds(1),
-                drain_delay: drain_delay.map(seconds),
-                drain: drain.map(seconds),
-            };
-            let plan = Plan::new(cause, &timeouts);
+            let plan = Plan::new(cause, drain_delay.map(seconds), drain.map(seconds));
             assert_eq!(
                 (plan.waits_for_requests, plan.period, plan.linger),
                 expected,
-                "{cause:?} {timeouts:?}"
+                "{cause:?} {drain_delay:?} {drain:?}"
             );
         }
     }

@@ -9,9 +9,17 @@ use super::control::ControlSocket;
 use super::systemd;
 use crate::auth::AssertionMethod;
 use crate::clock::unix_now;
-use crate::config::{Config, PkiFiles, Problems, Sources};
+use crate::config::{ClusterConfig, PkiFiles, Problems, Sources};
 use crate::tls::{Fingerprint, KeyFiles, Pki};
 
+/// A cluster's settings, with the keys that they name.
+#[derive(Clone)]
+pub struct LoadedCluster {
+    pub config: Arc<ClusterConfig>,
+    pub keys: Keys,
+}
+
+#[derive(Clone)]
 pub struct Keys {
     pub pki: Arc<Pki>,
     pub fingerprint: Fingerprint,
@@ -21,15 +29,15 @@ pub struct Keys {
 /// returns the config too, in which `evenkeel reload` may have changed the files' names meanwhile.
 pub async fn wait_for_files(
     sources: &Sources,
-    mut config: Config,
+    mut config: Arc<ClusterConfig>,
     control: &mut ControlSocket,
-) -> (Config, Keys) {
+) -> LoadedCluster {
     // The kubelet starts after this unit, and kubeadm needs the kubelet. The package's scripts read this text.
     systemd::notify_ready("waiting for the key files");
     let mut reported = Problems::default();
     loop {
-        let problems = match Keys::load(&config.pki) {
-            Ok(keys) => return (config, keys),
+        let problems = match Keys::load(&KeyFiles::read(&config.pki)) {
+            Ok(keys) => return LoadedCluster { config, keys },
             Err(problems) => problems,
         };
         for problem in problems.iter().filter(|problem| reported.iter().all(|old| old != *problem)) {
@@ -45,7 +53,9 @@ pub async fn wait_for_files(
             Some(client) = control.reloads.recv() => {
                 let answer = match sources.load() {
                     Ok(new) => {
-                        config.pki = PkiFiles { wait: true, ..new.pki };
+                        if let Some(new) = new.unnamed().filter(|new| new.pki.mode() == config.pki.mode()) {
+                            Arc::make_mut(&mut config).pki = PkiFiles { wait: true, ..new.pki.clone() };
+                        }
                         Ok("The config is valid, and the gateway is waiting for its key files.".into())
                     }
                     Err(invalid) => Err(invalid.problems.to_string()),
@@ -60,20 +70,20 @@ pub async fn wait_for_files(
 }
 
 impl Keys {
-    pub fn load(names: &PkiFiles) -> Result<Self, Problems> {
-        let files = KeyFiles::read(names);
+    pub fn load(files: &KeyFiles<'_>) -> Result<Self, Problems> {
         Ok(Self { pki: Arc::new(files.load()?), fingerprint: files.fingerprint() })
     }
 
-    pub fn log_warnings(&self) {
+    pub fn log_warnings(&self, cluster: Option<&str>) {
         for problem in self.pki.expired(unix_now()).iter() {
-            tracing::warn!(problem = problem.to_string().as_str(), "a certificate has expired");
+            tracing::warn!(cluster, problem = problem.to_string().as_str(), "a certificate has expired");
         }
         // Without the front-proxy key there is seldom a CA key either, and clients are given another CA on purpose.
         if self.pki.has_foreign_serving_certificate
             && self.pki.assertion_method == Some(AssertionMethod::FrontProxy)
         {
             tracing::warn!(
+                cluster,
                 "the serving certificate comes from neither pki.backendCA nor pki.clientCA, so clients that trust \
                  only the cluster's CA will reject it; check pki.servingCert, or issue one with `evenkeel certs`"
             );

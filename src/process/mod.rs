@@ -5,15 +5,21 @@
 
 mod admin_server;
 mod balancing;
+mod cluster_listeners;
+mod clusters;
 pub mod control;
+mod directory;
 mod drain;
 mod guarding;
+mod inheritance;
 mod keys;
 mod listeners;
+mod loading;
 mod placement;
 mod reload;
 mod run;
 mod runtime;
+mod served_cluster;
 mod shedding;
 mod signals;
 mod start;
@@ -21,6 +27,7 @@ mod start_error;
 mod successor;
 mod systemd;
 mod takeover;
+mod watched_files;
 mod workers;
 
 pub use self::run::run;

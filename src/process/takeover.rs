@@ -4,6 +4,7 @@
 //! queue, and the connections left in the old queue would be reset.
 //!
 //! The old process sends one byte with the sockets attached. The new one answers with one byte when it has them.
+//! The listeners that clusters have to themselves come first, each with a byte of its own.
 //! Without that answer, the old process keeps serving. An old process that refuses sends `REFUSED` and its reason.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
@@ -22,12 +23,12 @@ use tokio::net::{TcpListener, UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
 
 use super::admin_server::{self, AdminServer};
+use super::cluster_listeners::ClusterListeners;
+use super::clusters::Clusters;
+use super::inheritance;
 use super::listeners::{self, Listeners};
 use super::start_error::StartError;
-use crate::admin::client::{AdminClient, Scope};
-use crate::cluster::Cluster;
-use crate::config::{Config, Endpoint};
-use crate::overrides::Overrides;
+use crate::admin::client::AdminClient;
 use crate::text::printable;
 
 /// A running gateway that listens on the address that this process wants.
@@ -42,31 +43,26 @@ impl Predecessor {
         }
     }
 
-    /// Takes the sockets, the drains and the blocks over, and returns the admin listener with the others. It first waits until this
-    /// process can serve, so that a bad config cannot replace a good one. If it `has_same_flags` as the old process, an admin
-    /// address that is not set has been removed from the config.
+    /// Takes the sockets, the drains and the blocks over, and returns the admin listener with the others. `broken` is as
+    /// for `inheritance::inherit`. If this process `has_same_flags` as the old one, an admin address that is not set has
+    /// been removed from the config.
     pub async fn take_over(
         self,
-        config: &Config,
-        cluster: &Cluster,
-        overrides: &Overrides,
+        clusters: &Clusters,
+        broken: &[String],
         has_same_flags: bool,
     ) -> Result<(Listeners, TcpListener), StartError> {
-        until_able_to_serve(cluster, TIMEOUT).await?;
-        let _ = timeout(FIRST_PROBES_TIMEOUT, cluster.snapshot().wait_for(|snapshot| snapshot.is_settled()))
-            .await;
+        inheritance::until_probed(clusters, TIMEOUT).await?;
 
         let failed = |error: io::Error| StartError::Takeover(error.to_string());
         let mut stream = UnixStream::connect(listeners::takeover_address(self.0)).await.map_err(failed)?;
         check_peer(&stream).map_err(failed)?;
-        let receiving = stream.async_io(Interest::READABLE, || receive(&stream));
+        let receiving = receive_all(&stream, &clusters.listeners);
         let [clients, admin, takeover] =
             timeout(TIMEOUT, receiving).await.map_err(|e| failed(e.into()))?.map_err(failed)?;
         let admin = TcpListener::from_std(admin.into())?;
-        let old = AdminClient(admin.local_addr()?);
-        tokio::join!(inherit_drains(&old, cluster), inherit_orders(&old, overrides));
-        until_able_to_serve(cluster, HANDOVER_STEP_TIMEOUT).await?;
-        let admin = match config.admin_listen {
+        inheritance::inherit(&AdminClient::new(admin.local_addr()?), clusters, broken).await?;
+        let admin = match clusters.config().admin_listen {
             Some(wanted) if wanted != admin.local_addr()? => admin_server::bind(Some(wanted))?,
             None if has_same_flags && !admin.local_addr()?.ip().is_loopback() => admin_server::bind(None)?,
             _ => admin,
@@ -79,38 +75,25 @@ impl Predecessor {
     }
 }
 
-async fn until_able_to_serve(cluster: &Cluster, limit: Duration) -> Result<(), StartError> {
-    let mut snapshot = cluster.snapshot();
-    if timeout(limit, snapshot.wait_for(|snapshot| snapshot.can_serve())).await.is_err() {
-        return Err(StartError::Takeover(format!(
-            "no backend can serve: {}",
-            snapshot.borrow().why_unavailable()
-        )));
-    }
-    Ok(())
-}
-
-/// The drains are read from `/status`, because every release shows them there.
-async fn inherit_drains(old: &AdminClient, cluster: &Cluster) {
-    let status = timeout(HANDOVER_STEP_TIMEOUT, old.status(Scope::Local)).await;
-    match status.unwrap_or(Err("it does not answer".into())) {
-        Ok(status) => {
-            cluster.restore_drains(status.drains().filter_map(|name| Endpoint::parse(name).ok()).collect())
+/// Puts the clusters' own listeners into `of_clusters`, and returns the three sockets that every gateway has.
+async fn receive_all(stream: &UnixStream, of_clusters: &ClusterListeners) -> io::Result<[OwnedFd; 3]> {
+    loop {
+        let (kind, sockets) = stream.async_io(Interest::READABLE, || receive(stream)).await?;
+        if kind != CLUSTER_LISTENER {
+            return sockets
+                .try_into()
+                .map_err(|_| io::Error::other("the other process did not hand its sockets over"));
         }
-        Err(why) => tracing::warn!(reason = why.as_str(), "cannot ask the old process for its drains"),
-    }
-}
-
-/// An older release has no orders, and `inherit_drains` reports a process that does not answer.
-async fn inherit_orders(old: &AdminClient, overrides: &Overrides) {
-    if let Ok(Ok(orders)) = timeout(HANDOVER_STEP_TIMEOUT, old.orders()).await {
-        overrides.inherit(&orders);
+        for socket in sockets {
+            of_clusters.inherit(TcpListener::from_std(socket.into())?)?;
+        }
     }
 }
 
 /// The running gateway's side of a takeover.
 pub struct Offer<'a> {
     pub listeners: &'a Listeners,
+    pub of_clusters: &'a ClusterListeners,
     pub admin: &'a AdminServer,
 }
 
@@ -140,7 +123,13 @@ impl Offer<'_> {
             let takeover = self.listeners.takeover.as_ref().ok_or(ErrorKind::NotFound)?;
             let admin = self.admin.listener();
             let sockets = [self.listeners.clients.as_fd(), admin.as_fd(), takeover.as_fd()];
-            stream.async_io(Interest::WRITABLE, || send(&stream, &sockets)).await?;
+            let of_clusters = self.of_clusters.subscribe().borrow().clone();
+            for listener in of_clusters.values() {
+                stream
+                    .async_io(Interest::WRITABLE, || send(&stream, CLUSTER_LISTENER, &[listener.as_fd()]))
+                    .await?;
+            }
+            stream.async_io(Interest::WRITABLE, || send(&stream, PROTOCOL, &sockets)).await?;
             stream.read_u8().await
         };
         match timeout(TIMEOUT, exchange).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
@@ -175,14 +164,15 @@ fn check_peer(stream: &UnixStream) -> io::Result<()> {
     }
 }
 
-fn send(stream: &UnixStream, sockets: &[BorrowedFd<'_>; 3]) -> io::Result<usize> {
+fn send(stream: &UnixStream, kind: u8, sockets: &[BorrowedFd<'_>]) -> io::Result<usize> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
     let mut attached = SendAncillaryBuffer::new(&mut space);
     attached.push(SendAncillaryMessage::ScmRights(sockets));
-    Ok(rustix::net::sendmsg(stream, &[IoSlice::new(&[PROTOCOL])], &mut attached, SendFlags::empty())?)
+    Ok(rustix::net::sendmsg(stream, &[IoSlice::new(&[kind])], &mut attached, SendFlags::empty())?)
 }
 
-fn receive(stream: &UnixStream) -> io::Result<[OwnedFd; 3]> {
+/// Returns one message's byte and its sockets. The kernel ends a read after a message that has sockets attached.
+fn receive(stream: &UnixStream) -> io::Result<(u8, Vec<OwnedFd>)> {
     let (mut message, mut space) = ([0; 256], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))]);
     let mut attached = RecvAncillaryBuffer::new(&mut space);
     let received = rustix::net::recvmsg(
@@ -192,7 +182,7 @@ fn receive(stream: &UnixStream) -> io::Result<[OwnedFd; 3]> {
         RecvFlags::empty(),
     )?;
     let sockets: Vec<_> = match (&message[..received.bytes], attached.drain().next()) {
-        ([PROTOCOL], Some(RecvAncillaryMessage::ScmRights(sockets))) => sockets.collect(),
+        ([PROTOCOL | CLUSTER_LISTENER], Some(RecvAncillaryMessage::ScmRights(sockets))) => sockets.collect(),
         ([REFUSED, reason @ ..], _) => {
             return Err(io::Error::other(printable(&String::from_utf8_lossy(reason))));
         }
@@ -200,14 +190,11 @@ fn receive(stream: &UnixStream) -> io::Result<[OwnedFd; 3]> {
     };
     // A copy that a successor inherited by accident would keep the port open after that process had closed it.
     sockets.iter().try_for_each(|socket| fcntl_setfd(socket, FdFlags::CLOEXEC))?;
-    sockets.try_into().map_err(|_| io::Error::other("the other process did not hand its sockets over"))
+    Ok((message[0], sockets))
 }
 
 const PROTOCOL: u8 = 1;
+const CLUSTER_LISTENER: u8 = 2;
 const REFUSED: u8 = 0;
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// The new process takes two such steps while the old one waits for `TIMEOUT`.
-const HANDOVER_STEP_TIMEOUT: Duration = Duration::from_secs(3);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
-/// How long a new process waits for the first probes of all its backends.
-pub const FIRST_PROBES_TIMEOUT: Duration = Duration::from_secs(1);

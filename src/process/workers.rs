@@ -1,26 +1,28 @@
 //! The worker threads, and how connections reach them.
 
+use std::net::SocketAddr;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::TcpListener;
+use futures_util::stream::{self, StreamExt, select_all};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
+use super::cluster_listeners::Sockets;
+use super::directory::{Directory, WorkerDirectory};
 use super::listeners;
 use super::runtime::local_runtime;
-use crate::cluster::ClusterSnapshot;
-use crate::downstream::{
-    AcceptedConnection, HandshakeLimiter, Handshakes, Service, SharedState, Stage, WorkerState,
-    serve_connection,
-};
+use crate::downstream::{AcceptedConnection, Handshakes, Services, WorkerTotals, serve_connection};
 use crate::limits::{Counter, TokenBucket};
-use crate::proxy::{Herds, Proxy};
+use crate::telemetry::ProcessMetrics;
 
 pub struct Workers {
     workers: Vec<Worker>,
-    stage: watch::Sender<Stage>,
+    directory: watch::Receiver<Arc<Directory>>,
+    metrics: Arc<ProcessMetrics>,
     /// Notifies the workers of each connection that arrives while the gateway is at or near its connection limit.
     crowded: watch::Sender<()>,
 }
@@ -36,24 +38,24 @@ impl Workers {
     /// The threads run until the process exits.
     pub fn start(
         count: usize,
-        shared: &Arc<SharedState>,
-        snapshot: &watch::Receiver<Arc<ClusterSnapshot>>,
+        directory: &watch::Receiver<Arc<Directory>>,
+        metrics: &Arc<ProcessMetrics>,
     ) -> std::io::Result<Self> {
-        let (stage, crowded) = (watch::Sender::new(Stage::Serving), watch::Sender::new(()));
-        let herds = Arc::<Herds>::default();
+        let crowded = watch::Sender::new(());
         let start = |index| {
             let (accepted_connections, queue) = mpsc::channel(QUEUE);
             let (report, started) = std::sync::mpsc::channel();
-            let (shared, snapshot, stage, crowded) =
-                (shared.clone(), snapshot.clone(), stage.subscribe(), crowded.subscribe());
+            let (directory, metrics, crowded) = (directory.clone(), metrics.clone(), crowded.subscribe());
             let unfinished_requests = Counter::default();
-            let (unfinished, herds) = (unfinished_requests.clone(), herds.clone());
+            let unfinished = unfinished_requests.clone();
             std::thread::Builder::new().name(format!("worker-{index}")).spawn(
                 move || match local_runtime() {
                     Err(error) => drop(report.send(Err(error))),
                     Ok(runtime) => {
                         drop(report.send(Ok(runtime.handle().clone())));
-                        runtime.block_on(work(shared, herds, snapshot, stage, crowded, unfinished, queue));
+                        let directory =
+                            WorkerDirectory::new(directory, metrics, WorkerTotals::new(unfinished));
+                        runtime.block_on(work(directory, crowded, queue));
                     }
                 },
             )?;
@@ -64,15 +66,28 @@ impl Workers {
                 handle: started.recv().map_err(std::io::Error::other)??,
             })
         };
-        Ok(Self { workers: (0..count).map(start).collect::<std::io::Result<_>>()?, stage, crowded })
+        let workers = (0..count).map(start).collect::<std::io::Result<_>>()?;
+        Ok(Self { workers, directory: directory.clone(), metrics: metrics.clone(), crowded })
+    }
+
+    /// Accepts on the `shared` listener and on the clusters' own, in turn. It returns only if a worker has ended.
+    pub async fn keep_accepting(&self, shared: &TcpListener, mut of_clusters: watch::Receiver<Sockets>) {
+        loop {
+            let own = of_clusters.borrow_and_update().clone();
+            let listeners = own.values().map(|listener| &**listener).chain([shared]);
+            let accept =
+                |listener| stream::poll_fn(move |cx| TcpListener::poll_accept(listener, cx).map(Some));
+            tokio::select! {
+                () = self.distribute(select_all(listeners.map(accept))) => return,
+                Ok(()) = of_clusters.changed() => {}
+            }
+        }
     }
 
     /// Gives each connection to the worker that has the fewest.
-    pub async fn keep_accepting(
+    async fn distribute(
         &self,
-        listener: &TcpListener,
-        shared: &SharedState,
-        snapshot: &watch::Receiver<Arc<ClusterSnapshot>>,
+        mut connections: impl StreamExt<Item = std::io::Result<(TcpStream, SocketAddr)>> + Unpin,
     ) {
         let max_by_files = listeners::max_clients();
         let mut warnings = TokenBucket::for_warnings(Instant::now());
@@ -85,24 +100,22 @@ impl Workers {
             // The slot in the queue is reserved first, so that cancelling this future cannot drop an accepted
             // connection.
             let Ok(room) = worker.accepted_connections.reserve().await else { return };
-            match listener.accept().await.and_then(|(socket, address)| Ok((socket.into_std()?, address))) {
+            let Some(accepted) = connections.next().await else { return };
+            match accepted.and_then(|(socket, address)| Ok((socket.into_std()?, address))) {
                 Ok((socket, address)) => {
-                    let (open, max) =
-                        (self.connections(), snapshot.borrow().config.limits.connections.min(max_by_files));
+                    let (open, max) = (
+                        self.connections(),
+                        self.directory.borrow().config.limits.connections.min(max_by_files),
+                    );
                     if open >= max {
-                        shared.metrics.limit_hits.with_label_values(&["connections"]).inc();
+                        self.metrics.limit_hits.with_label_values(&["connections"]).inc();
                         warn_seldom(&format!(
                             "{max} connections are open; see limits.connections and the limit on open files"
                         ));
                         self.crowded.send_replace(());
                         continue;
                     }
-                    room.send(AcceptedConnection {
-                        socket,
-                        address,
-                        handle: shared.connections.register(),
-                        counted: worker.sockets.increment(),
-                    });
+                    room.send(AcceptedConnection { socket, address, counted: worker.sockets.increment() });
                     if open >= max - max / 10 {
                         self.crowded.send_replace(());
                     }
@@ -125,10 +138,6 @@ impl Workers {
         self.workers.iter().map(|worker| worker.unfinished_requests.get()).sum()
     }
 
-    pub fn enter(&self, stage: Stage) {
-        self.stage.send_replace(stage);
-    }
-
     pub fn handles(&self) -> Vec<Handle> {
         self.workers.iter().map(|worker| worker.handle.clone()).collect()
     }
@@ -141,28 +150,21 @@ impl Worker {
 }
 
 async fn work(
-    shared: Arc<SharedState>,
-    herds: Arc<Herds>,
-    mut snapshot: watch::Receiver<Arc<ClusterSnapshot>>,
-    mut stage: watch::Receiver<Stage>,
+    directory: Rc<WorkerDirectory>,
     mut crowded: watch::Receiver<()>,
-    unfinished_requests: Counter,
     mut accepted_connections: mpsc::Receiver<AcceptedConnection>,
 ) {
-    let proxy = Proxy::new(WorkerState::new(shared, unfinished_requests), herds, snapshot.clone());
-    let (mut handshakes, limiter) = (Handshakes::default(), HandshakeLimiter::default());
+    let mut handshakes = Handshakes::default();
     let serve = async {
         loop {
             tokio::select! {
                 biased;
-                Ok(()) = snapshot.changed() => proxy.update(),
-                Ok(()) = stage.changed() => proxy.enter(*stage.borrow_and_update()),
                 Ok(()) = crowded.changed() => {
                     let closed = (0..MAX_EVICTIONS).take_while(|_| handshakes.evict_stalled(Instant::now())).count();
-                    proxy.worker().shared.metrics.limit_hits.with_label_values(&["handshakes"]).inc_by(closed as u64);
+                    directory.metrics().limit_hits.with_label_values(&["handshakes"]).inc_by(closed as u64);
                 }
                 Some(accepted) = accepted_connections.recv() => {
-                    let task = tokio::task::spawn_local(serve_connection(proxy.clone(), limiter.clone(), accepted));
+                    let task = tokio::task::spawn_local(serve_connection(directory.clone(), accepted));
                     handshakes.add(task.abort_handle(), Instant::now());
                 }
                 // The process is exiting. Dropping the tasks would reset streams that simply closing the socket ends
@@ -171,7 +173,7 @@ async fn work(
             }
         }
     };
-    tokio::join!(serve, proxy.run_maintenance(), keep_returning_memory());
+    tokio::join!(serve, keep_returning_memory());
 }
 
 /// On its own, the allocator returns a thread's free pages to the system only while that thread keeps allocating.

@@ -334,6 +334,7 @@ impl Dispatcher {
             backend.metrics.token_disagreements.inc();
             if self.tokens.borrow_mut().record_disagreement(backend.id, Instant::now()) {
                 tracing::warn!(
+                    cluster = backend.cluster(),
                     backend = &*backend.name,
                     accepted_by = &*accepted_by.name,
                     "backend rejects a token that another accepts; compare their sa.key, sa.pub and authentication flags",

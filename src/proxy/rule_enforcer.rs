@@ -62,7 +62,7 @@ impl RuleEnforcer {
                 let (rule, user, verb, path) =
                     (&*config.name, &*user.name, call.info.verb.as_str(), call.info.path());
                 let [path, agent] = [path, &attributes.user_agent].map(|text| clip(text, MAX_FIELD_LENGTH));
-                tracing::info!(rule, outcome, user, verb, path, client = %call.client.address, agent, "rule matched");
+                tracing::info!(cluster = call.client.metrics().cluster(), rule, outcome, user, verb, path, client = %call.client.address, agent, "rule matched");
             }
             if !config.dry_run {
                 decision?;

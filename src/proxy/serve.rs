@@ -32,7 +32,7 @@ use crate::telemetry::Record;
 use crate::upstream::CurrentView;
 use crate::watch::{Watches, keep_rebalancing};
 
-/// One worker's gateway. An ordinary request takes no lock that another worker could hold, unless it is a list, has a
+/// One cluster's request path on one worker. An ordinary request takes no lock that another worker could hold, unless it is a list, has a
 /// new token, or is one of the guard's samples.
 pub struct Proxy {
     worker: Rc<WorkerState>,
@@ -56,7 +56,7 @@ impl Service for Proxy {
         let info = RequestInfo::classify(&request.method, &request.uri, &request.headers);
         let caller = match info.path() == "/readyz" && request.headers.contains_key(PROBE_HEADER) {
             true => Err(Refusal::NotAnApiserver),
-            false if self.worker.stage.get() == Stage::RefusingRequests => Err(Refusal::Draining),
+            false if self.worker.stage() >= Stage::RefusingRequests => Err(Refusal::Draining),
             false => client.identify(&request.headers, pki),
         };
         let (now, writes_policy) =
@@ -66,8 +66,15 @@ impl Service for Proxy {
         // Start its record, which books it to its caller and reaches the access log when it is dropped.
         let account = client.account(caller.as_ref().ok(), &request.headers);
         let mut record = Record::new(account.clone());
-        if config.log.access {
-            record.log_access(client.address, &request.method, &info, &request.headers, now);
+        if config.access_log {
+            record.log_access(
+                config.name.clone(),
+                client.address,
+                &request.method,
+                &info,
+                &request.headers,
+                now,
+            );
         }
         let mut responder = Responder::new(reply, record, request.method == Method::HEAD, now);
 
@@ -194,34 +201,24 @@ impl Proxy {
     }
 
     pub fn enter(&self, stage: Stage) {
-        self.worker.stage.set(stage);
+        self.worker.enter(stage);
         match stage {
             Stage::EndingWatches(period) => self.watches.registry.end_all(Instant::now(), period),
             Stage::RefusingRequests => self.watches.registry.end_all_now(),
+            Stage::Closed => {
+                self.watches.registry.end_all_now();
+                self.view.get().handles.iter().for_each(|handle| handle.retire_connections());
+            }
             Stage::Serving | Stage::FinishingRequests | Stage::RefusingWatches => {}
         }
     }
 
-    /// Runs for as long as the worker does.
+    /// Runs the timers that only a cluster with clients needs.
     pub async fn run_maintenance(&self) {
         let cut_slow_readers = async {
             loop {
                 sleep(Duration::from_millis(250)).await;
-                let config = &self.snapshot().config;
-                let max = config.limits.stalled_streams;
-                let cut = self.worker.slow_readers.sweep(
-                    max.div_ceil(config.workers),
-                    max.div_ceil(4),
-                    Instant::now(),
-                );
-                if cut > 0 {
-                    self.worker
-                        .shared
-                        .metrics
-                        .limit_hits
-                        .with_label_values(&["stalled_streams"])
-                        .inc_by(cut as u64);
-                }
+                self.worker.cut_slow_readers(&self.snapshot().config, Instant::now());
             }
         };
         tokio::join!(

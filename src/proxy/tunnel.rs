@@ -42,7 +42,10 @@ pub async fn tunnel(dispatcher: Rc<Dispatcher>, call: Call, mut upload: Upload, 
     let (_, mut record) = responder.begin(&call, &in_flight.handle.series, head, true);
     if let Ok((client, backend)) = tokio::try_join!(client, backend) {
         let _counted = GaugeGuard::new(&call.client.metrics().tunnels);
-        splice(client, backend, &mut record).await;
+        tokio::select! {
+            () = splice(client, backend, &mut record) => {}
+            () = call.client.worker.until_closed() => {}
+        }
     }
 }
 

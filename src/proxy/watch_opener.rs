@@ -60,7 +60,7 @@ impl WatchOpener {
         mut responder: Responder,
         starting: (CountGuard, Option<SemaphorePermit<'_>>),
     ) {
-        if call.client.worker.stage.get() >= Stage::RefusingWatches {
+        if call.client.worker.stage() >= Stage::RefusingWatches {
             return responder.refuse(&call.client, &call.info, &Refusal::Draining);
         }
         let (request, started) = (WatchRequest::parse(&call.head.uri, &call.head.headers), Instant::now());

@@ -92,14 +92,17 @@ impl EndpointPublisher {
         if own.is_some_and(|own| !wanted.contains(&own))
             && !std::mem::replace(&mut self.has_warned_of_port, true)
         {
-            tracing::warn!("not published: all gateways have to advertise the same port and address family");
+            tracing::warn!(
+                cluster = api.config().name(),
+                "not published: all gateways have to advertise the same port and address family"
+            );
         }
         if wanted.is_empty() {
             return Ok(());
         }
         if wanted != listed {
             api.apply(ENDPOINTS, FIELD_MANAGER, &endpoints(&wanted, &current.endpoints)).await?;
-            tracing::info!(endpoints = ?wanted, "published the kubernetes endpoints");
+            tracing::info!(cluster = api.config().name(), endpoints = ?wanted, "published the kubernetes endpoints");
         }
         if wanted != slice.into_iter().flat_map(EndpointSlice::ready_addresses).collect() {
             api.apply(SLICE, FIELD_MANAGER, &endpoint_slice(&wanted, slice)).await?;
@@ -136,6 +139,7 @@ impl EndpointPublisher {
                 self.has_yielded = true;
                 if !std::mem::replace(&mut self.is_displaced, true) {
                     tracing::error!(
+                        cluster = api.config().name(),
                         "an apiserver's own reconciler writes the kubernetes endpoints, so pods bypass the gateways. \
                          Run every apiserver with --endpoint-reconciler-type=none; kubeadm upgrade removes that flag \
                          unless it is in the ConfigMap kubeadm-config"

@@ -78,6 +78,7 @@ impl Sharing {
                 Ok(version) => {
                     if !std::mem::replace(&mut was_working, true) {
                         tracing::info!(
+                            cluster = api.config().name(),
                             name = self.name.as_str(),
                             "sharing blocks and drains with the other gateways"
                         );

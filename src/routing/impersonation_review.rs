@@ -25,7 +25,8 @@ pub async fn assert_impersonated(
     Ok(identity_headers.assert_impersonated(authorized, request))
 }
 
-/// The client's own request has not been sent yet, so every failure here allows a retry.
+/// The client's own request has not been sent yet, so every failure here allows a retry. Like that request, a review has no
+/// deadline but the client's patience and the backend's health.
 async fn review(
     handle: &BackendHandle,
     identity_headers: &IdentityHeaders,
@@ -36,7 +37,7 @@ async fn review(
         .header(header::CONTENT_TYPE, "application/json")
         .body(())
         .map_err(|_| Failure::Malformed)?;
-    let outbound = Outbound::FrontProxy(identity_headers.assert(&User::gateway(), request));
+    let outbound = Outbound::FrontProxy(identity_headers.assert(&User::reviewer(), request));
     let exchange = async {
         let mut response =
             handle.send(outbound, Traffic::Short, &mut Upload::of(body), Abandon::Repeatable).await?;

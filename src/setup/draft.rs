@@ -12,6 +12,7 @@ use crate::text::printable;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Draft {
+    /// It is empty for a named cluster that has no address of its own.
     pub listen: String,
     pub backends: Vec<String>,
     /// The other settings, each as a section, a key and a value. The top level is the section with an empty name.
@@ -104,11 +105,9 @@ impl Draft {
 
     /// Renders the config. Every value is quoted, since all of them come from another program's file.
     pub fn to_yaml(&self) -> String {
-        let mut lines = vec![
-            "apiVersion: evenkeel/v1".to_owned(),
-            format!("listen: {}", json!(self.listen)),
-            "backends:".into(),
-        ];
+        let mut lines = vec!["apiVersion: evenkeel/v1".to_owned()];
+        lines.extend((!self.listen.is_empty()).then(|| format!("listen: {}", json!(self.listen))));
+        lines.push("backends:".into());
         lines.extend(self.backends.iter().map(|backend| format!("  - {}", json!(backend))));
         let mut settings: Vec<_> = self.settings.iter().collect();
         settings.sort_by_key(|(section, key, _)| (section, key));

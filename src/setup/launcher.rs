@@ -10,7 +10,7 @@ use crate::config::{Config, DEFAULT_ADMIN_LISTEN, DEFAULT_FILE};
 pub const IMAGE: &str = concat!("localhost/evenkeel:", env!("CARGO_PKG_VERSION"));
 
 pub fn systemd_unit(binary: &Path, config_file: &Path, config: &Config) -> Result<String, String> {
-    let unit = match &config.state_dir {
+    let unit = match &config.process.state_dir {
         // The flag would override the file's setting, and the sandbox would make that folder read-only.
         Some(dir) => UNIT.replace(
             &format!(" --state-dir {STATE_DIR}\n"),
@@ -27,10 +27,11 @@ pub fn systemd_unit(binary: &Path, config_file: &Path, config: &Config) -> Resul
 /// Renders the static Pod. It mounts folders and not files, so that the gateway sees a file that is replaced
 /// by a rename.
 pub fn static_pod(image: &str, config_file: &Path, config: &Config) -> Result<String, String> {
-    let files = config.pki.all().map(|file| file.path.as_path());
+    let files = config.clusters.iter().flat_map(|cluster| cluster.pki.all()).map(|file| file.path.as_path());
     let folders: Result<BTreeSet<PathBuf>, _> = files
         .chain([config_file])
         .map(|file| path::absolute(file).map(|file| file.with_file_name("")))
+        .chain(config.process.clusters_dir.as_ref().map(path::absolute))
         .collect();
     let (mut mounts, mut volumes) = (String::new(), String::new());
     for (index, folder) in folders.map_err(|error| error.to_string())?.iter().enumerate() {
@@ -40,10 +41,10 @@ pub fn static_pod(image: &str, config_file: &Path, config: &Config) -> Result<St
             "    - {{name: files-{index}, hostPath: {{path: {folder}, type: DirectoryOrCreate}}}}\n"
         );
     }
-    let state_dir = json!(text(config.state_dir.as_deref().unwrap_or(STATE_DIR.as_ref()))?);
+    let state_dir = json!(text(config.process.state_dir.as_deref().unwrap_or(STATE_DIR.as_ref()))?);
     mounts += &format!("        - {{name: state, mountPath: {STATE_DIR}}}\n");
     volumes += &format!("    - {{name: state, hostPath: {{path: {state_dir}, type: DirectoryOrCreate}}}}\n");
-    let admin = config.admin_listen.unwrap_or(DEFAULT_ADMIN_LISTEN);
+    let admin = config.process.admin_listen.unwrap_or(DEFAULT_ADMIN_LISTEN);
     let probed = if admin.ip().is_unspecified() { DEFAULT_ADMIN_LISTEN.ip() } else { admin.ip() };
     let head = POD.split_inclusive("      volumeMounts:\n").next().unwrap_or(POD);
     let head = head
@@ -74,7 +75,7 @@ const POD: &str = include_str!("../../deploy/static-pod.yaml");
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Sources;
+    use crate::config::{ProcessConfig, Sources};
 
     fn minimal() -> Config {
         let sources = Sources { file: Some(DEFAULT_FILE.into()), flags: Vec::new() };
@@ -94,7 +95,10 @@ mod tests {
 
     #[test]
     fn an_odd_path_stays_one_word() {
-        let config = Config { state_dir: Some("/c d".into()), ..minimal() };
+        let config = minimal().with_process(ProcessConfig {
+            state_dir: Some("/c d".into()),
+            ..ProcessConfig::clone(&minimal().process)
+        });
         let unit = systemd_unit("/bin/e".as_ref(), "/a b/%h$x\nUser=\"y".as_ref(), &config).unwrap();
         assert!(
             unit.contains(

@@ -6,8 +6,7 @@ use crate::callers::Usage;
 use crate::callers::report::CallerReport;
 use crate::text::printable;
 
-pub fn caller_series(report: &CallerReport) -> prometheus::Result<Registry> {
-    let registry = Registry::new();
+pub fn caller_series(registry: Registry, report: &CallerReport) -> prometheus::Result<Registry> {
     let add = |name: &str, help: &str, figure: &dyn Fn(&Usage) -> f64| {
         let gauges = GaugeVec::new(Opts::new(name, help).namespace("evenkeel"), &["user"])?;
         for caller in &report.callers {

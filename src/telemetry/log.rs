@@ -1,7 +1,7 @@
 //! Sets up `tracing`.
 //!
 //! Text that a client or a backend wrote goes into a log as a `&str` field, never into the message:
-//! both formats escape fields.
+//! both formats escape fields. A line about one cluster has the field `cluster`, which is left out if it has no name.
 
 use tracing::Level;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
@@ -9,7 +9,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Registry, fmt, reload};
 
-use crate::config::{self, LogFormat};
+use crate::config::{LogFormat, ProcessConfig};
 
 /// Dropping the logger flushes the log.
 pub struct Logger {
@@ -18,13 +18,13 @@ pub struct Logger {
 }
 
 impl Logger {
-    pub fn start(config: &config::Log) -> Self {
+    pub fn start(config: &ProcessConfig) -> Self {
         // A separate thread writes the log, so that a stalled reader of stderr loses log lines and does not block
         // requests.
         let (writer, guard) =
             NonBlockingBuilder::default().buffered_lines_limit(8192).finish(std::io::stderr());
-        let (filter, handle) = reload::Layer::new(filter(config.level));
-        let output = match config.format {
+        let (filter, handle) = reload::Layer::new(filter(config.log_level));
+        let output = match config.log_format {
             LogFormat::Text => fmt::layer().with_target(false).with_writer(writer).boxed(),
             LogFormat::Json => {
                 fmt::layer().json().flatten_event(true).with_target(false).with_writer(writer).boxed()

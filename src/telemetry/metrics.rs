@@ -1,4 +1,4 @@
-//! Every metric of the gateway. `docs/metrics.md` is the reference.
+//! The metrics of one cluster. A named cluster's have the label `cluster`. `docs/metrics.md` is the reference.
 //!
 //! The prometheus crate identifies a series by concatenating its label values without a separator. So two different
 //! sets of values must never concatenate to the same string, and no value may be empty.
@@ -6,16 +6,19 @@
 use std::sync::Arc;
 
 use prometheus::core::Collector;
+use prometheus::proto::MetricFamily;
 use prometheus::{
-    Encoder, Gauge, GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec,
-    Opts, Registry, TextEncoder,
+    Gauge, GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
+    Registry,
 };
 
 use super::caller_series::caller_series;
 use super::series::{BackendSeries, RequestMetrics};
 use crate::callers::report::CallerReport;
+use crate::config::ClusterName;
 
 pub struct Metrics {
+    pub cluster: Option<ClusterName>,
     registry: Registry,
     pub requests: Arc<RequestMetrics>,
     pub client_connections: IntGauge,
@@ -40,9 +43,7 @@ pub struct Metrics {
     pub certificate_expiry: IntGaugeVec,
     /// This gauge has no labels. It is a vector so that it can have no series while no client has a certificate.
     pub client_certificate_expiry: IntGaugeVec,
-    pub reloads: IntCounterVec,
     pub buffer_bytes: IntGaugeVec,
-    pub tasks: IntGauge,
     pub backend_fault: IntGaugeVec,
     backend_latency: GaugeVec,
     backend_lag: GaugeVec,
@@ -98,9 +99,8 @@ pub struct BackendMetrics {
 pub struct GaugeGuard(IntGauge);
 
 impl Metrics {
-    pub fn new() -> prometheus::Result<Self> {
-        let registry = Registry::new();
-        let opts = |name: &str, help: &str| Opts::new(name, help).namespace("evenkeel");
+    pub fn new(cluster: Option<ClusterName>) -> prometheus::Result<Self> {
+        let registry = new_registry(cluster.as_ref())?;
         let counters =
             |name, help, labels: &[&str]| register(&registry, IntCounterVec::new(opts(name, help), labels));
         let gauges =
@@ -108,11 +108,6 @@ impl Metrics {
         let seconds = |name, help| register(&registry, GaugeVec::new(opts(name, help), &["backend"]));
         let counter = |name, help| register(&registry, IntCounter::with_opts(opts(name, help)));
         let gauge = |name, help| register(&registry, IntGauge::with_opts(opts(name, help)));
-
-        #[cfg(target_os = "linux")]
-        registry.register(Box::new(prometheus::process_collector::ProcessCollector::for_self()))?;
-        let build = gauges("build_info", "Always 1, labelled with the gateway's version.", &["version"])?;
-        build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
 
         // The verb is in capitals and the code has three digits, so the concatenation of these four is unambiguous.
         let request = &["resource", "verb", "code", "backend"];
@@ -151,11 +146,7 @@ impl Metrics {
                 "Requests that the gateway answered with an error itself.",
                 reason,
             )?,
-            limit_hits: counters(
-                "limit_hits_total",
-                "Connections and streams closed at a limit.",
-                &["limit"],
-            )?,
+            limit_hits: register(&registry, limit_hits())?,
             // The concatenation is unambiguous: a rule's name has no underscore, and no outcome is a suffix of another.
             rule_matches: counters(
                 "rule_matches_total",
@@ -207,7 +198,7 @@ impl Metrics {
                 "Attempts to advance a stale cursor.",
                 &["result"],
             )?,
-            tls_failures: counters("tls_failures_total", "Failed TLS handshakes.", &["peer", "reason"])?,
+            tls_failures: register(&registry, tls_failures())?,
             rejected_certificates: counters(
                 "rejected_certificates_total",
                 "Requests with a bad certificate.",
@@ -223,9 +214,7 @@ impl Metrics {
                 "When the first of the client certificates in use expires.",
                 &[],
             )?,
-            reloads: counters("reloads_total", "Reloads of the config and the key files.", &["result"])?,
             buffer_bytes: gauges("buffer_bytes", "Bytes charged to a buffer budget.", &["buffer"])?,
-            tasks: gauge("tasks", "Live tasks on all workers.")?,
             // A backend's name ends in a digit, and no reason has one, so the concatenation is unambiguous.
             backend_fault: gauges(
                 "backend_fault",
@@ -280,6 +269,7 @@ impl Metrics {
                 backend,
             )?,
             registry,
+            cluster,
         };
         metrics.start_at_zero();
         Ok(metrics)
@@ -307,14 +297,20 @@ impl Metrics {
                 "shared alone small over_budget aggregated check_failed fetch_failed mismatch",
             ),
             (&self.sharing.fetches, "ok refused error over_budget unwanted"),
-            (&self.reloads, "ok failed"),
-            (&self.limit_hits, "connections handshakes frames stalled_streams"),
+            (&self.limit_hits, "frames stalled_streams"),
             (&self.rejected_certificates, "expired untrusted"),
         ] {
             for value in values.split(' ') {
                 counters.with_label_values(&[value]);
             }
         }
+        if self.cluster.is_some() {
+            self.limit_hits.with_label_values(&["cluster_connections"]);
+        }
+    }
+
+    pub fn cluster(&self) -> Option<&str> {
+        self.cluster.as_ref().map(ClusterName::as_str)
     }
 
     pub fn backend(&self, name: &str) -> BackendMetrics {
@@ -368,12 +364,13 @@ impl Metrics {
         }
     }
 
-    /// Renders all metrics in Prometheus's text format, with series for these callers.
-    pub fn render(&self, callers: &CallerReport) -> prometheus::Result<Vec<u8>> {
-        let (mut families, mut text) = (self.registry.gather(), Vec::new());
-        families.extend(caller_series(callers)?.gather());
-        TextEncoder::new().encode(&families, &mut text)?;
-        Ok(text)
+    /// Returns all series, with some for these callers.
+    pub(super) fn gather(&self, callers: &CallerReport) -> prometheus::Result<Vec<MetricFamily>> {
+        let mut families = self.registry.gather();
+        if !callers.callers.is_empty() {
+            families.extend(caller_series(new_registry(self.cluster.as_ref())?, callers)?.gather());
+        }
+        Ok(families)
     }
 }
 
@@ -400,7 +397,24 @@ impl Drop for GaugeGuard {
     }
 }
 
-fn register<C: Collector + Clone + 'static>(
+pub(super) fn opts(name: &str, help: &str) -> Opts {
+    Opts::new(name, help).namespace("evenkeel")
+}
+
+/// The process has series of this metric too, and of `tls_failures`.
+pub(super) fn limit_hits() -> prometheus::Result<IntCounterVec> {
+    IntCounterVec::new(opts("limit_hits_total", "Connections and streams closed at a limit."), &["limit"])
+}
+
+pub(super) fn tls_failures() -> prometheus::Result<IntCounterVec> {
+    IntCounterVec::new(opts("tls_failures_total", "Failed TLS handshakes."), &["peer", "reason"])
+}
+
+fn new_registry(cluster: Option<&ClusterName>) -> prometheus::Result<Registry> {
+    Registry::new_custom(None, cluster.map(|name| [("cluster".into(), name.to_string())].into()))
+}
+
+pub(super) fn register<C: Collector + Clone + 'static>(
     registry: &Registry,
     made: prometheus::Result<C>,
 ) -> prometheus::Result<C> {

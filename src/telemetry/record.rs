@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use super::log::ACCESS;
 use super::series::{Series, SeriesCache};
 use crate::callers::{Account, Meter};
+use crate::config::ClusterName;
 use crate::kube::request_info::RequestInfo;
 use crate::text::{MAX_FIELD_LENGTH, clip};
 
@@ -26,6 +27,7 @@ pub struct Record {
 /// a pod.
 struct AccessLine {
     started: Instant,
+    cluster: Option<ClusterName>,
     client: SocketAddr,
     agent: String,
     method: Method,
@@ -44,6 +46,7 @@ impl Record {
 
     pub fn log_access(
         &mut self,
+        cluster: Option<ClusterName>,
         client: SocketAddr,
         method: &Method,
         info: &RequestInfo,
@@ -54,6 +57,7 @@ impl Record {
         let clipped = |text: &str| clip(text, MAX_FIELD_LENGTH).to_owned();
         self.line = Some(Box::new(AccessLine {
             started,
+            cluster,
             client,
             agent: clipped(&agent.unwrap_or_default()),
             method: method.clone(),
@@ -123,6 +127,7 @@ impl AccessLine {
     fn write(&self, user: &str, took: Duration) {
         tracing::info!(
             target: ACCESS,
+            cluster = self.cluster.as_ref().map(ClusterName::as_str),
             client = %self.client,
             user = clip(user, MAX_FIELD_LENGTH),
             method = self.method.as_str(),

@@ -194,21 +194,25 @@ mod tests {
     use super::*;
     use crate::telemetry::metrics::Metrics;
 
+    fn rendered(metrics: &Arc<Metrics>) -> String {
+        let clusters = [(metrics.clone(), Default::default())];
+        String::from_utf8(crate::telemetry::render(Vec::new(), &clusters).unwrap()).unwrap()
+    }
+
     fn series_after(requests: impl Iterator<Item = (String, u16)>) -> usize {
-        let metrics = Metrics::new().unwrap();
+        let metrics = Arc::new(Metrics::new(None).unwrap());
         let cache = SeriesCache::new(metrics.requests.of_backend("a:1"));
         for (path, code) in requests {
             let info =
                 RequestInfo::classify(&http::Method::GET, &path.parse().unwrap(), &http::HeaderMap::new());
             cache.get(&info, code.try_into().unwrap()).requests.inc();
         }
-        let text = String::from_utf8(metrics.render(&Default::default()).unwrap()).unwrap();
-        text.lines().filter(|line| line.starts_with("evenkeel_requests_total")).count()
+        rendered(&metrics).lines().filter(|line| line.starts_with("evenkeel_requests_total")).count()
     }
 
     #[test]
     fn the_series_of_a_backend_go_with_the_last_holder_of_its_name() {
-        let metrics = Metrics::new().unwrap();
+        let metrics = Arc::new(Metrics::new(None).unwrap());
         let info = RequestInfo::classify(
             &http::Method::GET,
             &http::Uri::from_static("/api"),
@@ -219,8 +223,7 @@ mod tests {
         for cache in [&first, &other] {
             cache.get(&info, StatusCode::OK).requests.inc();
         }
-        let has =
-            |name| String::from_utf8(metrics.render(&Default::default()).unwrap()).unwrap().contains(name);
+        let has = |name| rendered(&metrics).contains(name);
         drop(first);
         assert!(has("a:1"));
         drop(second);

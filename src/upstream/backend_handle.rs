@@ -58,6 +58,10 @@ impl BackendHandle {
         }
     }
 
+    pub fn retire_connections(&self) {
+        self.lanes.retire_all();
+    }
+
     pub fn state(&self) -> Ref<'_, BackendState> {
         self.state.borrow()
     }

@@ -110,6 +110,7 @@ impl Dialer {
         // A refused connection is the usual sign of a restart, and the readiness probe already logs it.
         if *error != DialError::Refused && self.warnings.borrow_mut().take(Instant::now()) {
             tracing::warn!(
+                cluster = self.backend.cluster(),
                 backend = &*self.backend.name,
                 reason = error.to_string().as_str(),
                 "cannot connect to backend"

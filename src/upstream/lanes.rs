@@ -67,18 +67,25 @@ impl Lanes {
     }
 
     /// Retires the connections whose keys are out of date. If the backend is out of use and does not keep its watches,
-    /// all its connections are retired, because an apiserver waits for them to close before it exits. Open streams
-    /// continue.
+    /// all its connections are retired, because an apiserver waits for them to close before it exits. An idle cluster keeps none either.
+    /// Open streams continue.
     pub fn update(&self, snapshot: &ClusterSnapshot, state: Option<&BackendState>) {
         let changed = self.dialer.update(snapshot, state.and_then(|state| state.trust.as_deref().ok()));
-        let unusable = !state.is_some_and(BackendState::keeps_its_watches);
-        if unusable || changed.front_proxy {
+        if snapshot.is_idle || !state.is_some_and(BackendState::keeps_its_watches) {
+            return self.retire_all();
+        }
+        if changed.front_proxy {
             self.front_proxy.iter().for_each(|pool| pool.retire_all());
         }
-        if unusable || changed.without_certificate {
+        if changed.without_certificate {
             self.proven.iter().for_each(|pool| pool.retire_all());
             self.unproven.close_idle();
         }
+    }
+
+    pub fn retire_all(&self) {
+        self.front_proxy.iter().chain(&self.proven).for_each(|pool| pool.retire_all());
+        self.unproven.close_idle();
     }
 
     /// Reserves a slot for a request. No part of the request has been sent when this returns or is cancelled.

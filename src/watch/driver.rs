@@ -403,6 +403,7 @@ impl Driver {
             let handle = &stream.in_flight.handle;
             call.client.metrics().watch_moves.with_label_values(&[reason.as_str()]).inc();
             tracing::debug!(
+                cluster = self.watch.call.client.metrics().cluster(),
                 path = call.info.path(),
                 to = &*handle.backend.name,
                 reason = reason.as_str(),

@@ -31,7 +31,7 @@ impl Watches {
 
     /// This worker's share of a rate that holds for the whole gateway.
     pub(super) fn share_of(&self, per_second: u32) -> f64 {
-        f64::from(per_second) / self.view.snapshot().config.workers as f64
+        f64::from(per_second) / self.view.snapshot().config.process.workers as f64
     }
 
     /// When a backend fails, the watches on the others have nothing to do, and are not woken.

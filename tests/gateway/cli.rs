@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
-use evenkeel::config::{KEYS, LIMIT_KEYS, MATCH_KEYS, RULE_KEYS, Sources};
+use evenkeel::config::{
+    CLUSTER_KEYS, ClusterConfig, KEYS, LIMIT_KEYS, MATCH_KEYS, ProcessConfig, RULE_KEYS, Sources,
+};
 use lab::pki::{Credential, KeyKind, Pki, Template, pem};
 use lab::sandbox::{self, Finished, Sandbox};
 
@@ -35,12 +37,17 @@ async fn both_examples_pass_check() {
 #[test]
 fn the_full_example_has_every_key_at_its_default() {
     let load = |name| Sources { file: Some(example(name).into()), flags: Vec::new() }.load().unwrap();
-    let (full, minimal) = (load("full"), load("minimal"));
+    let (full, minimal) = (load("full").clusters.remove(0), load("minimal").clusters.remove(0));
     assert!(full.pki.all().map(|file| &file.path).eq(minimal.pki.all().map(|file| &file.path)));
-    let evenkeel::config::Config { admin_listen, workers, pki, backends, rules, .. } = minimal.clone();
-    assert_eq!(evenkeel::config::Config { admin_listen, workers, pki, backends, rules, ..full }, minimal);
+    let ProcessConfig { admin_listen, workers, .. } = *minimal.process;
+    let process = ProcessConfig { admin_listen, workers, ..ProcessConfig::clone(&full.process) }.into();
+    let ClusterConfig { origin, pki, backends, rules, .. } = ClusterConfig::clone(&minimal);
+    assert_eq!(
+        ClusterConfig { process, origin, pki, backends, rules, ..ClusterConfig::clone(&full) },
+        *minimal
+    );
     let text = std::fs::read_to_string(example("full")).unwrap();
-    for key in [KEYS, RULE_KEYS, MATCH_KEYS, LIMIT_KEYS].concat() {
+    for key in [KEYS, CLUSTER_KEYS, RULE_KEYS, MATCH_KEYS, LIMIT_KEYS].concat() {
         let leaf = format!("{}:", key.rsplit('.').next().unwrap());
         assert!(
             text.lines().any(|line| line.trim_start_matches([' ', '-', '#']).starts_with(&leaf)),

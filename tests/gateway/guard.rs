@@ -85,8 +85,13 @@ fn dial(gateway: &Gateway, uses_tokens: bool, user: &str, group: &str) -> Dial {
 async fn a_loop_is_held_without_the_front_proxy_key_too() {
     let hold = async |mode| {
         let scene = Overload::set(&["--guard", "--identity", mode]).await;
-        // A token gets its name with its first response.
-        assert_eq!(scene.dial("looper", "a").client().get("/api/v1/nodes/a").await.status, 200);
+        // A token is named in the background after its first response, and a list keeps the name that it began with.
+        let looper = scene.dial("looper", "a").client();
+        lab::until("the token is named", async || {
+            assert_eq!(looper.get("/api/v1/nodes/a").await.status, 200);
+            scene.gateway.page("/callers").await.1.contains("\"looper\"")
+        })
+        .await;
         let _lists = scene.start_loop().await;
         lab::until("most of the loop waits", async || scene.guard().await["waiting"].as_u64() >= Some(20))
             .await;

@@ -66,6 +66,9 @@ async fn every_kind_of_caller_is_who_it_would_be_direct() {
         ("x-team", "system:masters"),
         ("x-claim-scopes", "all"),
     ];
+    let protocols =
+        format!("base64url.bearer.authorization.k8s.io.{}, a", BASE64_URL_SAFE_NO_PAD.encode(TOKEN));
+    let subprotocol = [("sec-websocket-protocol", &*protocols)];
     let namesake = plane.pki.user("system:serviceaccount:kube-system:default", &[]);
     let cases = [
         case("a certificate", alice, &[], 201),
@@ -74,6 +77,7 @@ async fn every_kind_of_caller_is_who_it_would_be_direct() {
         case("a service account's token", None, &[("authorization", &account)], 201),
         case("both", alice, &[token], 201),
         case("neither", None, &[], 403),
+        case("a certificate and a token in a subprotocol", alice, &subprotocol, 201),
         case("a bad token", None, &[bad_token], 401),
         case("a certificate and a bad token", alice, &[bad_token], 201),
         case("a foreign certificate", stranger, &[], 401),

@@ -8,6 +8,7 @@ mod blocks;
 mod certificates;
 mod cli;
 mod clients;
+mod clusters;
 mod components;
 mod connections;
 mod differential;

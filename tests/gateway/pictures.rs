@@ -14,7 +14,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use crate::rig::{Scripted, gateway_for};
 
 /// Returns the markup inside the element with this id, up to the first `</tag>`.
-fn inside<'a>(page: &'a str, id: &str, tag: &str) -> &'a str {
+pub fn inside<'a>(page: &'a str, id: &str, tag: &str) -> &'a str {
     let (_, rest) = page.split_once(&format!(r#"id="{id}""#)).unwrap();
     rest.split_once('>').unwrap().1.split(&format!("</{tag}>")).next().unwrap()
 }
@@ -40,8 +40,11 @@ async fn a_rolling_restart_shows_on_the_page_and_in_every_panel() {
         .flat_map(|panel| panel["targets"].as_array().unwrap().iter().map(move |target| (panel, target)))
     {
         let query = target["expr"].as_str().unwrap();
-        let query =
-            query.replace("$job", "evenkeel").replace("$instance", ".+").replace("$__rate_interval", "2m");
+        let query = query
+            .replace("$job", "evenkeel")
+            .replace("$instance", ".+")
+            .replace("$cluster", ".*")
+            .replace("$__rate_interval", "2m");
         assert!(
             prometheus.query(&query).await.iter().any(|value| value.is_finite()),
             "{}: {query}",

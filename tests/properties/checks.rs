@@ -112,10 +112,13 @@ pub fn config(input: &[u8]) {
     match (Sources { file: Some("evenkeel.yaml".into()), flags: Vec::new() }).parse(input) {
         Ok(config) => {
             assert!(
-                (!config.backends.is_empty() || config.discovery.is_some())
-                    && config.workers > 0
-                    && !config.health.interval.is_zero()
-            )
+                config.process.workers > 0 && config.process.has_named_clusters == config.unnamed().is_none()
+            );
+            for cluster in &config.clusters {
+                assert!(!cluster.backends.is_empty() || cluster.discovery.is_some());
+                assert!(!cluster.health.interval.is_zero());
+                assert_eq!(cluster.name.is_none(), cluster.selection.selectors().is_empty());
+            }
         }
         Err(invalid) => {
             assert!(!invalid.problems.is_empty());

@@ -7,6 +7,9 @@ const CALLERS = 15;
 const MARGIN = { left: 44, right: 6, top: 8, bottom: 18 };
 const FAILOVERS = [["moves", "watches moved"], ["replays", "replays"], ["goaways", "GOAWAYs"]];
 
+/** The cluster that the page is about. Without one, a gateway with named clusters shows a line for each. */
+const CLUSTER = new URLSearchParams(location.search).get("cluster");
+
 const byId = (id) => document.getElementById(id);
 const clock = (time) => new Date(time * 1000).toLocaleTimeString([], { hourCycle: "h23" });
 const figure = (value, scale, digits, unit) => (value === null ? "–" : `${(value * scale).toFixed(digits)} ${unit}`);
@@ -155,14 +158,35 @@ function drawPolicy() {
   ], "None");
 }
 
+function drawClusters() {
+  const link = (name) => build(html("a", "", name), { href: `?${new URLSearchParams({ cluster: name })}` }, []);
+  fillTable("clusters", current.clusters.map((cluster) => [
+    ["", cluster.state === "broken" ? cluster.name : link(cluster.name)],
+    [cluster.state, cluster.state],
+    ["", cluster.state === "broken" ? "–" : cluster.identity],
+    ["number", `${cluster.readyBackends}/${cluster.backends}`],
+    ["number", cluster.clients],
+    ["number", cluster.requestsPerSecond.toFixed(1)],
+    ["number", cluster.watches],
+    ["number", cluster.blocks],
+    ["text", [cluster.trouble, ...cluster.unapplied.map((problem) => `Not taken up: ${problem}`)].filter(Boolean).join(". ")],
+  ]), "None yet");
+  drawCallers([]);
+}
+
 function draw() {
   if (!current) return;
+  byId("summary").textContent = [current.cluster, current.version, `${current.clients} client connections`].filter(Boolean).join(" · ");
+  document.querySelector("main").classList.toggle("all", Boolean(current.clusters));
+  if (current.clusters) return drawClusters();
+
   const shown = samples.filter((sample) => sample.time > samples.at(-1).time - byId("span").value);
   const names = [...new Set([current, ...shown].flatMap(({ backends }) => backends.map(({ name }) => name)))].sort();
   const colourOf = (name) => `series${names.indexOf(name) % COLOURS}`;
   const state = (health) => [health.state, health.state];
 
-  byId("summary").textContent = `${current.version} · ${current.clients} client connections`;
+  byId("identity").hidden = current.identity === "front-proxy" && !current.leftOut.length;
+  byId("identity").textContent = [`The identity mode is ${current.identity}.`, ...current.leftOut].join(" ");
   const listed = [...current.backends].sort((a, b) => names.indexOf(a.name) - names.indexOf(b.name));
   fillTable("backends", listed.map((backend) => [
     ["", html("i", colourOf(backend.name)), backend.name],
@@ -195,8 +219,9 @@ function draw() {
     [html("i", colour), `${FAILOVERS[index][1]}: ${sum(shown.map(value))} `]));
 }
 
-async function get(path) {
-  const response = await fetch(path, { signal: AbortSignal.timeout(5000) }).catch(() => null);
+async function get(path, parameters = {}) {
+  const query = new URLSearchParams(CLUSTER === null ? parameters : { ...parameters, cluster: CLUSTER });
+  const response = await fetch(`${path}?${query}`, { signal: AbortSignal.timeout(5000) }).catch(() => null);
   if (!response) throw new Error("The gateway does not answer.");
   if (!response.ok) throw new Error(`The gateway says: ${await response.text()}`);
   return response.json();
@@ -205,8 +230,9 @@ async function get(path) {
 async function refresh() {
   let trouble;
   try {
-    const callers = `callers?seconds=${byId("span").value}&foldNodes=${byId("fold").checked}&limit=${CALLERS}`;
-    const [status, history, top] = await Promise.all(["status", `history?after=${samples.at(-1)?.time ?? 0}`, callers].map(get));
+    const callers = { seconds: byId("span").value, foldNodes: byId("fold").checked, limit: CALLERS };
+    const [status, top] = await Promise.all([get("status"), get("callers", callers)]);
+    const history = status.clusters ? { changes: [], samples: [] } : await get("history", { after: samples.at(-1)?.time ?? 0 });
     report = top;
     [current, changes, samples] = [status, history.changes, [...samples, ...history.samples].slice(-MAX_SPAN)];
     const unapplied = status.unapplied.length ? `Not taken up: ${status.unapplied.join(" ")}` : null;
@@ -229,4 +255,5 @@ byId("callers").addEventListener("click", ({ target }) => {
   draw();
 });
 addEventListener("resize", draw);
+byId("overview").hidden = CLUSTER === null;
 refresh();

@@ -21,6 +21,7 @@ use crate::cluster::backend_state::NoTrust;
 use crate::cluster::fault::Comparison;
 use crate::cluster::hints::{Hint, HintReceivers, Question};
 use crate::cluster::publisher::SnapshotPublisher;
+use crate::cluster::snapshot::until_idleness_is;
 use crate::kube::api_resource::ApiResource;
 use crate::limits::TokenBucket;
 
@@ -44,11 +45,20 @@ struct Shared {
 }
 
 pub async fn keep_detecting_outliers(publisher: Rc<SnapshotPublisher>, mut receivers: HintReceivers) {
+    let (snapshots, mut is_idle) = (publisher.published.subscribe(), false);
     let (mut detector, mut ticks) = (Detector::new(publisher, Instant::now()), tokio::time::interval(TICK));
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         tokio::select! {
-            due = ticks.tick() => detector.tick(due),
+            // One tick runs after the cluster has become idle, and drops the findings and the connections.
+            due = ticks.tick(), if !is_idle => {
+                is_idle = snapshots.borrow().is_idle;
+                detector.tick(due);
+            }
+            () = until_idleness_is(false, &snapshots), if is_idle => {
+                is_idle = false;
+                ticks.reset_immediately();
+            }
             () = receivers.requests_wait.notified() => detector.suspect_seats(Instant::now()),
             Some((hint, resource)) = receivers.hints.recv() => detector.take_hint(hint, resource, Instant::now()),
             Some((question, reply)) = receivers.questions.recv() => detector.spawn(async |shared| shared.answer(question, reply).await),

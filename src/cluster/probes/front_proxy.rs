@@ -6,12 +6,14 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
+use super::readiness::LONE_BACKEND_RETRIES;
 use crate::auth::CheckError;
 use crate::cluster::backend::Backend;
 use crate::cluster::backend_state::{BackendState, NoTrust};
 use crate::cluster::condition::Condition;
 use crate::cluster::front_proxy_trust::FrontProxyTrust;
 use crate::cluster::publisher::SnapshotPublisher;
+use crate::config::IdentityMode;
 
 pub async fn keep_checking_front_proxy(publisher: Rc<SnapshotPublisher>, backend: Arc<Backend>) {
     let mut error = None;
@@ -29,6 +31,11 @@ pub async fn keep_checking_front_proxy(publisher: Rc<SnapshotPublisher>, backend
             (false, true) => Duration::from_millis(250),
             (false, false) => Duration::from_secs(1),
         };
+        let pause = match publisher.draft.borrow().is_idle {
+            true if settled => IDLE_INTERVAL.mul_f64(0.5 + fastrand::f64()),
+            true if !is_new => publisher.draft.borrow().pace(pause),
+            _ => pause,
+        };
         sleep(MIN_GAP).await;
         tokio::select! {
             () = sleep(pause) => {}
@@ -42,6 +49,14 @@ pub async fn keep_checking_front_proxy(publisher: Rc<SnapshotPublisher>, backend
 async fn renew(publisher: &SnapshotPublisher, state: &BackendState, last_error: &mut Option<String>) -> bool {
     let (backend, (config, pki)) = (&state.backend, publisher.settings());
     let mut outcome = FrontProxyTrust::establish(backend, &config, &pki, state.trust.as_deref().ok()).await;
+    // Behind a lone backend's address, the check may have met one apiserver of several that has yet to load RBAC.
+    let is_lone = publisher.draft.borrow().backends.len() == 1;
+    let is_doubtful = is_lone && state.trust.is_ok() && config.pki.mode() == IdentityMode::Impersonate;
+    for _ in 0..LONE_BACKEND_RETRIES {
+        if is_doubtful && matches!(outcome, Err(CheckError::Rejected(_))) {
+            outcome = FrontProxyTrust::establish(backend, &config, &pki, state.trust.as_deref().ok()).await;
+        }
+    }
     let error = outcome.as_ref().err().map(|failed| failed.reason().to_owned());
     if let (Err(CheckError::Rejected(_)), Ok(earlier)) = (&outcome, &state.trust)
         && earlier.pki.backend_fingerprint != pki.backend_fingerprint
@@ -62,18 +77,19 @@ async fn renew(publisher: &SnapshotPublisher, state: &BackendState, last_error: 
 
     // If the backend has become unusable in the meantime, that has been logged already.
     if error != *last_error && publisher.state_of(backend).is_some_and(|state| state.usable) {
-        let backend = &*backend.name;
+        let (cluster, backend) = (backend.cluster(), &*backend.name);
         match (error.as_deref(), is_trusted) {
-            (None, _) => tracing::info!(backend, "backend accepts the gateway's credential"),
+            (None, _) => tracing::info!(cluster, backend, "backend accepts the gateway's credential"),
             (Some(reason), Some(true)) => {
                 tracing::warn!(
+                    cluster,
                     backend,
                     reason,
-                    "front-proxy check failed; the last successful result stays in use"
+                    "the check of the gateway's credential failed; the last successful result stays in use"
                 )
             }
             (Some(reason), _) => {
-                tracing::error!(backend, reason, "backend cannot serve users with certificates")
+                tracing::error!(cluster, backend, reason, "backend cannot serve users with certificates")
             }
         }
         *last_error = error;
@@ -101,6 +117,8 @@ fn record(trust: &mut Result<Arc<FrontProxyTrust>, NoTrust>, outcome: Result<Fro
     };
 }
 
+/// The mean time between an idle cluster's checks, each of which costs a handshake. A restart or a client causes one at once.
+const IDLE_INTERVAL: Duration = Duration::from_mins(5);
 /// For this long after a change of condition, a failed or incomplete check is repeated sooner.
 const FAST_RETRY_PERIOD: Duration = Duration::from_secs(10);
 /// The minimum time between checks. It limits the checks that a stream of 401s from a pod can trigger.

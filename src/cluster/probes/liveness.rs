@@ -16,11 +16,15 @@ use crate::cluster::condition::Condition;
 use crate::cluster::dial::open_tls;
 use crate::cluster::heartbeat::MIN_PONGS_TO_BLAME;
 use crate::cluster::publisher::SnapshotPublisher;
-use crate::config::Config;
+use crate::cluster::snapshot::while_active;
+use crate::config::ClusterConfig;
 use crate::telemetry::GaugeGuard;
 
 pub async fn keep_checking_liveness(publisher: Rc<SnapshotPublisher>, backend: Arc<Backend>) {
-    tokio::join!(keep_pinging(&publisher, &backend), keep_detecting_silence(&publisher, &backend));
+    let check = async || {
+        tokio::join!(keep_pinging(&publisher, &backend), keep_detecting_silence(&publisher, &backend))
+    };
+    while_active(&publisher.published.subscribe(), check).await;
 }
 
 /// Marks the backend as silent when no connection has received anything from it for `health.timeout`. It counts sleeps
@@ -96,7 +100,7 @@ async fn ping_until_failure(
 }
 
 /// Returns an interval that is short enough for `MIN_PONGS_TO_BLAME` round trips to fit into `health.timeout`.
-fn ping_interval(config: &Config) -> Duration {
+fn ping_interval(config: &ClusterConfig) -> Duration {
     (config.health.timeout / 5).min(config.health.interval)
 }
 

@@ -17,12 +17,13 @@ use crate::cluster::control_connection::ControlConnection;
 use crate::cluster::dial::DialError;
 use crate::cluster::eligibility::MAX_EARLY_START;
 use crate::cluster::publisher::SnapshotPublisher;
-use crate::config::Config;
+use crate::config::ClusterConfig;
 use crate::kube::responses;
 use crate::tls::Pki;
 
 pub async fn keep_checking_readiness(publisher: Rc<SnapshotPublisher>, backend: Arc<Backend>) {
-    let mut prober = Prober { backend: &backend, connection: None, anonymous: false, retries: 0 };
+    let mut prober =
+        Prober { backend: &backend, connection: None, anonymous: false, retries: 0, retried_at: None };
     let mut findings = Findings {
         publisher: &publisher,
         backend: &backend,
@@ -35,11 +36,16 @@ pub async fn keep_checking_readiness(publisher: Rc<SnapshotPublisher>, backend: 
         prober.retries = if publisher.draft.borrow().backends.len() == 1 { LONE_BACKEND_RETRIES } else { 0 };
         probe(&mut prober, &mut findings, &config, &pki).await;
 
-        let interval = config.health.interval;
-        let interval =
-            if findings.condition == Condition::Ready { interval } else { interval.min(NOT_READY_INTERVAL) };
-        let into_interval =
-            Duration::from_nanos((publisher.epoch.elapsed().as_nanos() % interval.as_nanos()) as u64);
+        let (is_idle, interval) =
+            (publisher.draft.borrow().is_idle, publisher.draft.borrow().pace(config.health.interval));
+        let interval = match (findings.condition == Condition::Ready, is_idle) {
+            (true, _) => interval,
+            (false, false) => interval.min(NOT_READY_INTERVAL),
+            (false, true) => interval.min(IDLE_NOT_READY_INTERVAL),
+        };
+        let since_epoch =
+            publisher.epoch.elapsed() + if is_idle { publisher.idle_phase } else { Duration::ZERO };
+        let into_interval = Duration::from_nanos((since_epoch.as_nanos() % interval.as_nanos()) as u64);
         tokio::select! {
             () = sleep(interval - into_interval) => {}
             () = async { sleep(MIN_GAP).await; prober.probe_needed().await } => {}
@@ -49,7 +55,7 @@ pub async fn keep_checking_readiness(publisher: Rc<SnapshotPublisher>, backend: 
 
 /// `/readyz` runs its checks one after another, so a failing one can take many seconds. A late answer is still
 /// awaited, because only that tells a failing backend from a busy one.
-async fn probe(prober: &mut Prober<'_>, findings: &mut Findings<'_>, config: &Config, pki: &Arc<Pki>) {
+async fn probe(prober: &mut Prober<'_>, findings: &mut Findings<'_>, config: &ClusterConfig, pki: &Arc<Pki>) {
     let (mut limit, mut sent) = (config.health.timeout, Instant::now());
     if findings.condition == Condition::Ready {
         if let Some(answer) = within(limit, prober.ask(config, pki)).await {
@@ -104,7 +110,11 @@ impl Findings<'_> {
             }
         };
         let hides_readiness = self.publisher.settings().1.assertion_method.is_none()
-            && is_lasting_refusal(answer.status(), self.forbidden_since, sent);
+            && is_lasting_refusal(
+                answer.status(),
+                self.forbidden_since.filter(|_| !self.has_open_peer()),
+                sent,
+            );
         let found = if hides_readiness {
             Condition::Ready
         } else {
@@ -127,13 +137,29 @@ impl Findings<'_> {
             .await;
     }
 
+    /// Whether another backend answers anonymous probes. A 403 then shows a slow start, because all have the same RBAC.
+    fn has_open_peer(&self) -> bool {
+        let draft = self.publisher.draft.borrow();
+        draft
+            .backends
+            .iter()
+            .any(|peer| peer.backend.id != self.backend.id && peer.is_ready() && !peer.hides_readiness)
+    }
+
     async fn enter(&mut self, found: Condition) {
         self.passes = if found == Condition::Ready { self.passes.saturating_add(1) } else { 0 };
         if found != self.condition && (self.passes == 0 || self.passes >= self.condition.passes_needed()) {
             let backend = &*self.backend.name;
             match &found {
-                Condition::Ready => tracing::info!(backend, "backend is ready"),
-                _ => tracing::warn!(backend, reason = found.to_string().as_str(), "backend is not ready"),
+                Condition::Ready => {
+                    tracing::info!(cluster = self.backend.cluster(), backend, "backend is ready")
+                }
+                _ => tracing::warn!(
+                    cluster = self.backend.cluster(),
+                    backend,
+                    reason = found.to_string().as_str(),
+                    "backend is not ready"
+                ),
             }
             let found_at = Instant::now();
             if self.condition == Condition::Ready
@@ -163,23 +189,37 @@ struct Prober<'a> {
     anonymous: bool,
     /// How often a failed probe is repeated at once, on a new connection.
     retries: u32,
+    /// When the last probe began that has failed in spite of its repeats.
+    retried_at: Option<Instant>,
 }
 
 impl Prober<'_> {
-    async fn ask(&mut self, config: &Config, pki: &Arc<Pki>) -> Result<Response<Bytes>, DialError> {
+    async fn ask(&mut self, config: &ClusterConfig, pki: &Arc<Pki>) -> Result<Response<Bytes>, DialError> {
+        let start = Instant::now();
         let mut answer = self.ask_once(config, pki).await;
+        if self.retried_at.is_some_and(|at| start < at + 2 * RETRY_TIME) {
+            return answer;
+        }
         for _ in 0..self.retries {
             match &answer {
                 Ok(response) if response.status().is_server_error() => self.connection = None,
                 Err(DialError::Refused | DialError::Broken(_)) => {}
-                _ => break,
+                _ => return answer,
             }
-            answer = self.ask_once(config, pki).await;
+            if start.elapsed() < RETRY_TIME {
+                answer = self.ask_once(config, pki).await;
+            }
         }
+        self.retried_at =
+            (!answer.as_ref().is_ok_and(|answer| answer.status().is_success())).then_some(start);
         answer
     }
 
-    async fn ask_once(&mut self, config: &Config, pki: &Arc<Pki>) -> Result<Response<Bytes>, DialError> {
+    async fn ask_once(
+        &mut self,
+        config: &ClusterConfig,
+        pki: &Arc<Pki>,
+    ) -> Result<Response<Bytes>, DialError> {
         let answer = self.ask_as(&User::gateway(), config, pki).await?;
         if !is_refusal(&answer) || pki.assertion_method.is_none() {
             return Ok(answer);
@@ -199,7 +239,7 @@ impl Prober<'_> {
     async fn ask_as(
         &mut self,
         user: &User,
-        config: &Config,
+        config: &ClusterConfig,
         pki: &Arc<Pki>,
     ) -> Result<Response<Bytes>, DialError> {
         let request = || {
@@ -265,9 +305,13 @@ pub const PROBE_HEADER: HeaderName = HeaderName::from_static("evenkeel-probe");
 /// The probe interval while a backend is not ready. It is short, so that the backend is used again soon after it
 /// recovers.
 const NOT_READY_INTERVAL: Duration = Duration::from_millis(250);
+/// The first client of an idle cluster must not be refused because its backends were down several seconds ago.
+const IDLE_NOT_READY_INTERVAL: Duration = Duration::from_secs(1);
 /// A cluster's only backend may be a load balancer, as a managed cluster's is. One apiserver's failure must not take all
 /// the others behind that address out of use.
-const LONE_BACKEND_RETRIES: u32 = 3;
+pub(super) const LONE_BACKEND_RETRIES: u32 = 3;
+/// The repeats of one probe end after this time, and the next ones begin no sooner than twice that after their start.
+const RETRY_TIME: Duration = Duration::from_secs(1);
 /// The minimum time between probes. It limits the probes that a stream of GOAWAYs or errors can trigger.
 const MIN_GAP: Duration = Duration::from_millis(50);
 /// How long a late probe is awaited. A KMS plugin takes 3 s to fail its check, and each etcd takes 2 s.

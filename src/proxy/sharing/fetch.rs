@@ -97,7 +97,7 @@ async fn read(fetch: &SharedFetch, call: &Call, dispatcher: &Dispatcher) -> Resu
         answered_at: Instant::now(),
     };
     let mut builder =
-        SnapshotBuilder::new(call.client.worker.shared.shared_list_budget.clone(), &response.head.headers);
+        SnapshotBuilder::new(call.client.worker.shared.budgets.shared_list.clone(), &response.head.headers);
     let append = |data: &[u8]| {
         if builder.append(data)? {
             fetch.note_data();

@@ -161,7 +161,7 @@ impl Sharer {
     /// Returns `None` if the request is better sent as it is, whoever else is asking.
     fn key_of(&self, call: &Call, request: &ListRequest) -> Option<ListKey> {
         let is_watch_refused =
-            request.kind == ListKind::WatchList && call.client.worker.stage.get() >= Stage::RefusingWatches;
+            request.kind == ListKind::WatchList && call.client.worker.stage() >= Stage::RefusingWatches;
         if matches!(call.caller, Caller::Anonymous) || is_watch_refused {
             return None;
         }
@@ -222,7 +222,7 @@ impl Sharer {
         waiting: &WaitingRequest,
     ) -> Result<Authorization, Unanswered> {
         let user = shareable.call().account.principal().shared_name();
-        let per_worker = MAX_CHECKS.div_ceil(self.view.get().snapshot.config.workers);
+        let per_worker = MAX_CHECKS.div_ceil(self.view.get().snapshot.config.process.workers);
         let permits = self
             .check_permits
             .get_or_insert_with((waiting.key().clone(), user), || Semaphore::new(per_worker));

@@ -205,10 +205,10 @@ impl Connection {
                     KeepAlive::Suspect => self.retire(),
                     KeepAlive::Dead => {
                         backend.metrics.dead_connections.inc();
-                        let (backend, streams) = (&*backend.name, self.streams.get());
                         return tracing::warn!(
-                            backend,
-                            streams,
+                            cluster = backend.cluster(),
+                            backend = &*backend.name,
+                            streams = self.streams.get(),
                             "a connection to the backend has gone silent; closing it"
                         );
                     }

@@ -2,7 +2,7 @@
 
 use lab::client::{Client, Protocol};
 use lab::control_plane::ControlPlane;
-use lab::pki::replace;
+use lab::pki::{Template, replace};
 use serde_json::{Value, json};
 
 use super::{IMPERSONATOR, RBAC, impersonating, impersonating_by_token, with_impersonators_certificate};
@@ -149,6 +149,45 @@ async fn a_role_that_is_missing_gives_503_and_one_that_is_narrowed_still_serves(
     assert_eq!(whoami(&alice, &[]).await.1["groups"], json!(["dev", "system:authenticated"]));
     assert_eq!(gateway.client().get("/api/v1/secrets").await.status, 403);
     assert_eq!(gateway.page("/readyz").await.0, 200);
+}
+
+#[tokio::test]
+async fn a_watch_under_another_name_moves_only_while_its_caller_has_the_right() {
+    let mut plane = ControlPlane::start_with(2, &[]).await;
+    allow_helpdesk(&plane.direct()).await;
+    plane.allow_everything("qa").await;
+    let gateway = impersonating(&plane).await.start().await;
+    let (carol, as_bob) = (plane.pki.user("carol", &["helpdesk"]), [(USER, "bob"), (GROUP, "qa")]);
+    let client = gateway.dial().credential(carol.clone()).client();
+    let version = plane.direct().version_of(CONFIG_MAPS).await;
+    let call = client.call("GET", &format!("{CONFIG_MAPS}?watch=1&resourceVersion={version}"));
+    let mut watch = call.headers(&as_bob).watch().await;
+    let first = usize::from(gateway.watches(&plane.addresses()).await[1] == 1.0);
+    let other = plane.servers[1 - first].client();
+    plane.servers[first].kill();
+    other.create(CONFIG_MAPS, &named("allowed")).await;
+    assert_eq!(watch.change().await.name, "allowed");
+
+    other.call("DELETE", &format!("{RBAC}/clusterrolebindings/helpdesk")).reply().await.ok();
+    plane.servers[first].start().await;
+    gateway.until_usable(2).await;
+    plane.servers[1 - first].kill();
+    plane.servers[first].client().create(CONFIG_MAPS, &named("forbidden")).await;
+    while let Ok(Some(event)) = lab::promptly("the watch to end", watch.next()).await {
+        assert_ne!(event.name, "forbidden");
+    }
+}
+
+#[tokio::test]
+async fn a_credential_that_expires_in_use_gives_503_and_never_401() {
+    let plane = ControlPlane::start_with(1, &[]).await;
+    let launch = impersonating(&plane).await;
+    let brief = Template { valid: -100..5, ..Template::user(IMPERSONATOR, &[]) };
+    plane.pki.ca.issue(&brief).save(&launch.pki.dir, "impersonator");
+    let gateway = launch.start().await;
+    let client = gateway.client();
+    let failed = async || Some(client.get("/version").await).filter(|reply| reply.status != 200);
+    assert_status(&lab::until_some("it expires", failed).await, 503, "ServiceUnavailable", true);
 }
 
 #[tokio::test]

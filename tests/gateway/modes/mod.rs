@@ -30,7 +30,7 @@ pub async fn impersonating(plane: &ControlPlane) -> Launch {
         let review = json!({"spec": {"resourceAttributes": {"verb": "get"}, "user": "a"}});
         lab::until("the last binding is in force", async || {
             let call = client.call("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews");
-            call.header("impersonate-user", "evenkeel:gateway").json(&review).reply().await.status == 201
+            call.header("impersonate-user", "evenkeel:reviewer").json(&review).reply().await.status == 201
         })
         .await;
     }

@@ -61,4 +61,17 @@ async fn an_apiserver_that_takes_no_anonymous_request_is_used_and_status_says_wh
         status.contains(&format!("The readiness of {} is not checked", plane.addresses()[0])),
         "{status}"
     );
+    assert!(status.contains("release is unknown"), "{status}");
+}
+
+#[tokio::test]
+async fn an_apiserver_that_forbids_anonymous_probes_for_good_is_used_too() {
+    let plane = ControlPlane::start_with(1, &[]).await;
+    let binding = format!("{}/clusterrolebindings/system:public-info-viewer", super::RBAC);
+    plane.direct().call("DELETE", &binding).reply().await.ok();
+    let anonymous = plane.servers[0].dial().client();
+    lab::until("the binding is gone", async || anonymous.get("/readyz").await.status == 403).await;
+    let gateway = tokens_only(&plane).start().await;
+    assert_eq!(whoami(&gateway.dial().token(TOKEN).client(), &[]).await.1["username"], "token-user");
+    assert!(ask(&plane.sandbox, &gateway, &["status"]).await.ok().contains("The readiness of"));
 }

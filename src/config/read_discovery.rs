@@ -8,9 +8,9 @@ use super::reader::Reader;
 use super::types::{Discovery, DiscoverySource, Replicas};
 use super::value;
 
-pub(super) fn read_replicas(reader: &mut Reader, listen: Option<SocketAddr>) -> Replicas {
+pub(super) fn read_replicas(reader: &mut Reader, listen: SocketAddr) -> Replicas {
     const KEY: &str = "replicas.advertiseAddress";
-    let port = listen.map_or(0, |listen| listen.port());
+    let port = listen.port();
     let advertised = |text: &str| {
         let address = text.parse().or_else(|_| text.parse().map(|ip: IpAddr| SocketAddr::new(ip, port))).ok();
         // The apiserver accepts only such addresses in an Endpoints object.
