@@ -64,8 +64,10 @@ pub fn read_limited(path: &Path) -> io::Result<Vec<u8>> {
 
 /// `max` is a whole number of MiB.
 pub fn read_at_most(path: &Path, max: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    fs::File::open(path)?.take(max + 1).read_to_end(&mut bytes)?;
+    // With the right room a file takes two reads, where it would take eight. Thousands are polled twice a second.
+    let file = fs::File::open(path)?;
+    let mut bytes = Vec::with_capacity(file.metadata()?.len().min(max) as usize);
+    file.take(max + 1).read_to_end(&mut bytes)?;
     match bytes.len() as u64 <= max {
         true => Ok(bytes),
         false => Err(io::Error::other(format!("it is larger than {} MiB", max >> 20))),

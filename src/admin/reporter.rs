@@ -257,7 +257,7 @@ impl Reporter {
         &self,
         work: impl FnOnce(&Ledger) -> T + Send + 'static,
     ) -> T {
-        let shared = self.shared.clone();
+        let (shared, _permit) = (self.shared.clone(), self.state.ledger_threads.acquire().await);
         spawn_blocking(move || work(&shared.ledger)).await.unwrap_or_default()
     }
 }

@@ -179,8 +179,9 @@ impl ApiClient {
             self.connection = is_well.then(|| (connection, trust.clone()));
             Ok(answer)
         };
-        let answer =
-            tokio::time::timeout(time_limit, exchange).await.map_err(|error| unanswered(&error))??;
+        let answer = tokio::time::timeout(time_limit, Box::pin(exchange))
+            .await
+            .map_err(|error| unanswered(&error))??;
         let message =
             || Status::parse(answer.body()).map_or(answer.status().to_string(), |status| status.message);
         match answer.status() {

@@ -10,7 +10,7 @@ use super::control::ControlSocket;
 use super::drain::{self, Cause, Plan};
 use super::listeners;
 use super::reload::Reloader;
-use super::runtime::local_runtime;
+use super::runtime::{keep_returning_memory, local_runtime};
 use super::signals::{Signals, Stop};
 use super::start::{Launch, Started, start};
 use super::start_error::StartError;
@@ -25,6 +25,7 @@ use crate::telemetry::log::Logger;
 pub fn run(sources: Sources, config: Config, launch: Launch) -> Result<(), StartError> {
     let logger = Logger::start(&config.process);
     let runtime = local_runtime()?;
+    runtime.spawn_local(keep_returning_memory());
     let outcome = runtime.block_on(serve(sources, config, launch, &logger));
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();

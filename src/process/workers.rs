@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use super::cluster_listeners::Sockets;
 use super::directory::{Directory, WorkerDirectory};
 use super::listeners;
-use super::runtime::local_runtime;
+use super::runtime::{keep_returning_memory, local_runtime};
 use crate::downstream::{AcceptedConnection, Handshakes, Services, WorkerTotals, serve_connection};
 use crate::limits::{Counter, TokenBucket};
 use crate::telemetry::ProcessMetrics;
@@ -174,14 +174,6 @@ async fn work(
         }
     };
     tokio::join!(serve, keep_returning_memory());
-}
-
-/// On its own, the allocator returns a thread's free pages to the system only while that thread keeps allocating.
-async fn keep_returning_memory() {
-    loop {
-        tokio::time::sleep(Duration::from_secs(2)).await;
-        mimalloc::collect(true);
-    }
 }
 
 const QUEUE: usize = 1024;

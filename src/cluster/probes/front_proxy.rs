@@ -24,7 +24,7 @@ pub async fn keep_checking_front_proxy(publisher: Rc<SnapshotPublisher>, backend
                 tokio::time::timeout(Duration::from_secs(1), backend.check_front_proxy_now.notified()).await;
             continue;
         }
-        let settled = renew(&publisher, &state, &mut error).await;
+        let settled = Box::pin(renew(&publisher, &state, &mut error)).await;
         let is_new = state.condition == Condition::Unknown || state.since.elapsed() < FAST_RETRY_PERIOD;
         let pause = match (settled, is_new) {
             (true, _) => Duration::from_secs(10),

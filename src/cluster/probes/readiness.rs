@@ -34,7 +34,8 @@ pub async fn keep_checking_readiness(publisher: Rc<SnapshotPublisher>, backend: 
     loop {
         let (config, pki) = publisher.settings();
         prober.retries = if publisher.draft.borrow().backends.len() == 1 { LONE_BACKEND_RETRIES } else { 0 };
-        probe(&mut prober, &mut findings, &config, &pki).await;
+        // A probe's state is boxed, because an idle cluster's task is asleep nearly all the time.
+        Box::pin(probe(&mut prober, &mut findings, &config, &pki)).await;
 
         let (is_idle, interval) =
             (publisher.draft.borrow().is_idle, publisher.draft.borrow().pace(config.health.interval));

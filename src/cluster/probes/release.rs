@@ -16,7 +16,8 @@ use crate::kube::version::Release;
 pub async fn keep_reading_release(publisher: Rc<SnapshotPublisher>, backend: Arc<Backend>) {
     while let Some(state) = publisher.state_of(&backend) {
         if !state.condition.may_have_restarted()
-            && let Some(release) = within(TIMEOUT, read_release(&publisher, &backend)).await.flatten()
+            && let Some(release) =
+                within(TIMEOUT, Box::pin(read_release(&publisher, &backend))).await.flatten()
         {
             publisher.update_backend(&backend, |state| state.public_release = Some(release));
             publisher.publish();

@@ -4,7 +4,7 @@ use lab::control_plane::ControlPlane;
 use serde_json::{Value, json};
 
 use super::{BLUE, Tenant, launch};
-use crate::rig::CONFIG_MAPS;
+use crate::rig::{CONFIG_MAPS, Scripted};
 
 #[tokio::test]
 async fn an_idle_cluster_is_hardly_probed_and_its_first_clients_survive_a_backend_that_has_frozen_meanwhile()
@@ -41,4 +41,22 @@ async fn an_idle_cluster_is_hardly_probed_and_its_first_clients_survive_a_backen
     for reply in futures_util::future::join_all(clients.iter().map(|client| client.get(CONFIG_MAPS))).await {
         reply.ok();
     }
+}
+
+/// Each thread has a heap of its own, which would take more memory than the clusters do.
+#[tokio::test]
+async fn many_clusters_share_a_few_threads() {
+    let rig = Scripted::numbered(1);
+    let blue = Tenant::new(BLUE, &rig.sandbox, &rig.pki, vec![rig.sims[0].address()]);
+    let cluster =
+        |n| blue.settings(json!({"name": format!("c{n}"), "serverNames": [format!("c{n}.example")]}));
+    let clusters: Vec<_> = (0..100).map(cluster).collect();
+    let gateway = launch(&rig.sandbox, &blue, &json!({"clusters": clusters})).start().await;
+    lab::until("the last cluster's ledger has been read", async || {
+        let history: Value = serde_json::from_str(&gateway.page("/history?cluster=c99").await.1).unwrap();
+        history["samples"][0].is_object()
+    })
+    .await;
+    let threads = std::fs::read_dir(format!("/proc/{}/task", gateway.process.id())).unwrap().count();
+    assert!(threads < 25, "{threads}");
 }
