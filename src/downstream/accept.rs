@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -12,11 +13,12 @@ use tokio::task::spawn_local;
 use tokio::time::timeout;
 use tokio_rustls::{LazyConfigAcceptor, TlsAcceptor};
 
+use super::arrival_queue::ArrivalQueue;
 use super::client::Client;
-use super::handshakes::HandshakeLimiter;
 use super::registry::ConnectionHandle;
 use super::service::{Service, Services};
 use super::socket::{ClientSocket, ClientStream};
+use super::stalled_handshakes::Evicted;
 use super::{http1, http2, proxy_protocol};
 use crate::io::ReadAhead;
 use crate::limits::CountGuard;
@@ -46,6 +48,10 @@ enum AcceptError {
     UnknownName,
     #[error("its cluster has all the connections that limits.connections allows it")]
     ClusterFull,
+    #[error("it has left before its turn")]
+    Abandoned,
+    #[error(transparent)]
+    Evicted(#[from] Evicted),
     #[error("{}", tls_error(.0).map_or_else(|| .0.to_string(), tls::explain))]
     Io(#[from] io::Error),
 }
@@ -88,20 +94,29 @@ impl<S: Service> Arrival<S> {
         services: &impl Services<Service = S>,
         mut socket: ClientSocket,
     ) -> Result<(Rc<S>, ConnectionHandle, ClientStream), AcceptError> {
+        let stalled = &services.totals().stalled_handshakes;
         // Only trusted sources may send a PROXY header. If anyone else sends one, it is not valid TLS and the handshake
         // fails.
         let peer = self.address.ip().to_canonical();
         if services.config().proxy_protocol_from.iter().any(|range| range.contains(&peer)) {
-            self.address = proxy_protocol::read_header(&mut socket).await?.unwrap_or(self.address);
+            let header = stalled.unless_evicted(pin!(proxy_protocol::read_header(&mut socket))).await??;
+            self.address = header.unwrap_or(self.address);
         }
         let Some(service) = self.service.clone() else {
             return Box::pin(self.handshake_by_name(services, socket)).await;
         };
         self.admit(&service)?;
-        socket.readable().await?;
+        stalled.unless_evicted(pin!(socket.readable())).await??;
         let tls = self.wait_for_turn(&service).await;
-        let stream = TlsAcceptor::from(tls).accept(expect_tls(socket).await?).await?;
-        register(service, stream)
+        // Thousands may wait above, so they hold no room for the state of a handshake.
+        let mut accept = Box::pin(async {
+            let mut socket = expect_tls(socket).await?;
+            if socket.peek().await?.first() == Some(&HANDSHAKE_RECORD) && socket.get_ref().has_peer_closed() {
+                return Err(AcceptError::Abandoned);
+            }
+            Ok(TlsAcceptor::from(tls).accept(socket).await?)
+        });
+        register(service, stalled.unless_evicted(accept.as_mut()).await??)
     }
 
     async fn handshake_by_name(
@@ -110,7 +125,10 @@ impl<S: Service> Arrival<S> {
         socket: ClientSocket,
     ) -> Result<(Rc<S>, ConnectionHandle, ClientStream), AcceptError> {
         const UNRECOGNIZED_NAME_ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 112];
-        let mut hello = LazyConfigAcceptor::new(Acceptor::default(), expect_tls(socket).await?).await?;
+        let stalled = &services.totals().stalled_handshakes;
+        let read_hello =
+            async { LazyConfigAcceptor::new(Acceptor::default(), expect_tls(socket).await?).await };
+        let mut hello = stalled.unless_evicted(pin!(read_hello)).await??;
         self.service = services.by_hello(self.local, hello.client_hello().server_name());
         let Some(service) = self.service.clone() else {
             // A client that has gone needs no answer.
@@ -118,8 +136,11 @@ impl<S: Service> Arrival<S> {
             return Err(AcceptError::UnknownName);
         };
         self.admit(&service)?;
-        let stream = hello.into_stream(self.wait_for_turn(&service).await).await?;
-        register(service, stream)
+        let tls = self.wait_for_turn(&service).await;
+        if hello.io.get_ref().has_peer_closed() {
+            return Err(AcceptError::Abandoned);
+        }
+        register(service, stalled.unless_evicted(pin!(hello.into_stream(tls))).await??)
     }
 
     /// Refuses a connection before its handshake has cost anything.
@@ -133,7 +154,7 @@ impl<S: Service> Arrival<S> {
     /// Returns the cluster's TLS settings. They hold its own store of sessions, so no other cluster resumes one.
     async fn wait_for_turn(&self, service: &S) -> Arc<ServerConfig> {
         let worker = service.worker();
-        HandshakeLimiter::wait(&worker.handshake_limiter, &worker.totals.handshake_limiter).await;
+        ArrivalQueue::wait_to_shake_hands(&worker.arrival_queue, &worker.totals.arrival_queue).await;
         service.snapshot().pki.serving.for_address(self.local.ip())
     }
 
@@ -145,6 +166,9 @@ impl<S: Service> Arrival<S> {
         };
         match error {
             AcceptError::ClusterFull => limit_hits.with_label_values(&["cluster_connections"]),
+            // The worker has counted this.
+            AcceptError::Evicted(_) => return,
+            AcceptError::Abandoned => tls_failures.with_label_values(&["client", "abandoned"]),
             AcceptError::SourceDenied => tls_failures.with_label_values(&["client", "source_denied"]),
             AcceptError::UnknownName => tls_failures.with_label_values(&["client", "unknown_name"]),
             AcceptError::Io(error) => tls_failures.with_label_values(&["client", cause(error)]),
@@ -167,8 +191,8 @@ fn register<S: Service>(
     Ok((service, handle, stream))
 }
 
-/// Answers a client that sent plain HTTP. A TLS handshake begins with the byte 22, and an HTTP request with a capital
-/// letter. The message is the one that Go's server sends, because people search for it.
+/// Answers a client that sent plain HTTP. A TLS handshake begins with `HANDSHAKE_RECORD`, and an HTTP request
+/// with a capital letter. The message is the one that Go's server sends, because people search for it.
 async fn expect_tls(socket: ClientSocket) -> io::Result<ReadAhead<ClientSocket>> {
     const ANSWER: &[u8] =
         b"HTTP/1.0 400 Bad Request\r\n\r\nClient sent an HTTP request to an HTTPS server.\n";
@@ -199,3 +223,5 @@ fn cause(error: &io::Error) -> &'static str {
         (_, None) => "closed",
     }
 }
+
+const HANDSHAKE_RECORD: u8 = 22;

@@ -34,6 +34,7 @@ pub struct Client {
     open_requests: Cell<usize>,
     pub address: SocketAddr,
     pub handle: ConnectionHandle,
+    pub connected_at: Instant,
     /// The address that the client dialled. It serves as the authority of a request that names no host.
     local: SocketAddr,
     pub forwarded_for: Option<HeaderValue>,
@@ -77,6 +78,7 @@ impl Client {
         Rc::new(Self {
             address,
             handle,
+            connected_at: Instant::now(),
             local,
             forwarded_for: address.ip().to_string().parse().ok(),
             certificate: chain.map(|chain| RefCell::new(ClientCertificate::new(chain))),

@@ -2,12 +2,12 @@
 //! and request.
 
 mod accept;
+mod arrival_queue;
 mod call;
 mod client;
 mod cluster_table;
 mod flood;
 mod go_client;
-mod handshakes;
 mod head;
 mod http1;
 mod http2;
@@ -19,6 +19,7 @@ mod service;
 mod shared_state;
 mod slow_readers;
 mod socket;
+mod stalled_handshakes;
 mod totals;
 mod worker_state;
 
@@ -26,7 +27,6 @@ pub use self::accept::{AcceptedConnection, serve_connection};
 pub use self::call::Call;
 pub use self::client::Client;
 pub use self::cluster_table::ClusterTable;
-pub use self::handshakes::Handshakes;
 pub use self::head::{Head, remove_hop_by_hop};
 pub use self::refusal::Refusal;
 pub use self::registry::{ConnectionLoad, ConnectionRegistry, GoawayReason, LoadSnapshot, RequestAtBackend};

@@ -8,6 +8,7 @@ use http::Request;
 
 use super::client::Client;
 use super::reply::Reply;
+use super::totals::WorkerTotals;
 use super::worker_state::WorkerState;
 use crate::cluster::ClusterSnapshot;
 use crate::config::ProcessConfig;
@@ -21,6 +22,8 @@ pub trait Services: 'static {
     fn config(&self) -> Arc<ProcessConfig>;
 
     fn metrics(&self) -> &ProcessMetrics;
+
+    fn totals(&self) -> &WorkerTotals;
 
     fn by_address(&self, local: SocketAddr) -> Option<Rc<Self::Service>>;
 

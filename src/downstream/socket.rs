@@ -9,6 +9,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
@@ -39,6 +40,14 @@ impl ClientSocket {
 
     pub async fn readable(&mut self) -> io::Result<()> {
         self.socket()?.readable().await
+    }
+
+    /// Whether the client has closed its side, even if bytes before that are still unread. This asks the kernel, because what
+    /// the runtime knows is a whole pass of the event loop old.
+    pub fn has_peer_closed(&self) -> bool {
+        self.open.as_ref().is_none_or(|(socket, _)| {
+            poll(&mut [PollFd::new(socket, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1)
+        })
     }
 
     fn socket(&mut self) -> io::Result<Pin<&mut TcpStream>> {

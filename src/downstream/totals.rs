@@ -1,9 +1,11 @@
 //! What the clusters hold together, against the limits of the whole gateway.
 
 use std::cell::Cell;
+use std::rc::Rc;
 use std::sync::Arc;
 
-use super::handshakes::HandshakeLimiter;
+use super::arrival_queue::ArrivalQueue;
+use super::stalled_handshakes::StalledHandshakes;
 use crate::config::Limits;
 use crate::limits::{Budget, Counter};
 
@@ -24,7 +26,8 @@ pub struct WorkerTotals {
     pub(super) stalled_streams: Counter,
     /// The open requests, other than watches, that began in `Stage::Serving`.
     pub(super) unfinished_requests: Counter,
-    pub(super) handshake_limiter: HandshakeLimiter,
+    pub(super) arrival_queue: Rc<ArrivalQueue>,
+    pub stalled_handshakes: StalledHandshakes,
 }
 
 impl Budgets {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::handshakes::HandshakeLimiter;
+use super::arrival_queue::ArrivalQueue;
 use super::shared_state::SharedState;
 use super::slow_readers::SlowReaders;
 use super::totals::WorkerTotals;
@@ -26,7 +26,7 @@ pub struct WorkerState {
     stage: Cell<Stage>,
     closed: Notify,
     pub(super) open_requests: Cell<usize>,
-    pub(super) handshake_limiter: HandshakeLimiter,
+    pub arrival_queue: Rc<ArrivalQueue>,
     pub(super) totals: Rc<WorkerTotals>,
 }
 
@@ -54,7 +54,7 @@ impl WorkerState {
             stage: Cell::new(Stage::Serving),
             open_requests: Cell::new(0),
             closed: Notify::new(),
-            handshake_limiter: HandshakeLimiter::default(),
+            arrival_queue: Rc::default(),
             totals,
             shared,
         })

@@ -77,6 +77,10 @@ impl Services for WorkerDirectory {
         &self.metrics
     }
 
+    fn totals(&self) -> &WorkerTotals {
+        &self.totals
+    }
+
     fn by_address(&self, local: SocketAddr) -> Option<Rc<Proxy>> {
         Some(self.proxy_for(self.directory.borrow().clusters.by_address(local)?.as_ref()?))
     }

@@ -15,7 +15,7 @@ use super::cluster_listeners::Sockets;
 use super::directory::{Directory, WorkerDirectory};
 use super::listeners;
 use super::runtime::{keep_returning_memory, local_runtime};
-use crate::downstream::{AcceptedConnection, Handshakes, Services, WorkerTotals, serve_connection};
+use crate::downstream::{AcceptedConnection, Services, WorkerTotals, serve_connection};
 use crate::limits::{Counter, TokenBucket};
 use crate::telemetry::ProcessMetrics;
 
@@ -154,18 +154,16 @@ async fn work(
     mut crowded: watch::Receiver<()>,
     mut accepted_connections: mpsc::Receiver<AcceptedConnection>,
 ) {
-    let mut handshakes = Handshakes::default();
     let serve = async {
         loop {
             tokio::select! {
                 biased;
                 Ok(()) = crowded.changed() => {
-                    let closed = (0..MAX_EVICTIONS).take_while(|_| handshakes.evict_stalled(Instant::now())).count();
+                    let closed = (0..MAX_EVICTIONS).take_while(|_| directory.totals().stalled_handshakes.evict_one(Instant::now())).count();
                     directory.metrics().limit_hits.with_label_values(&["handshakes"]).inc_by(closed as u64);
                 }
                 Some(accepted) = accepted_connections.recv() => {
-                    let task = tokio::task::spawn_local(serve_connection(directory.clone(), accepted));
-                    handshakes.add(task.abort_handle(), Instant::now());
+                    tokio::task::spawn_local(serve_connection(directory.clone(), accepted));
                 }
                 // The process is exiting. Dropping the tasks would reset streams that simply closing the socket ends
                 // cleanly.

@@ -6,18 +6,18 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use http::StatusCode;
-use tokio::sync::SemaphorePermit;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout};
 
 use super::dispatcher::Dispatcher;
 use super::forward::relay_response;
-use crate::downstream::Stop;
-use crate::downstream::{Call, Refusal, Responder, Stage};
+use crate::callers::Role;
+use crate::downstream::{Call, Refusal, Responder, Stage, Stop};
 use crate::io::Upload;
 use crate::kube::watch::{Start, WatchRequest};
 use crate::limits::{CountGuard, Counter};
-use crate::upstream::BackendResponse;
+use crate::upstream::{BackendResponse, hold_permit_briefly};
 use crate::watch::{OpenedWatch, Watches, relay_watch};
 
 pub struct WatchOpener {
@@ -25,17 +25,51 @@ pub struct WatchOpener {
     watches: Rc<Watches>,
     /// The watches that await their first response.
     starting: Counter,
+    storm_permits: Semaphore,
 }
 
 impl WatchOpener {
     pub fn new(dispatcher: Rc<Dispatcher>, watches: Rc<Watches>) -> Rc<Self> {
-        Rc::new(Self { dispatcher, watches, starting: Counter::default() })
+        Rc::new(Self {
+            dispatcher,
+            watches,
+            starting: Counter::default(),
+            storm_permits: Semaphore::new(MAX_STARTING_IN_STORM),
+        })
     }
 
     /// Starts a watch. While it starts, a watch takes three times its usual memory, and a Priority and Fairness seat in
-    /// the apiserver. So when a whole cluster connects at once, each client's watches start a few at a time. A watch
-    /// waits only for other watches of the same client.
-    pub fn start(self: &Rc<Self>, mut call: Call, mut responder: Responder) {
+    /// the apiserver. So a watch may have to wait when a whole cluster connects at once.
+    pub fn start(self: &Rc<Self>, call: Call, responder: Responder) {
+        let is_storm = call.client.worker.arrival_queue.is_backed_up()
+            || self.storm_permits.available_permits() == 0
+            || self.starting.get() >= MAX_STARTING_IN_STORM;
+        let role = || call.account.principal().user().map(|user| user.role(&[]));
+        match is_storm && yields_in_storm(role(), call.client.connected_at.elapsed()) {
+            true => self.start_in_turn(call, responder),
+            false => self.start_paced(call, responder),
+        }
+    }
+
+    /// The watch waits for all nodes' earlier watches, and for the clients that have yet to shake hands.
+    fn start_in_turn(self: &Rc<Self>, mut call: Call, mut responder: Responder) {
+        call.head.detach(&call.client);
+        let (opener, since) = (self.clone(), Instant::now());
+        spawn_local(async move {
+            let wait = async {
+                let permit = opener.storm_permits.acquire().await;
+                Box::pin(call.client.worker.arrival_queue.wait_to_watch(since)).await;
+                Ok(permit)
+            };
+            let waited = responder.unless_client_gone(pin!(wait)).await;
+            let Ok(permit) = waited else { return responder.stop(&call, Stop::ClientGone) };
+            let open = Box::pin(opener.clone().open(call, responder, (opener.starting.increment(), None)));
+            Box::pin(hold_permit_briefly(permit, open)).await;
+        });
+    }
+
+    /// The watch waits only for other watches of the same client, and only if very many are starting.
+    fn start_paced(self: &Rc<Self>, mut call: Call, mut responder: Responder) {
         let opener = self.clone();
         if self.starting.get() < MAX_UNPACED {
             spawn_local(Box::pin(opener.open(call, responder, (self.starting.increment(), None))));
@@ -91,8 +125,36 @@ impl WatchOpener {
     }
 }
 
+/// A storm must delay neither the control plane's watches, nor a person's, nor those that a connected node renews.
+fn yields_in_storm(role: Option<Role>, connected_for: Duration) -> bool {
+    role == Some(Role::Node) && connected_for < NEW_FOR
+}
+
+/// A kubelet opens its watches within this time after it has connected.
+const NEW_FOR: Duration = Duration::from_secs(20);
+/// This many watches of new nodes start at a time on one worker. It leaves room for other clients below `MAX_UNPACED`.
+const MAX_STARTING_IN_STORM: usize = 512;
 /// Watches start without waiting until this many are starting on one worker, which happens only in a reconnect storm.
 const MAX_UNPACED: usize = 1000;
 /// This bounds the wait of a client whose earlier watches hang, as on an aggregated server that is down. A watch's
 /// timeout counts from the end of the wait, as it does after a wait for Priority and Fairness.
 const MAX_WAIT: Duration = Duration::from_secs(10);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_node_that_has_just_connected_yields_in_a_storm() {
+        for (role, seconds, expected) in [
+            (Some(Role::Node), 19, true),
+            (Some(Role::Node), 20, false),
+            (Some(Role::ControlPlane), 0, false),
+            (Some(Role::Administrator), 0, false),
+            (Some(Role::Other), 0, false),
+            (None, 0, false),
+        ] {
+            assert_eq!(yields_in_storm(role, Duration::from_secs(seconds)), expected, "{role:?} {seconds}");
+        }
+    }
+}

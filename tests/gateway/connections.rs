@@ -9,6 +9,8 @@ use lab::gateway::Launch;
 use lab::relay::Relay;
 use lab::sandbox::Port;
 use lab::sim;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
 use crate::rig::{BINARY, CONFIG_MAPS, Scripted, gateway_for, named};
 
@@ -109,4 +111,56 @@ async fn a_list_shares_a_connection_with_neither_a_lease_nor_a_watch() {
             assert_eq!(client.get(&format!("{leases}{rest}")).await.text(), connection);
         }
     }
+}
+
+#[tokio::test]
+async fn no_signature_is_made_for_a_client_that_has_left() {
+    let rig = Scripted::numbered(1);
+    let mut gateway = rig.gateway().await;
+    gateway.process.signal(lab::sandbox::Signal::STOP);
+    let mut sockets = Vec::new();
+    for has_left in [true, false].repeat(20) {
+        let name = gateway.address().ip().into();
+        let mut hello = Vec::new();
+        rustls::ClientConnection::new(gateway.dial().tls(), name).unwrap().write_tls(&mut hello).unwrap();
+        let mut socket = TcpStream::connect(gateway.address()).await.unwrap();
+        socket.write_all(&hello).await.unwrap();
+        if has_left {
+            // The gateway cannot tell this from a close, and the test can still see what it sends.
+            socket.shutdown().await.unwrap();
+        }
+        sockets.push((socket, has_left));
+    }
+    gateway.process.signal(lab::sandbox::Signal::CONT);
+    for (mut socket, has_left) in sockets {
+        let answered = lab::promptly("an answer or the end", socket.read(&mut [0])).await.unwrap();
+        assert_eq!(answered, if has_left { 0 } else { 1 });
+    }
+    lab::until("they are counted", async || {
+        gateway.metric("tls_failures_total", &[("reason", "abandoned")]).await == 20.0
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn the_hanging_watches_of_new_nodes_keep_no_other_watch_from_starting() {
+    const EACH: usize = 800;
+    let rig = Scripted::new(1, async |_, seen: sim::Seen| match seen.path() {
+        CONFIG_MAPS => sim::text(200, "events"),
+        _ => std::future::pending().await,
+    });
+    let gateway = rig.gateway().await;
+    let node = |name: &str| gateway.dial().credential(rig.pki.user(name, &["system:nodes"])).client();
+    let (mut hanging, watch) =
+        (tokio::task::JoinSet::new(), format!("{CONFIG_MAPS}?watch=1&resourceVersion=1"));
+    for client in [node("system:node:a"), node("system:node:b")] {
+        for _ in 0..EACH {
+            hanging.spawn(client.call("GET", "/api/v1/pods?watch=1&resourceVersion=1").send());
+        }
+    }
+    lab::until("it is a storm", async || rig.sims[0].count("GET /api/v1/pods") >= 1000).await;
+    for client in [gateway.client(), node("system:node:c")] {
+        assert_eq!(client.call("GET", &watch).send().await.unwrap().status(), 200);
+    }
+    lab::until("all have started", async || rig.sims[0].count("GET /api/v1/pods") == 2 * EACH).await;
 }

@@ -18,6 +18,10 @@ impl<T> ReadAhead<T> {
     pub fn new(io: T) -> Self {
         Self { io, unread: Buffer::default() }
     }
+
+    pub fn get_ref(&self) -> &T {
+        &self.io
+    }
 }
 
 impl<T: AsyncRead + Unpin> ReadAhead<T> {

@@ -20,8 +20,10 @@ pub struct Http2Pool {
     dialer: Rc<Dialer>,
     credential: Credential,
     tuning: Tuning,
-    /// A new stream uses the first connection that has room, so that later connections become idle and close.
     connections: RefCell<Vec<Rc<Connection>>>,
+    /// New streams use this connection until it is full, and then the first that has room, so that the others become idle
+    /// and close. A large cluster has a thousand connections, which is too many to search for each stream.
+    filling: RefCell<Weak<Connection>>,
     dialing: Cell<bool>,
     /// The requests that are waiting for a slot. They are served in order, so that each new connection does not wake
     /// all of them.
@@ -38,6 +40,7 @@ impl Http2Pool {
             credential,
             tuning,
             connections: RefCell::default(),
+            filling: RefCell::default(),
             dialing: Cell::new(false),
             waiting: RefCell::default(),
             generation: Cell::new(0),
@@ -71,11 +74,13 @@ impl Http2Pool {
     }
 
     fn free_slot(self: &Rc<Self>) -> Option<StreamSlot> {
-        let connections = self.connections.borrow();
-        let mut with_room = connections.iter().filter(|connection| connection.room() > 0);
-        let connection = with_room.next()?;
-        let slot = StreamSlot::take(connection);
-        if connection.is_nearly_full() && with_room.next().is_none() {
+        let (connections, mut filling) = (self.connections.borrow(), self.filling.borrow_mut());
+        let with_room = || connections.iter().filter(|connection| connection.room() > 0);
+        let connection = filling.upgrade().filter(|connection| connection.room() > 0);
+        let connection = connection.or_else(|| with_room().next().cloned())?;
+        *filling = Rc::downgrade(&connection);
+        let slot = StreamSlot::take(&connection);
+        if connection.is_nearly_full() && with_room().all(|other| Rc::ptr_eq(other, &connection)) {
             self.grow();
         }
         Some(slot)

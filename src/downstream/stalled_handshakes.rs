@@ -1,0 +1,52 @@
+//! The handshakes of a worker that wait for their clients. Those that wait for the gateway are not among them.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+#[derive(Default)]
+pub struct StalledHandshakes {
+    /// The oldest is in front. An entry's channel is closed once its wait is over.
+    waits: RefCell<VecDeque<(Instant, oneshot::Sender<()>)>>,
+    tidy_at: Cell<usize>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("it has stalled, and the gateway is near limits.connections")]
+pub struct Evicted;
+
+impl StalledHandshakes {
+    /// Runs one `step` of a handshake, which waits for the client.
+    pub async fn unless_evicted<T>(&self, step: Pin<&mut impl Future<Output = T>>) -> Result<T, Evicted> {
+        let evicted = self.add(Instant::now());
+        tokio::select! {
+            biased;
+            done = step => Ok(done),
+            _ = evicted => Err(Evicted),
+        }
+    }
+
+    /// Closes the connection whose handshake has stalled longest, so that such connections cannot shut others out.
+    /// Returns whether there was one to close.
+    pub fn evict_one(&self, now: Instant) -> bool {
+        let mut waits = self.waits.borrow_mut();
+        while waits.pop_front_if(|(_, wait)| wait.is_closed()).is_some() {}
+        waits.pop_front_if(|(since, _)| now - *since >= STALLED).is_some()
+    }
+
+    fn add(&self, now: Instant) -> oneshot::Receiver<()> {
+        let (mut waits, (sender, receiver)) = (self.waits.borrow_mut(), oneshot::channel());
+        if waits.len() >= self.tidy_at.get() {
+            waits.retain(|(_, wait)| !wait.is_closed());
+            self.tidy_at.set(2 * waits.len() + 16);
+        }
+        waits.push_back((now, sender));
+        receiver
+    }
+}
+
+const STALLED: Duration = Duration::from_secs(1);
