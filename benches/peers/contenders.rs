@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use lab::gateway::Launch;
 use lab::pki::Pki;
@@ -53,6 +54,16 @@ impl Contender {
 }
 
 impl BenchSetup {
+    /// A build that `--baseline` names may make further checks of each request's headers for its first ten seconds.
+    pub async fn start_all(&self, contenders: &[Contender], backend: SocketAddr) -> Vec<Running> {
+        let mut proxies = Vec::new();
+        for contender in contenders {
+            proxies.push(self.start(*contender, backend).await);
+        }
+        tokio::time::sleep(Duration::from_secs(10)).await;
+        proxies
+    }
+
     pub async fn start(&self, contender: Contender, backend: SocketAddr) -> Running {
         let baseline = self.baseline.as_ref().filter(|_| contender == Contender::Baseline);
         let launch = Launch::new(baseline.unwrap_or(&self.gateway), &self.sandbox, &self.pki, &[backend]);

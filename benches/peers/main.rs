@@ -18,9 +18,6 @@ use self::contenders::{BenchSetup, Contender};
 use self::report::Row;
 use self::work::{MAX_CLIENTS, Work, Workload};
 
-/// A build that `--baseline` names may make further checks of each request's headers for its first ten seconds.
-const SETTLING: Duration = Duration::from_secs(10);
-
 #[derive(Parser)]
 struct Args {
     /// [default: all, and the figures in front of a real apiserver]
@@ -29,10 +26,10 @@ struct Args {
     #[arg(long, value_delimiter = ',')]
     only: Vec<Contender>,
     /// The number of rounds. Memory hardly varies, so it gets three at most
-    #[arg(long, default_value_t = 60)]
+    #[arg(long, default_value_t = 10)]
     rounds: usize,
-    /// How long each round measures each proxy
-    #[arg(long, default_value_t = 0.25)]
+    /// How long each round measures each proxy. The gateway's periodic work under load recurs within the default
+    #[arg(long, default_value_t = 2.0)]
     seconds: f64,
     /// Write the plot here
     #[arg(long)]
@@ -74,32 +71,37 @@ async fn main() {
 
     println!("{}\n", report::hardware());
     println!("{}", report::heading(contenders));
-    let mut proxies = Vec::new();
-    for contender in contenders {
-        proxies.push(ring.start(*contender, backend.address()).await);
-    }
-    tokio::time::sleep(SETTLING).await;
     let (mut rows, window) = (Vec::new(), Duration::from_secs_f64(args.seconds));
+    let before_stand_in = ring.start_all(contenders, backend.address()).await;
     for work in works {
+        // The real apiserver runs only for its own row, because it shares the clients' core.
+        let before_real = match work {
+            Work::WatchList => Some(real::start(&ring, &mut plane, contenders).await),
+            _ => None,
+        };
+        let proxies = before_real.as_ref().unwrap_or(&before_stand_in);
         let mut row =
-            Row { work: *work, costs: contenders.iter().map(|contender| (*contender, Vec::new())).collect() };
-        let bouts = join_all(proxies.iter().map(|proxy| Workload::new(*work, proxy, &nodes))).await;
+            Row { work: *work, turns: contenders.iter().map(|contender| (*contender, Vec::new())).collect() };
+        let workloads = join_all(proxies.iter().map(|proxy| Workload::new(*work, proxy, &nodes))).await;
         let rounds = if work.at_once().is_some() { args.rounds.min(3) } else { args.rounds };
-        // A shared machine's speed drifts within seconds, so each proxy's turn is short, and each round
+        // A shared machine's speed drifts, so the proxies take turns, and each round
         // begins with a different proxy.
         for turn in (0..rounds).flat_map(|round| round..round + contenders.len()) {
-            let (contender, costs) = &mut row.costs[turn % contenders.len()];
-            costs.push(match work.at_once() {
+            let (contender, turns) = &mut row.turns[turn % contenders.len()];
+            turns.push(match work.at_once() {
                 Some(at_once) => {
                     work::memory(&ring.start(*contender, backend.address()).await, &nodes, at_once).await
                 }
-                None => bouts[turn % contenders.len()].cost(window).await,
+                None => workloads[turn % contenders.len()].take_turn(window).await,
             });
         }
         println!("{}", row.line());
         rows.push(row);
+        if before_real.is_some() {
+            plane.servers[0].kill();
+        }
     }
-    drop(proxies);
+    drop(before_stand_in);
     if let Some(path) = args.plot {
         std::fs::write(path, report::plot(&rows)).unwrap();
     }

@@ -3,40 +3,44 @@
 use std::time::Instant;
 
 use lab::control_plane::ControlPlane;
-use lab::load::{Node, Nodes, quantile};
+use lab::load::{Node, Nodes, OBJECT_SIZE, quantile};
 use serde_json::json;
 
 use crate::contenders::{BenchSetup, Contender, Running};
+use crate::work::WATCH_LISTED;
 
 const READS: usize = 5000;
 const LISTS: usize = 15;
 const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
 
+/// Starts the apiserver, on which nodes may do anything, and the proxies in front of it.
+pub async fn start(ring: &BenchSetup, plane: &mut ControlPlane, contenders: &[Contender]) -> Vec<Running> {
+    plane.start_servers().await;
+    // After an earlier start, etcd has the binding and the objects already.
+    if plane.direct().get(&format!("{}/n-0", WATCH_LISTED.0)).await.status == 404 {
+        plane.allow_everything("system:nodes").await;
+        lab::overload::fill(&plane.direct(), WATCH_LISTED.0, WATCH_LISTED.1, OBJECT_SIZE).await;
+    }
+    ring.start_all(contenders, plane.addresses()[0]).await
+}
+
 /// Measures and prints the figures. One client connects directly and one through each proxy, and they take
 /// turns request by request.
 pub async fn report(ring: &BenchSetup, plane: &mut ControlPlane, contenders: &[Contender]) {
-    plane.start_servers().await;
-    let binding = json!({
-        "metadata": {"name": "nodes"},
-        "roleRef": {"kind": "ClusterRole", "name": "cluster-admin"},
-        "subjects": [{"kind": "Group", "name": "system:nodes"}],
-    });
-    plane.direct().create("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", &binding).await;
-    let (backend, nodes) = (plane.addresses()[0], Nodes::new(&ring.pki, 1));
-    let (mut proxies, mut clients) = (Vec::new(), vec![nodes.connect(0, backend).await]);
-    for contender in contenders {
-        let proxy = ring.start(*contender, backend).await;
+    let (proxies, nodes) = (start(ring, plane, contenders).await, Nodes::new(&ring.pki, 1));
+    let mut clients = vec![nodes.connect(0, plane.addresses()[0]).await];
+    for proxy in &proxies {
         clients.push(nodes.connect(0, proxy.address).await);
-        proxies.push(proxy);
     }
-    tokio::time::sleep(crate::SETTLING).await;
     let (times, costs) = (read_times(plane, &clients).await, list_costs(plane, &clients, &proxies).await);
     let [median, tail] = [0.5, 0.99].map(|share| quantile(&times[0], share));
     println!("\n| Before a real apiserver | p50 | p99 | CPU for a MiB of a list |\n|---|---|---|---|");
     println!("| Direct | {median:.0} µs | {tail:.0} µs | |");
     for ((contender, times), costs) in contenders.iter().zip(&times[1..]).zip(costs) {
-        let (added, cost) =
-            ((quantile(times, 0.5) - median, quantile(times, 0.99) - tail), quantile(&costs, 0.5));
+        let (added, cost) = (
+            (quantile(times, 0.5) - median, quantile(times, 0.99) - tail),
+            costs.iter().sum::<f64>() / LISTS as f64,
+        );
         println!("| {} adds | {:.0} µs | {:.0} µs | {cost:.0} µs |", contender.name(), added.0, added.1);
     }
 }

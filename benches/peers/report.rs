@@ -3,41 +3,53 @@
 use lab::load::quantile;
 
 use crate::contenders::Contender;
-use crate::work::Work;
+use crate::work::{Turn, Work};
 
-/// The results for one kind of work: each contender's cost in each round.
+/// The results for one kind of work: each contender's turn in each round.
 pub struct Row {
     pub work: Work,
-    pub costs: Vec<(Contender, Vec<f64>)>,
+    pub turns: Vec<(Contender, Vec<Turn>)>,
 }
 
 impl Row {
-    /// Divides each round's cost by the better L7 peer's cost in the same round, and returns the median ratio.
-    fn relative(&self, costs: &[f64]) -> Option<f64> {
-        let peers = self.costs.iter().filter(|(contender, _)| contender.is_reference());
-        let (_, better) = peers.min_by(|(_, a), (_, b)| quantile(a, 0.5).total_cmp(&quantile(b, 0.5)))?;
-        Some(quantile(&costs.iter().zip(better).map(|(cost, peer)| cost / peer).collect::<Vec<_>>(), 0.5))
+    fn better_peer(&self) -> Option<&[Turn]> {
+        let peers = self.turns.iter().filter(|(contender, _)| contender.is_reference());
+        peers.map(|(_, turns)| &turns[..]).min_by(|a, b| mean(a).total_cmp(&mean(b)))
     }
 
-    fn ratio(&self) -> Option<f64> {
-        self.relative(&self.costs.iter().find(|(contender, _)| *contender == Contender::Evenkeel)?.1)
+    fn gateway(&self) -> Option<&[Turn]> {
+        Some(&self.turns.iter().find(|(contender, _)| *contender == Contender::Evenkeel)?.1)
+    }
+
+    fn relative(&self, turns: &[Turn]) -> Option<f64> {
+        Some(mean(turns) / mean(self.better_peer()?))
     }
 
     pub fn falls_short(&self) -> bool {
-        self.ratio().is_some_and(|ratio| ratio > self.work.describe().2)
+        self.gateway()
+            .and_then(|turns| self.relative(turns))
+            .is_some_and(|ratio| ratio > self.work.describe().2)
     }
 
     pub fn line(&self) -> String {
         let (name, unit, target) = self.work.describe();
-        let cell = |(_, costs): &(Contender, Vec<f64>)| {
-            let [low, median, high] = [0.25, 0.5, 0.75].map(|share| quantile(costs, share));
-            let digits = usize::from(median < 100.0);
-            format!("{median:.digits$} ({low:.digits$}–{high:.digits$})")
+        let cell = |(_, turns): &(Contender, Vec<Turn>)| {
+            format!("{:.*}", usize::from(mean(turns) < 100.0), mean(turns))
         };
-        let cells: Vec<_> = self.costs.iter().map(cell).collect();
-        let ratio = self.ratio().map(|ratio| format!("**{ratio:.2}**")).unwrap_or_default();
-        format!("| {name}, {unit} | {} | {ratio} | {target:.2} |", cells.join(" | "))
+        let cells: Vec<_> = self.turns.iter().map(cell).collect();
+        let ratio = self.gateway().zip(self.better_peer()).map(|(own, peer)| {
+            let rounds: Vec<_> =
+                own.iter().zip(peer).map(|(own, peer)| mean(&[*own]) / mean(&[*peer])).collect();
+            let [low, high] = [0.25, 0.75].map(|share| quantile(&rounds, share));
+            format!("**{:.2}** ({low:.2}–{high:.2})", mean(own) / mean(peer))
+        });
+        format!("| {name}, {unit} | {} | {} | {target:.2} |", cells.join(" | "), ratio.unwrap_or_default())
     }
+}
+
+/// Divides all the cost by all the work. A median of turns would leave out what happens in only some of them.
+fn mean(turns: &[Turn]) -> f64 {
+    turns.iter().map(|turn| turn.cost).sum::<f64>() / turns.iter().map(|turn| turn.units).sum::<f64>()
 }
 
 /// Describes the CPU. Its feature flags decide the cost of AES, and which library the gateway uses for AES.
@@ -84,9 +96,9 @@ pub fn plot(rows: &[Row]) -> String {
             top + 27,
             row.work.describe().0
         ));
-        for (place, (contender, costs)) in row.costs.iter().enumerate() {
+        for (place, (contender, turns)) in row.turns.iter().enumerate() {
             let (ratio, colour) =
-                (row.relative(costs).expect("a plot needs a peer"), COLOURS[*contender as usize]);
+                (row.relative(turns).expect("a plot needs a peer"), COLOURS[*contender as usize]);
             let y = top + 12 * place;
             svg.push(format!(r#"<path d="M230 {y}H{:.0}v10H230Z" fill="{colour}"/>"#, x(ratio)));
             svg.push(format!(

@@ -1,5 +1,6 @@
 //! The kinds of work, and how the cost of each is measured.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -19,6 +20,7 @@ pub enum Work {
     Write,
     EventJson,
     EventProtobuf,
+    WatchList,
     Handshake,
     Memory,
     MemoryInTurn,
@@ -34,6 +36,16 @@ const LIST_MIB: u64 = 8;
 /// After this time, a proxy has freed the memory that it needed only to start.
 const WARM_UP: Duration = Duration::from_secs(3);
 
+/// The collection that the real apiserver's watch-lists are of, and the number of its objects.
+pub const WATCH_LISTED: (&str, usize) = ("/api/v1/namespaces/kube-public/configmaps", 2000);
+
+/// What one turn has cost, in microseconds or KiB, and how many units of work it has done.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    pub cost: f64,
+    pub units: f64,
+}
+
 #[derive(Default)]
 struct Progress {
     opened: AtomicU64,
@@ -46,12 +58,13 @@ impl Work {
     /// Returns the work's label, its unit, and the ratio to the better L7 peer that evenkeel has to stay within.
     pub fn describe(self) -> (&'static str, &'static str, f64) {
         match self {
-            Self::GetWide => ("GET, 200 connections × 1 stream", "µs", 0.70),
+            Self::GetWide => ("GET, 200 connections × 1 stream", "µs", 0.65),
             Self::GetDeep => ("GET, 8 connections × 16 streams", "µs", 0.60),
             Self::List => ("MiB of a list", "µs", 0.75),
             Self::Write => ("2 KiB write", "µs", 0.75),
-            Self::EventJson => ("Watch event, JSON", "µs", 0.85),
-            Self::EventProtobuf => ("Watch event, protobuf", "µs", 0.85),
+            Self::EventJson => ("Watch event, JSON", "µs", 0.70),
+            Self::EventProtobuf => ("Watch event, protobuf", "µs", 0.70),
+            Self::WatchList => ("Initial event from a real apiserver", "µs", 0.60),
             Self::Handshake => ("Full mTLS handshake", "µs", 1.0),
             Self::Memory => ("Client, 10 watches opened at once", "KiB", 0.80),
             Self::MemoryInTurn => ("Client, 10 watches opened in turn", "KiB", 0.80),
@@ -73,7 +86,7 @@ impl Work {
         match self {
             Self::GetWide | Self::Write => (200, 1),
             Self::GetDeep => (8, 16),
-            Self::List => (4, 1),
+            Self::List | Self::WatchList => (4, 1),
             Self::EventJson | Self::EventProtobuf => (200, 10),
             Self::Handshake => (8, 1),
             Self::Memory | Self::MemoryInTurn => (0, 0),
@@ -87,6 +100,8 @@ pub struct Workload<'a> {
     proxy: &'a Running,
     nodes: &'a Nodes,
     clients: Vec<Node>,
+    /// The proxy's CPU time at the end of its last turn.
+    rested_at: Cell<Option<Duration>>,
 }
 
 impl<'a> Workload<'a> {
@@ -94,13 +109,23 @@ impl<'a> Workload<'a> {
         let mut clients = Vec::new();
         for index in 0..work.shape().0 {
             clients.push(nodes.connect(index, proxy.address).await);
-            clients[index].get().await;
+            if work != Work::WatchList {
+                clients[index].get().await;
+            }
         }
-        Self { work, proxy, nodes, clients }
+        Self { work, proxy, nodes, clients, rested_at: Cell::default() }
     }
 
-    /// Runs the work for `window`, and returns the proxy's CPU time for each unit of work, in microseconds.
-    pub async fn cost(&self, window: Duration) -> f64 {
+    /// Runs the work for `window`. The turn is also charged all the CPU time that the proxy has used since its last one, so
+    /// that work which is periodic or put off cannot escape.
+    pub async fn take_turn(&self, window: Duration) -> Turn {
+        let at_rest = self.rested_at.get().map(|at| self.proxy.process.cpu_time() - at).unwrap_or_default();
+        let turn = self.work(window).await;
+        self.rested_at.set(Some(self.proxy.process.cpu_time()));
+        Turn { cost: turn.cost + at_rest.as_secs_f64() * 1e6, ..turn }
+    }
+
+    async fn work(&self, window: Duration) -> Turn {
         let encoding = match self.work {
             Work::EventJson => Encoding::Json,
             Work::EventProtobuf => Encoding::Protobuf,
@@ -119,7 +144,7 @@ impl<'a> Workload<'a> {
         self.clients.iter().cloned().enumerate().cycle().take(connections * streams)
     }
 
-    async fn requests(&self, window: Duration) -> f64 {
+    async fn requests(&self, window: Duration) -> Turn {
         let (work, address, end) = (self.work, self.proxy.address, Instant::now() + window);
         let before = self.proxy.process.cpu_time();
         let tasks = self.streams().map(|(index, client)| {
@@ -128,12 +153,19 @@ impl<'a> Workload<'a> {
                 while Instant::now() < end {
                     match work {
                         Work::List => client.list((LIST_MIB << 20) as usize).await,
+                        Work::WatchList => {
+                            assert_eq!(client.watch_list(WATCH_LISTED.0).await, WATCH_LISTED.1)
+                        }
                         Work::Write => client.put().await,
                         // The request shows that the handshake has given the right user.
                         Work::Handshake => nodes.connect(index, address).await.get().await,
                         _ => client.get().await,
                     }
-                    done += if work == Work::List { LIST_MIB } else { 1 };
+                    done += match work {
+                        Work::List => LIST_MIB,
+                        Work::WatchList => WATCH_LISTED.1 as u64,
+                        _ => 1,
+                    };
                 }
                 done
             }
@@ -142,9 +174,9 @@ impl<'a> Workload<'a> {
         self.cost_since(before, done.iter().sum())
     }
 
-    /// Returns the CPU cost of one watch event. Returns `None` if a watch was still opening, or if more than
+    /// The opening and the closing of the watches are left out. Returns `None` if a watch was still opening, or if more than
     /// one event in a hundred came late.
-    async fn events(&self, encoding: Encoding, window: Duration) -> Option<f64> {
+    async fn events(&self, encoding: Encoding, window: Duration) -> Option<Turn> {
         let (progress, first) = (Arc::<Progress>::default(), now_version() + OPENING_MS);
         let tasks = self.streams().map(|(_, client)| {
             let progress = progress.clone();
@@ -174,14 +206,14 @@ impl<'a> Workload<'a> {
         cost
     }
 
-    fn cost_since(&self, before: Duration, done: u64) -> f64 {
+    fn cost_since(&self, before: Duration, done: u64) -> Turn {
         assert!(done > 0, "nothing got through");
-        (self.proxy.process.cpu_time() - before).as_secs_f64() * 1e6 / done as f64
+        Turn { cost: (self.proxy.process.cpu_time() - before).as_secs_f64() * 1e6, units: done as f64 }
     }
 }
 
-/// Returns the proxy's memory for each client, in KiB. The proxy has to be a fresh process.
-pub async fn memory(proxy: &Running, nodes: &Nodes, at_once: usize) -> f64 {
+/// Measures the proxy's memory for `MAX_CLIENTS` clients. The proxy has to be a fresh process.
+pub async fn memory(proxy: &Running, nodes: &Nodes, at_once: usize) -> Turn {
     // The first request has a one-time cost that does not grow with the clients, so it is made before measuring.
     nodes.connect(0, proxy.address).await.get().await;
     sleep(WARM_UP).await;
@@ -203,5 +235,5 @@ pub async fn memory(proxy: &Running, nodes: &Nodes, at_once: usize) -> f64 {
         clients.extend(lab::promptly("the watches", join_all(batch.iter().map(join))).await);
     }
     sleep(Duration::from_secs(3)).await;
-    (proxy.process.memory("VmRSS") - before) as f64 / 1024.0 / MAX_CLIENTS as f64
+    Turn { cost: (proxy.process.memory("VmRSS") - before) as f64 / 1024.0, units: MAX_CLIENTS as f64 }
 }

@@ -12,6 +12,9 @@ use tokio::task::JoinSet;
 pub const WATCHES_EACH: usize = 20;
 /// The time between two events of one watch, in milliseconds.
 pub const EVENT_PERIOD: u64 = 30_000;
+/// client-go gives a TLS handshake this long.
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_WAIT: Duration = Duration::from_secs(120);
 const RENEWAL_PERIOD: Duration = Duration::from_secs(10);
 
 /// A set of running nodes. Dropping it closes all their connections at once.
@@ -25,8 +28,10 @@ struct SharedStats {
     /// The resource version of each watch's last event.
     versions: Vec<AtomicU64>,
     watching: AtomicUsize,
+    connected: AtomicUsize,
+    failed_dials: AtomicUsize,
     failed_renewals: AtomicUsize,
-    /// The duration of the slowest handshake, in milliseconds.
+    /// The longest time that a node has taken to connect, retries included, in milliseconds.
     longest_handshake: AtomicU64,
     /// The duration of each Lease renewal, in milliseconds.
     renewals: Mutex<Vec<f64>>,
@@ -35,6 +40,13 @@ struct SharedStats {
 impl Cluster {
     /// Starts `count` nodes, spread over the time `ramp`. Returns when all their watches are open.
     pub async fn join(nodes: &Nodes, count: usize, address: SocketAddr, ramp: Duration) -> Self {
+        let mut cluster = Self::start(nodes, count, address, ramp);
+        cluster.until_all_watch().await;
+        cluster
+    }
+
+    /// Works like `join`, and returns at once.
+    pub fn start(nodes: &Nodes, count: usize, address: SocketAddr, ramp: Duration) -> Self {
         let versions = (0..count * WATCHES_EACH).map(|_| AtomicU64::new(0)).collect();
         let ledger = Arc::new(SharedStats { versions, ..SharedStats::default() });
         let tasks = (0..count).map(|index| {
@@ -42,18 +54,31 @@ impl Cluster {
             async move {
                 tokio::time::sleep(ramp.mul_f64(index as f64 / count as f64)).await;
                 let start = Instant::now();
-                let node = nodes.connect(index, address).await;
+                let node = connect(&nodes, index, address, &ledger).await;
+                ledger.connected.fetch_add(1, Relaxed);
                 ledger.longest_handshake.fetch_max(start.elapsed().as_millis() as u64, Relaxed);
                 let watches = (0..WATCHES_EACH)
                     .map(|watch| keep_watching(&node, &ledger, index * WATCHES_EACH + watch));
                 tokio::join!(join_all(watches), keep_renewing(&node, &ledger));
             }
         });
-        let mut cluster = Self { tasks: tasks.collect(), ledger };
-        cluster
-            .until("every watch is open", |ledger| ledger.watching.load(Relaxed) == count * WATCHES_EACH)
+        Self { tasks: tasks.collect(), ledger }
+    }
+
+    pub async fn until_all_connect(&mut self) {
+        self.until("every node is connected", |ledger| {
+            ledger.connected.load(Relaxed) * WATCHES_EACH == ledger.versions.len()
+        })
+        .await;
+    }
+
+    pub async fn until_all_watch(&mut self) {
+        self.until("every watch is open", |ledger| ledger.watching.load(Relaxed) == ledger.versions.len())
             .await;
-        cluster
+    }
+
+    pub fn failed_dials(&self) -> usize {
+        self.ledger.failed_dials.load(Relaxed)
     }
 
     /// Waits until every watch has received an event that is newer than this call. By then it has received
@@ -80,11 +105,30 @@ impl Cluster {
     }
 
     async fn until(&mut self, what: &str, done: impl Fn(&SharedStats) -> bool) {
-        lab::until(what, async || {
+        let deadline = Instant::now() + MAX_WAIT;
+        while !done(&self.ledger) {
             assert!(self.tasks.try_join_next().is_none(), "a node has failed");
-            done(&self.ledger)
-        })
-        .await;
+            assert!(
+                Instant::now() < deadline,
+                "gave up waiting until {what}; {} are connected",
+                self.ledger.connected.load(Relaxed)
+            );
+            tokio::time::sleep(Duration::from_millis(25)).await;
+        }
+    }
+}
+
+/// Dials until a handshake succeeds, with the pauses of client-go's reflectors: 0.8 s, doubled each time up to 30 s, and
+/// as much again at random.
+async fn connect(nodes: &Nodes, index: usize, address: SocketAddr, ledger: &SharedStats) -> Node {
+    let mut pause = Duration::from_millis(800);
+    loop {
+        if let Ok(node) = Box::pin(nodes.connect_within(HANDSHAKE_TIMEOUT, index, address)).await {
+            return node;
+        }
+        ledger.failed_dials.fetch_add(1, Relaxed);
+        tokio::time::sleep(pause.mul_f64(1.0 + fastrand::f64())).await;
+        pause = (2 * pause).min(Duration::from_secs(30));
     }
 }
 

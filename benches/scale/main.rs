@@ -1,7 +1,8 @@
-//! Runs the load of the largest cluster that Kubernetes supports, against stand-in backends. The benchmark
+//! Runs the load of the largest cluster that Kubernetes supports, and of three times that, against stand-in backends. The benchmark
 //! fails if a promise in `docs/performance.md` does not hold.
 
 mod cluster;
+mod storm;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -17,10 +18,9 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use self::cluster::{Cluster, EVENT_PERIOD, WATCHES_EACH};
+use self::cluster::{Cluster, EVENT_PERIOD, HANDSHAKE_TIMEOUT, WATCHES_EACH};
 
 const NODES: usize = 5000;
-const CLIENT_GO_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The most watches that may be starting on one backend at once. Each of the two workers allows 32.
 const MAX_STARTING: usize = 64;
 /// Only the renewals that are in flight on a backend when it dies may fail. A backend gets this many renewals
@@ -48,6 +48,7 @@ enum Part {
     Growth,
     Failures,
     LostMaster,
+    Storm,
     List,
     Workers,
 }
@@ -66,17 +67,18 @@ fn main() {
     // The gateway is built again, because the binary that cargo builds for a benchmark has the extra features
     // that the tests enable in its dependencies.
     let gateway = args.gateway.unwrap_or_else(|| lab::parts::build_gateway(true));
-    load::allow_open_files(16_000);
+    load::allow_open_files(20_000);
     load::pin_to(&load::two_cores());
     let (runtime, sandbox) = (Builder::new_current_thread().enable_all().build().unwrap(), Sandbox::new());
     let pki = runtime.block_on(kubeadm::make_pki(&sandbox));
     let backends = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-    let stage = Stage { nodes: Nodes::new(&pki, NODES), sandbox, pki, gateway, backends };
+    let stage = Stage { nodes: Nodes::new(&pki, storm::NODES), sandbox, pki, gateway, backends };
     for part in if args.parts.is_empty() { Part::value_variants() } else { &args.parts } {
         match part {
             Part::Growth => runtime.block_on(growth(&stage)),
             Part::Failures => runtime.block_on(failures(&stage)),
             Part::LostMaster => runtime.block_on(lost_master(&stage)),
+            Part::Storm => runtime.block_on(storm::run(&stage)),
             Part::List => runtime.block_on(long_list(&stage)),
             Part::Workers => runtime.block_on(second_worker(&stage)),
         }
@@ -103,7 +105,7 @@ impl Stage {
 async fn growth(stage: &Stage) {
     println!("| Nodes | Watches | CPU, % of a core | Memory, MiB | Lease renewal |\n|---|---|---|---|---|");
     let mut figures = Vec::new();
-    for count in [NODES / 10, NODES / 2, NODES] {
+    for count in [NODES / 10, NODES, storm::NODES] {
         let (gateway, _backends) = stage.start(2).await;
         let mut cluster = stage.join(&gateway, count).await;
         cluster.take_renewals();
@@ -147,7 +149,7 @@ async fn failures(stage: &Stage) {
         latencies(&cluster)
     );
     assert_eq!((ejections, cluster.failed_renewals()), (0.0, 0));
-    assert!(cluster.longest_handshake() < CLIENT_GO_HANDSHAKE_TIMEOUT);
+    assert!(cluster.longest_handshake() < HANDSHAKE_TIMEOUT);
     sleep(Duration::from_secs(10)).await;
 
     let victim = backends.pop().unwrap();
@@ -196,7 +198,7 @@ async fn lost_master(stage: &Stage) {
     println!("No event was lost or repeated. Peak memory: {:.0} MiB", mib(&gateway, "VmHWM"));
     assert_eq!(gateway.metric("backend_ejections_total", &[]).await, 1.0);
     assert!(own.failed_renewals() + others.failed_renewals() <= MAX_IN_FLIGHT);
-    assert!(others.longest_handshake() < CLIENT_GO_HANDSHAKE_TIMEOUT && mib(&gateway, "VmHWM") < MAX_MIB);
+    assert!(others.longest_handshake() < HANDSHAKE_TIMEOUT && mib(&gateway, "VmHWM") < MAX_MIB);
 }
 
 async fn until_moved(gateway: &Gateway, watches: f64) {

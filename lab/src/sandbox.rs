@@ -136,13 +136,10 @@ impl Process {
         1024 * line.trim().trim_end_matches(" kB").parse::<u64>().unwrap()
     }
 
-    /// Returns the CPU time of all the process's threads, in user space and in the kernel.
+    /// Returns the CPU time of all the process's threads, also of those that have ended, in user space and in the kernel.
     pub fn cpu_time(&self) -> std::time::Duration {
-        let threads = std::fs::read_dir(format!("/proc/{}/task", self.id())).unwrap();
-        let figures =
-            threads.filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
-        let nanoseconds = figures.map(|line| line.split(' ').next().unwrap().parse::<u64>().unwrap());
-        std::time::Duration::from_nanos(nanoseconds.sum())
+        let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(self.id() as i32));
+        clock.unwrap().now().unwrap().into()
     }
 
     pub fn signal(&mut self, signal: Signal) {

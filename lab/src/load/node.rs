@@ -1,7 +1,9 @@
 //! A client with a node's certificate and one HTTP/2 connection. It panics if it receives a wrong byte.
 
-use std::net::SocketAddr;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use h2::RecvStream;
@@ -11,7 +13,7 @@ use rustls::client::Resumption;
 use rustls::crypto::CryptoProvider;
 use rustls::crypto::aws_lc_rs::{cipher_suite, kx_group};
 use rustls::{ClientConfig, RootCertStore};
-use tokio::net::TcpStream;
+use tokio::net::TcpSocket;
 use tokio::task::JoinSet;
 use tokio_rustls::TlsConnector;
 
@@ -69,16 +71,30 @@ impl Nodes {
     }
 
     pub async fn connect(&self, index: usize, address: SocketAddr) -> Node {
-        let socket = TcpStream::connect(address).await.unwrap();
-        socket.set_nodelay(true).unwrap();
-        let stream =
-            TlsConnector::from(self.0[index].clone()).connect(address.ip().into(), socket).await.unwrap();
+        self.connect_within(crate::TIMEOUT, index, address).await.unwrap()
+    }
+
+    /// As in client-go, `limit` is for the TLS handshake alone. Each node has a loopback address of its own, so that
+    /// thousands of them do not run out of ports.
+    pub async fn connect_within(
+        &self,
+        limit: Duration,
+        index: usize,
+        address: SocketAddr,
+    ) -> io::Result<Node> {
+        let socket = TcpSocket::new_v4()?;
+        socket.bind((Ipv4Addr::from_bits(0x7f01_0001 + index as u32), 0).into())?;
+        let socket = socket.connect(address).await?;
+        socket.set_nodelay(true)?;
+        let handshake = TlsConnector::from(self.0[index].clone()).connect(address.ip().into(), socket);
+        let stream = tokio::time::timeout(limit, handshake).await??;
         // These are the window sizes of Go's HTTP/2 client.
         let mut builder = h2::client::Builder::new();
         builder.initial_window_size(4 << 20).initial_connection_window_size(1 << 30).enable_push(false);
-        let (sender, driver) = builder.max_local_error_reset_streams(None).handshake(stream).await.unwrap();
+        let (sender, driver) =
+            builder.max_local_error_reset_streams(None).handshake(stream).await.map_err(io::Error::other)?;
         let agent = format!("kubelet/v1.34.3 (linux/amd64) node-{index}").try_into().unwrap();
-        Node { sender, address, index, agent, _driver: Arc::new(JoinSet::from_iter([driver])) }
+        Ok(Node { sender, address, index, agent, _driver: Arc::new(JoinSet::from_iter([driver])) })
     }
 }
 
@@ -124,6 +140,25 @@ impl Node {
             bytes.extend_from_slice(&data);
         }
         bytes
+    }
+
+    /// Reads a real apiserver's watch-list in JSON up to the end of its initial events, and returns their number.
+    pub async fn watch_list(&self, collection: &str) -> usize {
+        let query =
+            "watch=true&sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true";
+        let mut body = self.call(Method::GET, &format!("{collection}?{query}"), Encoding::Json).await;
+        let (mut lines, mut unread) = (0, Vec::new());
+        loop {
+            unread.extend_from_slice(&next_data(&mut body).await.expect("the watch has ended"));
+            while let Some(end) = memchr::memchr(b'\n', &unread) {
+                if !unread.starts_with(br#"{"type":"ADDED""#) {
+                    assert!(memchr::memmem::find(&unread[..end], b"k8s.io/initial-events-end").is_some());
+                    return lines;
+                }
+                unread.drain(..=end);
+                lines += 1;
+            }
+        }
     }
 
     /// Opens a watch whose first event has the resource version `first`.

@@ -1,0 +1,88 @@
+//! More nodes connect at once than the gateway can sign for within client-go's timeout, so many give up and dial again.
+
+use std::time::{Duration, Instant};
+
+use lab::gateway::{Gateway, Launch};
+use lab::load::{self, StandIn, quantile};
+use tokio::runtime::Builder;
+use tokio::task::JoinSet;
+
+use crate::cluster::Cluster;
+use crate::{Stage, WATCH_START, mib};
+
+pub const NODES: usize = 15_000;
+/// This many of the nodes are connected before the storm.
+const RESIDENTS: usize = 500;
+const MAX_SLOWDOWN: f64 = 1.5;
+const MAX_RENEWAL_MS: f64 = 1000.0;
+const MAX_MIB: f64 = 1536.0;
+/// A client can give up between its signature and the answer's arrival, which the gateway cannot foresee.
+const MAX_WASTED_SIGNATURES: f64 = 0.01 * NODES as f64;
+
+/// The gateway has a core to itself, so that the time can be compared with its CPU time. All else shares the other.
+pub async fn run(stage: &Stage) {
+    let cores = load::two_cores();
+    load::pin_to(&cores[1..]);
+    let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let backends = {
+        let _entered = runtime.enter();
+        [(); 3].map(|()| StandIn::start(&stage.pki, WATCH_START))
+    };
+    let launch =
+        Launch::new(&stage.gateway, &stage.sandbox, &stage.pki, &backends.each_ref().map(StandIn::address));
+    load::pin_to(&cores[..1]);
+    let gateway = launch.args(&["--workers", "1", "--goaway-chance", "0"]).start().await;
+    load::pin_to(&cores[1..]);
+    let alone = handshake_cost(stage, &gateway).await * (NODES - RESIDENTS) as u32;
+    let mut residents = stage.join(&gateway, RESIDENTS).await;
+    residents.take_renewals();
+
+    let start = Instant::now();
+    let mut others = Cluster::start(&stage.nodes, NODES - RESIDENTS, gateway.address(), Duration::ZERO);
+    others.until_all_connect().await;
+    let slowdown = start.elapsed().div_duration_f64(alone);
+    println!(
+        "\n{} nodes connect at once: all are in after {:.1?}, {slowdown:.2} times the {alone:.1?} of CPU that their handshakes \
+         cost alone; {} dials failed",
+        NODES - RESIDENTS,
+        start.elapsed(),
+        others.failed_dials(),
+    );
+    others.until_all_watch().await;
+    let [of_residents, of_others] = [&residents, &others].map(|nodes| quantile(&nodes.take_renewals(), 0.99));
+    println!(
+        "All are watching after {:.1?}. Lease renewals meanwhile, p99: {of_residents:.0} ms for the {RESIDENTS} that were \
+         connected, and {of_others:.0} ms for those that have got in",
+        start.elapsed()
+    );
+    let failures =
+        async |reason| gateway.try_metric("tls_failures_total", &[("reason", reason)]).await.unwrap_or(0.0);
+    let (spared, wasted) = (failures("abandoned").await, failures("closed").await);
+    println!(
+        "Clients that had left before their turn: {spared}. Clients that left after their signature: {wasted}"
+    );
+    tokio::join!(residents.catch_up(), others.catch_up());
+    let peak = mib(&gateway, "VmHWM");
+    println!("No event was lost or repeated. Peak memory: {peak:.0} MiB");
+
+    assert_eq!(gateway.metric("backend_ejections_total", &[]).await, 0.0);
+    assert_eq!(residents.failed_renewals() + others.failed_renewals(), 0);
+    assert!(of_residents.max(of_others) < MAX_RENEWAL_MS && peak < MAX_MIB);
+    assert!(slowdown <= MAX_SLOWDOWN && wasted <= MAX_WASTED_SIGNATURES);
+    runtime.shutdown_background();
+    load::pin_to(&cores);
+}
+
+/// Returns the gateway's CPU time for one handshake. The connections stay open, so that their closing is not counted.
+async fn handshake_cost(stage: &Stage, gateway: &Gateway) -> Duration {
+    const COUNT: usize = 3000;
+    let (address, before) = (gateway.address(), gateway.process.cpu_time());
+    let dial = |index| {
+        let nodes = stage.nodes.clone();
+        async move { nodes.connect(index, address).await }
+    };
+    let _open = (0..COUNT).map(dial).collect::<JoinSet<_>>().join_all().await;
+    lab::until("all have arrived", async || gateway.metric("client_connections", &[]).await == COUNT as f64)
+        .await;
+    (gateway.process.cpu_time() - before) / COUNT as u32
+}
