@@ -13,7 +13,7 @@ jobs:
       matrix:
         runner: [ubuntu-24.04, ubuntu-24.04-arm]
     runs-on: ${{ matrix.runner }}
-    timeout-minutes: 45
+    timeout-minutes: 60
     # The packages need this release's glibc or a later one.
     container: rust:1.95-bookworm
     steps:
@@ -22,7 +22,7 @@ jobs:
           persist-credentials: false
       - run: scripts/package
       - name: Check that the tag names the version
-        run: test "v$(target/release/evenkeel --version | cut -d' ' -f2)" = "$GITHUB_REF_NAME"
+        run: test "v$(target/optimized/evenkeel --version | cut -d' ' -f2)" = "$GITHUB_REF_NAME"
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.runner }}
