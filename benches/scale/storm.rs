@@ -23,9 +23,11 @@ const MAX_WASTED_SIGNATURES: f64 = 0.01 * NODES as f64;
 pub async fn run(stage: &Stage) {
     let cores = load::two_cores();
     load::pin_to(&cores[1..]);
-    let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    // The residents have a thread of their own, so that their renewals do not wait for the other nodes to dial.
+    let [for_backends, for_residents] =
+        [(); 2].map(|()| Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap());
     let backends = {
-        let _entered = runtime.enter();
+        let _entered = for_backends.enter();
         [(); 3].map(|()| StandIn::start(&stage.pki, WATCH_START))
     };
     let launch =
@@ -34,7 +36,11 @@ pub async fn run(stage: &Stage) {
     let gateway = launch.args(&["--workers", "1", "--goaway-chance", "0"]).start().await;
     load::pin_to(&cores[1..]);
     let alone = handshake_cost(stage, &gateway).await * (NODES - RESIDENTS) as u32;
-    let mut residents = stage.join(&gateway, RESIDENTS).await;
+    let mut residents = {
+        let _entered = for_residents.enter();
+        Cluster::start(&stage.nodes, RESIDENTS, gateway.address(), Duration::from_secs(2))
+    };
+    residents.until_all_watch().await;
     residents.take_renewals();
 
     let start = Instant::now();
@@ -69,7 +75,8 @@ pub async fn run(stage: &Stage) {
     assert_eq!(residents.failed_renewals() + others.failed_renewals(), 0);
     assert!(of_residents.max(of_others) < MAX_RENEWAL_MS && peak < MAX_MIB);
     assert!(slowdown <= MAX_SLOWDOWN && wasted <= MAX_WASTED_SIGNATURES);
-    runtime.shutdown_background();
+    for_backends.shutdown_background();
+    for_residents.shutdown_background();
     load::pin_to(&cores);
 }
 
