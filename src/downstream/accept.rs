@@ -224,4 +224,5 @@ fn cause(error: &io::Error) -> &'static str {
     }
 }
 
+/// The first byte of a TLS record that holds a handshake message.
 const HANDSHAKE_RECORD: u8 = 22;

@@ -1,6 +1,6 @@
 //! What the requests of one client connection have in common.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::SocketAddr;
 use std::rc::{Rc, Weak};
@@ -58,6 +58,8 @@ pub struct Client {
     pub watch_start_permits: Semaphore,
     /// The header sets of this client's open watches. Watches with equal headers share one copy.
     pub watch_headers: RefCell<Vec<Weak<HeaderMap>>>,
+    /// The authority of this client's first watch. Later watches nearly always have the same, and share this copy.
+    pub watch_authority: OnceCell<Option<Authority>>,
     accounts: Accounts,
     /// Held while the user of a token is looked up for the rules, so that concurrent requests share one lookup.
     pub lookup: tokio::sync::Mutex<()>,
@@ -91,6 +93,7 @@ impl Client {
             unproven_permits: Semaphore::new(MAX_UNPROVEN),
             watch_start_permits: Semaphore::new(MAX_STARTING),
             watch_headers: RefCell::default(),
+            watch_authority: OnceCell::new(),
             accounts: Accounts::new(address.ip()),
             lookup: tokio::sync::Mutex::default(),
             token_rejected_at: Cell::new(None),

@@ -72,7 +72,11 @@ impl Head {
     /// one copy.
     pub fn detach(&mut self, client: &Client) {
         let mut parts = self.uri.clone().into_parts();
-        parts.authority = parts.authority.and_then(|authority| authority.as_str().parse().ok());
+        parts.authority = parts.authority.and_then(|authority| {
+            let copy = || authority.as_str().parse().ok();
+            let first = client.watch_authority.get_or_init(copy).as_ref();
+            first.filter(|first| first.as_str() == authority.as_str()).cloned().or_else(copy)
+        });
         parts.path_and_query = parts.path_and_query.and_then(|target| target.as_str().parse().ok());
         if let Ok(copy) = Uri::from_parts(parts) {
             self.uri = copy;

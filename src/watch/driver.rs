@@ -82,8 +82,7 @@ pub fn relay_watch(watches: Rc<Watches>, opened: OpenedWatch, responder: Respond
         None => Some(Unresumable::Unparsed),
         Some(_) => is_aggregated.then_some(Unresumable::Aggregated),
     };
-    // This is a copy, because the original would keep all the response's headers alive.
-    let content_type = head.headers.get(header::CONTENT_TYPE).map(|value| value.as_bytes().into());
+    let content_type = hash(head.headers.get(header::CONTENT_TYPE));
     let priority_level = hash(head.headers.get(responses::PRIORITY_LEVEL));
     let (Some(sink), mut record) = responder.begin(&call, &in_flight.handle.series, head, false) else {
         return;

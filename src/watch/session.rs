@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
 
-use http::{HeaderMap, HeaderValue, header};
+use http::{HeaderMap, header};
 use tokio::time::Instant;
 
 use super::watches::Watches;
@@ -20,8 +20,8 @@ pub struct Watch {
     pub watches: Rc<Watches>,
     pub call: Call,
     pub request: WatchRequest,
-    /// A later stream has to match this to the byte.
-    pub content_type: Option<Box<[u8]>>,
+    /// A hash of the first response's `Content-Type`, which a later stream has to match.
+    pub content_type: u64,
     /// It is `None` for a stream that the gateway cannot take apart.
     pub encoding: Option<Encoding>,
     /// The release of the first backend.
@@ -49,7 +49,7 @@ impl Watch {
 
     /// Whether a response carries the same kind of stream as the first one did.
     pub fn is_same_stream(&self, headers: &HeaderMap) -> bool {
-        headers.get(header::CONTENT_TYPE).map(HeaderValue::as_bytes) == self.content_type.as_deref()
+        hash(headers.get(header::CONTENT_TYPE)) == self.content_type
             && !headers.contains_key(header::CONTENT_ENCODING)
             && !crate::kube::responses::is_aggregated(&self.call.info, headers)
     }
