@@ -3,6 +3,8 @@ name: release
 on:
   push:
     tags: ["v*"]
+  # A run by hand on a branch builds the packages, and publishes nothing.
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -22,6 +24,7 @@ jobs:
           persist-credentials: false
       - run: scripts/package
       - name: Check that the tag names the version
+        if: github.ref_type == 'tag'
         run: test "v$(target/optimized/evenkeel --version | cut -d' ' -f2)" = "$GITHUB_REF_NAME"
       - uses: actions/upload-artifact@v4
         with:
@@ -30,6 +33,7 @@ jobs:
 
   publish:
     needs: package
+    if: github.ref_type == 'tag'
     runs-on: ubuntu-24.04
     permissions:
       contents: write

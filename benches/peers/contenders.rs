@@ -31,6 +31,7 @@ pub struct BenchSetup {
 }
 
 pub struct Running {
+    pub contender: Contender,
     pub process: Process,
     pub address: SocketAddr,
     _ports: Arc<[Port; 2]>,
@@ -74,7 +75,7 @@ impl BenchSetup {
                     self.pinned(|| launch.args(&["--workers", "1", "--goaway-chance", "0"]).spawn());
                 gateway.process.logs("serving listen").await;
                 gateway.until_usable(1).await;
-                return Running { process: gateway.process, address, _ports: ports };
+                return Running { contender, process: gateway.process, address, _ports: ports };
             }
             Contender::Haproxy => ("haproxy", "haproxy.cfg", &["-f"]),
             Contender::HaproxyTcp => ("haproxy", "haproxy-tcp.cfg", &["-f"]),
@@ -100,7 +101,7 @@ impl BenchSetup {
             tokio::net::TcpStream::connect(address).await.is_ok()
         })
         .await;
-        Running { process, address, _ports: ports }
+        Running { contender, process, address, _ports: ports }
     }
 
     fn pinned<T>(&self, spawn: impl FnOnce() -> T) -> T {

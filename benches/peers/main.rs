@@ -83,6 +83,9 @@ async fn main() {
         let mut row =
             Row { work: *work, turns: contenders.iter().map(|contender| (*contender, Vec::new())).collect() };
         let workloads = join_all(proxies.iter().map(|proxy| Workload::new(*work, proxy, &nodes))).await;
+        for workload in &workloads {
+            workload.warm_up().await;
+        }
         let rounds = if work.at_once().is_some() { args.rounds.min(3) } else { args.rounds };
         // A shared machine's speed drifts, so the proxies take turns, and each round
         // begins with a different proxy.

@@ -3,25 +3,25 @@
 use lab::load::quantile;
 
 use crate::contenders::Contender;
-use crate::work::{Turn, Work};
+use crate::work::{Sample, Work};
 
 /// The results for one kind of work: each contender's turn in each round.
 pub struct Row {
     pub work: Work,
-    pub turns: Vec<(Contender, Vec<Turn>)>,
+    pub turns: Vec<(Contender, Vec<Sample>)>,
 }
 
 impl Row {
-    fn better_peer(&self) -> Option<&[Turn]> {
+    fn better_peer(&self) -> Option<&[Sample]> {
         let peers = self.turns.iter().filter(|(contender, _)| contender.is_reference());
         peers.map(|(_, turns)| &turns[..]).min_by(|a, b| mean(a).total_cmp(&mean(b)))
     }
 
-    fn gateway(&self) -> Option<&[Turn]> {
+    fn gateway(&self) -> Option<&[Sample]> {
         Some(&self.turns.iter().find(|(contender, _)| *contender == Contender::Evenkeel)?.1)
     }
 
-    fn relative(&self, turns: &[Turn]) -> Option<f64> {
+    fn relative(&self, turns: &[Sample]) -> Option<f64> {
         Some(mean(turns) / mean(self.better_peer()?))
     }
 
@@ -33,7 +33,7 @@ impl Row {
 
     pub fn line(&self) -> String {
         let (name, unit, target) = self.work.describe();
-        let cell = |(_, turns): &(Contender, Vec<Turn>)| {
+        let cell = |(_, turns): &(Contender, Vec<Sample>)| {
             format!("{:.*}", usize::from(mean(turns) < 100.0), mean(turns))
         };
         let cells: Vec<_> = self.turns.iter().map(cell).collect();
@@ -48,7 +48,7 @@ impl Row {
 }
 
 /// Divides all the cost by all the work. A median of turns would leave out what happens in only some of them.
-fn mean(turns: &[Turn]) -> f64 {
+fn mean(turns: &[Sample]) -> f64 {
     turns.iter().map(|turn| turn.cost).sum::<f64>() / turns.iter().map(|turn| turn.units).sum::<f64>()
 }
 

@@ -41,7 +41,7 @@ pub const WATCH_LISTED: (&str, usize) = ("/api/v1/namespaces/kube-public/configm
 
 /// What one turn has cost, in microseconds or KiB, and how many units of work it has done.
 #[derive(Clone, Copy)]
-pub struct Turn {
+pub struct Sample {
     pub cost: f64,
     pub units: f64,
 }
@@ -116,16 +116,23 @@ impl<'a> Workload<'a> {
         Self { work, proxy, nodes, clients, rested_at: Cell::default() }
     }
 
+    /// Runs the work unmeasured, so that no turn pays for the growth of a proxy's pools and buffers.
+    pub async fn warm_up(&self) {
+        if self.work.at_once().is_none() {
+            self.work(Duration::from_millis(500)).await;
+        }
+    }
+
     /// Runs the work for `window`. The turn is also charged all the CPU time that the proxy has used since its last one, so
     /// that work which is periodic or put off cannot escape.
-    pub async fn take_turn(&self, window: Duration) -> Turn {
+    pub async fn take_turn(&self, window: Duration) -> Sample {
         let at_rest = self.rested_at.get().map(|at| self.proxy.process.cpu_time() - at).unwrap_or_default();
         let turn = self.work(window).await;
         self.rested_at.set(Some(self.proxy.process.cpu_time()));
-        Turn { cost: turn.cost + at_rest.as_secs_f64() * 1e6, ..turn }
+        Sample { cost: turn.cost + at_rest.as_secs_f64() * 1e6, ..turn }
     }
 
-    async fn work(&self, window: Duration) -> Turn {
+    async fn work(&self, window: Duration) -> Sample {
         let encoding = match self.work {
             Work::EventJson => Encoding::Json,
             Work::EventProtobuf => Encoding::Protobuf,
@@ -135,6 +142,10 @@ impl<'a> Workload<'a> {
             if let Some(cost) = self.events(encoding, window).await {
                 return cost;
             }
+            eprintln!(
+                "A turn of {} is taken again, because the load fell behind",
+                self.proxy.contender.name()
+            );
         }
         panic!("this machine cannot keep up with the events");
     }
@@ -144,7 +155,7 @@ impl<'a> Workload<'a> {
         self.clients.iter().cloned().enumerate().cycle().take(connections * streams)
     }
 
-    async fn requests(&self, window: Duration) -> Turn {
+    async fn requests(&self, window: Duration) -> Sample {
         let (work, address, end) = (self.work, self.proxy.address, Instant::now() + window);
         let before = self.proxy.process.cpu_time();
         let tasks = self.streams().map(|(index, client)| {
@@ -176,7 +187,7 @@ impl<'a> Workload<'a> {
 
     /// The opening and the closing of the watches are left out. Returns `None` if a watch was still opening, or if more than
     /// one event in a hundred came late.
-    async fn events(&self, encoding: Encoding, window: Duration) -> Option<Turn> {
+    async fn events(&self, encoding: Encoding, window: Duration) -> Option<Sample> {
         let (progress, first) = (Arc::<Progress>::default(), now_version() + OPENING_MS);
         let tasks = self.streams().map(|(_, client)| {
             let progress = progress.clone();
@@ -206,14 +217,14 @@ impl<'a> Workload<'a> {
         cost
     }
 
-    fn cost_since(&self, before: Duration, done: u64) -> Turn {
+    fn cost_since(&self, before: Duration, done: u64) -> Sample {
         assert!(done > 0, "nothing got through");
-        Turn { cost: (self.proxy.process.cpu_time() - before).as_secs_f64() * 1e6, units: done as f64 }
+        Sample { cost: (self.proxy.process.cpu_time() - before).as_secs_f64() * 1e6, units: done as f64 }
     }
 }
 
 /// Measures the proxy's memory for `MAX_CLIENTS` clients. The proxy has to be a fresh process.
-pub async fn memory(proxy: &Running, nodes: &Nodes, at_once: usize) -> Turn {
+pub async fn memory(proxy: &Running, nodes: &Nodes, at_once: usize) -> Sample {
     // The first request has a one-time cost that does not grow with the clients, so it is made before measuring.
     nodes.connect(0, proxy.address).await.get().await;
     sleep(WARM_UP).await;
@@ -235,5 +246,5 @@ pub async fn memory(proxy: &Running, nodes: &Nodes, at_once: usize) -> Turn {
         clients.extend(lab::promptly("the watches", join_all(batch.iter().map(join))).await);
     }
     sleep(Duration::from_secs(3)).await;
-    Turn { cost: (proxy.process.memory("VmRSS") - before) as f64 / 1024.0, units: MAX_CLIENTS as f64 }
+    Sample { cost: (proxy.process.memory("VmRSS") - before) as f64 / 1024.0, units: MAX_CLIENTS as f64 }
 }

@@ -12,9 +12,11 @@ use crate::{Stage, WATCH_START, mib};
 
 pub const NODES: usize = 15_000;
 /// This many of the nodes are connected before the storm.
-const RESIDENTS: usize = 500;
+const CONNECTED_BEFORE: usize = 500;
+const ARRIVING: usize = NODES - CONNECTED_BEFORE;
 const MAX_SLOWDOWN: f64 = 1.5;
 const MAX_RENEWAL_MS: f64 = 1000.0;
+const MAX_UNTIL_WATCHING: Duration = Duration::from_secs(60);
 const MAX_MIB: f64 = 1536.0;
 /// A client can give up between its signature and the answer's arrival, which the gateway cannot foresee.
 const MAX_WASTED_SIGNATURES: f64 = 0.01 * NODES as f64;
@@ -23,8 +25,8 @@ const MAX_WASTED_SIGNATURES: f64 = 0.01 * NODES as f64;
 pub async fn run(stage: &Stage) {
     let cores = load::two_cores();
     load::pin_to(&cores[1..]);
-    // The residents have a thread of their own, so that their renewals do not wait for the other nodes to dial.
-    let [for_backends, for_residents] =
+    // The connected nodes have a thread of their own, so that their renewals do not wait for the other nodes to dial.
+    let [for_backends, for_connected] =
         [(); 2].map(|()| Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap());
     let backends = {
         let _entered = for_backends.enter();
@@ -35,49 +37,49 @@ pub async fn run(stage: &Stage) {
     load::pin_to(&cores[..1]);
     let gateway = launch.args(&["--workers", "1", "--goaway-chance", "0"]).start().await;
     load::pin_to(&cores[1..]);
-    let alone = handshake_cost(stage, &gateway).await * (NODES - RESIDENTS) as u32;
-    let mut residents = {
-        let _entered = for_residents.enter();
-        Cluster::start(&stage.nodes, RESIDENTS, gateway.address(), Duration::from_secs(2))
+    let alone = handshake_cost(stage, &gateway).await * ARRIVING as u32;
+    let mut connected = {
+        let _entered = for_connected.enter();
+        Cluster::start(&stage.nodes, CONNECTED_BEFORE, gateway.address(), Duration::from_secs(2))
     };
-    residents.until_all_watch().await;
-    residents.take_renewals();
+    connected.until_all_watch().await;
+    connected.take_renewals();
 
     let start = Instant::now();
-    let mut others = Cluster::start(&stage.nodes, NODES - RESIDENTS, gateway.address(), Duration::ZERO);
-    others.until_all_connect().await;
+    let mut arriving = Cluster::start(&stage.nodes, ARRIVING, gateway.address(), Duration::ZERO);
+    arriving.until_all_connect().await;
     let slowdown = start.elapsed().div_duration_f64(alone);
     println!(
-        "\n{} nodes connect at once: all are in after {:.1?}, {slowdown:.2} times the {alone:.1?} of CPU that their handshakes \
-         cost alone; {} dials failed",
-        NODES - RESIDENTS,
+        "\n{ARRIVING} nodes connect at once: all are in after {:.1?}, {slowdown:.2} times the {alone:.1?} of CPU that their \
+         handshakes cost alone; {} dials failed",
         start.elapsed(),
-        others.failed_dials(),
+        arriving.failed_dials(),
     );
-    others.until_all_watch().await;
-    let [of_residents, of_others] = [&residents, &others].map(|nodes| quantile(&nodes.take_renewals(), 0.99));
+    arriving.until_all_watch().await;
+    let until_watching = start.elapsed();
+    let [of_connected, of_arriving] =
+        [&connected, &arriving].map(|nodes| quantile(&nodes.take_renewals(), 0.99));
     println!(
-        "All are watching after {:.1?}. Lease renewals meanwhile, p99: {of_residents:.0} ms for the {RESIDENTS} that were \
-         connected, and {of_others:.0} ms for those that have got in",
-        start.elapsed()
+        "All are watching after {until_watching:.1?}. Lease renewals meanwhile, p99: {of_connected:.0} ms for the \
+         {CONNECTED_BEFORE} that were connected, and {of_arriving:.0} ms for those that have got in",
     );
-    let failures =
-        async |reason| gateway.try_metric("tls_failures_total", &[("reason", reason)]).await.unwrap_or(0.0);
-    let (spared, wasted) = (failures("abandoned").await, failures("closed").await);
+    // The series does not exist if no client has given up.
+    let spared = gateway.try_metric("tls_failures_total", &[("reason", "abandoned")]).await.unwrap_or(0.0);
+    let wasted = arriving.failed_dials() as f64 - spared;
     println!(
         "Clients that had left before their turn: {spared}. Clients that left after their signature: {wasted}"
     );
-    tokio::join!(residents.catch_up(), others.catch_up());
+    tokio::join!(connected.catch_up(), arriving.catch_up());
     let peak = mib(&gateway, "VmHWM");
     println!("No event was lost or repeated. Peak memory: {peak:.0} MiB");
-
-    assert_eq!(gateway.metric("backend_ejections_total", &[]).await, 0.0);
-    assert_eq!(residents.failed_renewals() + others.failed_renewals(), 0);
-    assert!(of_residents.max(of_others) < MAX_RENEWAL_MS && peak < MAX_MIB);
-    assert!(slowdown <= MAX_SLOWDOWN && wasted <= MAX_WASTED_SIGNATURES);
+    let failed_renewals = connected.failed_renewals() + arriving.failed_renewals();
     for_backends.shutdown_background();
-    for_residents.shutdown_background();
+    for_connected.shutdown_background();
     load::pin_to(&cores);
+
+    assert_eq!((gateway.metric("backend_ejections_total", &[]).await, failed_renewals), (0.0, 0));
+    assert!(of_connected.max(of_arriving) < MAX_RENEWAL_MS && until_watching < MAX_UNTIL_WATCHING);
+    assert!(slowdown <= MAX_SLOWDOWN && wasted <= MAX_WASTED_SIGNATURES && peak < MAX_MIB);
 }
 
 /// Returns the gateway's CPU time for one handshake. The connections stay open, so that their closing is not counted.

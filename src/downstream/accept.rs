@@ -2,16 +2,18 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::task::Poll;
 
+use futures_util::{pending, poll};
 use rustls::ServerConfig;
 use rustls::server::Acceptor;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
 use tokio::task::spawn_local;
 use tokio::time::timeout;
-use tokio_rustls::{LazyConfigAcceptor, TlsAcceptor};
+use tokio_rustls::{Accept, LazyConfigAcceptor, TlsAcceptor};
 
 use super::arrival_queue::ArrivalQueue;
 use super::client::Client;
@@ -19,6 +21,7 @@ use super::registry::ConnectionHandle;
 use super::service::{Service, Services};
 use super::socket::{ClientSocket, ClientStream};
 use super::stalled_handshakes::Evicted;
+use super::totals::WorkerTotals;
 use super::{http1, http2, proxy_protocol};
 use crate::io::ReadAhead;
 use crate::limits::CountGuard;
@@ -106,17 +109,17 @@ impl<S: Service> Arrival<S> {
             return Box::pin(self.handshake_by_name(services, socket)).await;
         };
         self.admit(&service)?;
-        stalled.unless_evicted(pin!(socket.readable())).await??;
-        let tls = self.wait_for_turn(&service).await;
+        stalled.unless_evicted(pin!(socket.until_client_sends())).await??;
+        let tls = self.wait_for_turn(&service).await?;
         // Thousands may wait above, so they hold no room for the state of a handshake.
-        let mut accept = Box::pin(async {
+        let accept = Box::pin(async {
             let mut socket = expect_tls(socket).await?;
             if socket.peek().await?.first() == Some(&HANDSHAKE_RECORD) && socket.get_ref().has_peer_closed() {
                 return Err(AcceptError::Abandoned);
             }
-            Ok(TlsAcceptor::from(tls).accept(socket).await?)
+            finish(services.totals(), &mut TlsAcceptor::from(tls).accept(socket)).await
         });
-        register(service, stalled.unless_evicted(accept.as_mut()).await??)
+        register(service, accept.await?)
     }
 
     async fn handshake_by_name(
@@ -136,11 +139,11 @@ impl<S: Service> Arrival<S> {
             return Err(AcceptError::UnknownName);
         };
         self.admit(&service)?;
-        let tls = self.wait_for_turn(&service).await;
+        let tls = self.wait_for_turn(&service).await?;
         if hello.io.get_ref().has_peer_closed() {
             return Err(AcceptError::Abandoned);
         }
-        register(service, stalled.unless_evicted(pin!(hello.into_stream(tls))).await??)
+        register(service, finish(services.totals(), &mut hello.into_stream(tls)).await?)
     }
 
     /// Refuses a connection before its handshake has cost anything.
@@ -152,10 +155,13 @@ impl<S: Service> Arrival<S> {
     }
 
     /// Returns the cluster's TLS settings. They hold its own store of sessions, so no other cluster resumes one.
-    async fn wait_for_turn(&self, service: &S) -> Arc<ServerConfig> {
+    async fn wait_for_turn(&self, service: &S) -> Result<Arc<ServerConfig>, AcceptError> {
         let worker = service.worker();
-        ArrivalQueue::wait_to_shake_hands(&worker.arrival_queue, &worker.totals.arrival_queue).await;
-        service.snapshot().pki.serving.for_address(self.local.ip())
+        // A queued handshake cannot be evicted, so it counts towards its cluster's share. Otherwise a storm on one cluster
+        // could take all of the gateway's connections.
+        let _queued = worker.shared.budgets.connections.charge(1).ok_or(AcceptError::ClusterFull)?;
+        ArrivalQueue::wait_for_handshake_turn(&worker.arrival_queue, &worker.totals.arrival_queue).await;
+        Ok(service.snapshot().pki.serving.for_address(self.local.ip()))
     }
 
     fn report(&self, services: &impl Services, error: &AcceptError) {
@@ -179,8 +185,23 @@ impl<S: Service> Arrival<S> {
     }
 }
 
-/// A connection counts as its cluster's only after the handshake. So stalled handshakes cannot fill the cluster's share,
-/// and a balancer's TCP checks do not keep it from being idle.
+/// Answers the ClientHello, and reads the client's answer in a second turn. There is no third, so a client that sends its
+/// bytes one by one cannot keep others from their turns.
+async fn finish(
+    totals: &WorkerTotals,
+    accept: &mut Accept<ReadAhead<ClientSocket>>,
+) -> Result<ClientStream, AcceptError> {
+    if let Poll::Ready(outcome) = poll!(&mut *accept) {
+        return Ok(outcome?);
+    }
+    // The socket wakes this task when the handshake can go on.
+    totals.stalled_handshakes.unless_evicted(pin!(async { pending!() })).await?;
+    totals.arrival_queue.wait_for_answer_turn().await;
+    Ok(totals.stalled_handshakes.unless_evicted(Pin::new(accept)).await??)
+}
+
+/// A handshake that waits for its client does not count as its cluster's. So stalled handshakes cannot fill the cluster's
+/// share, and a balancer's TCP checks do not keep it from being idle.
 fn register<S: Service>(
     service: Rc<S>,
     stream: ClientStream,

@@ -13,19 +13,23 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-/// A worker has one queue for each cluster, and one for all. A storm on one cluster so takes only a few places in the latter.
+/// A worker has one queue for each cluster, and one for all of them. A handshake needs a permit from both, so a storm on one
+/// cluster takes only a few places in the common queue.
 #[derive(Default)]
 pub struct ArrivalQueue {
+    /// These handshakes have been signed for, and their clients have answered.
+    answers: RefCell<Waiting>,
     handshakes: RefCell<Waiting>,
     watches: RefCell<Waiting>,
-    turns: Cell<usize>,
+    permits_taken: Cell<usize>,
+    was_last_a_watch: Cell<bool>,
 }
 
 /// The oldest is in front.
-type Waiting = VecDeque<(Instant, oneshot::Sender<Turn>)>;
+type Waiting = VecDeque<(Instant, oneshot::Sender<Permit>)>;
 
-/// It goes to the next in the queue when it is dropped.
-struct Turn(Option<Rc<ArrivalQueue>>);
+/// The right to run in this pass of the event loop. Dropping it passes it on to the next in the queue.
+struct Permit(Option<Rc<ArrivalQueue>>);
 
 #[derive(Debug, PartialEq, Eq)]
 enum Next {
@@ -35,41 +39,56 @@ enum Next {
 }
 
 impl ArrivalQueue {
-    /// Waits until a handshake may begin. A turn is held only until the runtime polls this task again, so a slow peer
+    /// Waits until a handshake may begin. A permit is held only until the runtime polls this task again, so a slow peer
     /// cannot keep it.
-    pub async fn wait_to_shake_hands(of_cluster: &Rc<Self>, of_worker: &Rc<Self>) {
-        let _turns = (
-            of_cluster.turn(&of_cluster.handshakes, Instant::now()).await,
-            of_worker.turn(&of_worker.handshakes, Instant::now()).await,
+    pub async fn wait_for_handshake_turn(of_cluster: &Rc<Self>, of_worker: &Rc<Self>) {
+        let _permits = (
+            of_cluster.permit(&of_cluster.handshakes, Instant::now()).await,
+            of_worker.permit(&of_worker.handshakes, Instant::now()).await,
         );
         tokio::task::yield_now().await;
     }
 
+    /// A handshake takes a second turn when its client answers, because thousands of answers can arrive together, each with
+    /// its first requests. These turns come before all others.
+    pub async fn wait_for_answer_turn(self: &Rc<Self>) {
+        self.wait_for_turn(&self.answers, Instant::now()).await;
+    }
+
     /// `since` is when the watch arrived.
-    pub async fn wait_to_watch(self: &Rc<Self>, since: Instant) {
-        let _turn = self.turn(&self.watches, since).await;
-        tokio::task::yield_now().await;
+    pub async fn wait_for_watch_turn(self: &Rc<Self>, since: Instant) {
+        self.wait_for_turn(&self.watches, since).await;
     }
 
     /// Whether anything waits for a turn.
     pub fn is_backed_up(&self) -> bool {
-        !self.handshakes.borrow().is_empty() || !self.watches.borrow().is_empty()
+        [&self.answers, &self.handshakes, &self.watches].iter().any(|waiting| !waiting.borrow().is_empty())
     }
 
-    async fn turn(self: &Rc<Self>, waiting: &RefCell<Waiting>, since: Instant) -> Option<Turn> {
-        if self.turns.get() < TURNS {
-            self.turns.update(|turns| turns + 1);
-            return Some(Turn(Some(self.clone())));
+    async fn wait_for_turn(self: &Rc<Self>, waiting: &RefCell<Waiting>, since: Instant) {
+        let _permit = self.permit(waiting, since).await;
+        tokio::task::yield_now().await;
+    }
+
+    async fn permit(self: &Rc<Self>, waiting: &RefCell<Waiting>, since: Instant) -> Option<Permit> {
+        if self.permits_taken.get() < PERMITS {
+            self.permits_taken.update(|taken| taken + 1);
+            return Some(Permit(Some(self.clone())));
         }
         let (sender, receiver) = oneshot::channel();
         waiting.borrow_mut().push_back((since, sender));
         receiver.await.ok()
     }
 
-    fn pop(&self, now: Instant) -> Option<oneshot::Sender<Turn>> {
+    fn pop(&self, now: Instant) -> Option<oneshot::Sender<Permit>> {
+        if let Some((_, sender)) = self.answers.borrow_mut().pop_front() {
+            return Some(sender);
+        }
         let (mut handshakes, mut watches) = (self.handshakes.borrow_mut(), self.watches.borrow_mut());
         let longest_wait = |waiting: &Waiting| waiting.front().map(|(since, _)| now - *since);
-        let popped = match next(longest_wait(&handshakes), longest_wait(&watches))? {
+        let next = next(longest_wait(&handshakes), longest_wait(&watches), self.was_last_a_watch.get())?;
+        self.was_last_a_watch.set(next == Next::OldestWatch);
+        let popped = match next {
             Next::OldestHandshake => handshakes.pop_front(),
             Next::NewestHandshake => handshakes.pop_back(),
             Next::OldestWatch => watches.pop_front(),
@@ -78,21 +97,21 @@ impl ArrivalQueue {
     }
 }
 
-/// The arguments are the longest waits of a handshake and of a watch.
+/// `handshake` and `watch` are the longest waits of each.
 ///
 /// Handshakes are served in order of arrival until the oldest is about to give up. Serving it then would make every later
 /// client wait until it is about to give up too, so the newest goes first. An even older one has left, which costs nothing
 /// to find, or has a longer timeout.
-fn next(handshake: Option<Duration>, watch: Option<Duration>) -> Option<Next> {
+fn next(handshake: Option<Duration>, watch: Option<Duration>, was_last_a_watch: bool) -> Option<Next> {
     match (handshake, watch) {
-        (_, Some(waited)) if waited >= MAX_WATCH_DELAY => Some(Next::OldestWatch),
+        (_, Some(waited)) if waited >= WATCH_OVERDUE && !was_last_a_watch => Some(Next::OldestWatch),
         (Some(waited), _) if ABOUT_TO_GIVE_UP.contains(&waited) => Some(Next::NewestHandshake),
         (Some(_), _) => Some(Next::OldestHandshake),
         (None, watch) => watch.map(|_| Next::OldestWatch),
     }
 }
 
-impl Drop for Turn {
+impl Drop for Permit {
     fn drop(&mut self) {
         let Some(queue) = self.0.take() else { return };
         while let Some(next) = queue.pop(Instant::now()) {
@@ -101,15 +120,16 @@ impl Drop for Turn {
                 Err(mut unwanted) => drop(unwanted.0.take()),
             }
         }
-        queue.turns.update(|turns| turns - 1);
+        queue.permits_taken.update(|taken| taken - 1);
     }
 }
 
-const TURNS: usize = 16;
+const PERMITS: usize = 16;
 /// client-go gives a handshake 10 s. Its clock starts earlier than the gateway's, by seconds if the listen queue was full.
 const ABOUT_TO_GIVE_UP: Range<Duration> = Duration::from_secs(5)..Duration::from_secs(10);
-/// One core gets through the handshakes of 15,000 nodes in this time. A flood that never ends delays a watch no longer.
-const MAX_WATCH_DELAY: Duration = Duration::from_secs(20);
+/// One core gets through the handshakes of 15,000 nodes in this time. Watches that have waited longer take every other
+/// turn, so that neither they nor the handshakes starve in a longer storm.
+const WATCH_OVERDUE: Duration = Duration::from_secs(20);
 
 #[cfg(test)]
 mod tests {
@@ -118,48 +138,54 @@ mod tests {
     use super::*;
 
     #[test]
-    fn handshakes_go_first_until_a_watch_has_waited_too_long() {
-        for (handshake, watch, expected) in [
-            (None, None, None),
-            (None, Some(0), Some(Next::OldestWatch)),
-            (Some(0), Some(19), Some(Next::OldestHandshake)),
-            (Some(4), None, Some(Next::OldestHandshake)),
-            (Some(5), Some(19), Some(Next::NewestHandshake)),
-            (Some(10), None, Some(Next::OldestHandshake)),
-            (Some(9), Some(20), Some(Next::OldestWatch)),
+    fn handshakes_go_first_until_a_watch_is_overdue() {
+        for (handshake, watch, was_last_a_watch, expected) in [
+            (None, None, false, None),
+            (None, Some(0), true, Some(Next::OldestWatch)),
+            (Some(0), Some(19), false, Some(Next::OldestHandshake)),
+            (Some(4), None, false, Some(Next::OldestHandshake)),
+            (Some(5), Some(19), false, Some(Next::NewestHandshake)),
+            (Some(10), None, false, Some(Next::OldestHandshake)),
+            (Some(9), Some(20), false, Some(Next::OldestWatch)),
+            (Some(0), Some(20), true, Some(Next::OldestHandshake)),
+            (None, Some(20), true, Some(Next::OldestWatch)),
         ] {
             let [handshake, watch] = [handshake, watch].map(|waited| waited.map(Duration::from_secs));
-            assert_eq!(next(handshake, watch), expected, "{handshake:?} {watch:?}");
+            assert_eq!(next(handshake, watch, was_last_a_watch), expected, "{handshake:?} {watch:?}");
         }
     }
 
-    /// A capital letter is a handshake, and `w` is a watch.
+    /// A capital letter is a handshake, a small one is a watch, and `!` is a client's answer.
     #[tokio::test(start_paused = true)]
-    async fn a_turn_goes_on_to_the_next_that_still_waits() {
-        for (seconds, expected) in [(1, "ACw"), (6, "CAw"), (21, "wAC")] {
+    async fn a_permit_goes_on_to_the_next_that_still_waits() {
+        for (seconds, expected) in [(1, "!ACvw"), (6, "!CAvw"), (21, "!vAwC")] {
             let queue = Rc::<ArrivalQueue>::default();
-            let turn = |name: char| {
-                queue.turn(if name == 'w' { &queue.watches } else { &queue.handshakes }, Instant::now())
+            let permit = |name: char| {
+                let waiting = match name {
+                    'A'..='Z' => &queue.handshakes,
+                    'a'..='z' => &queue.watches,
+                    _ => &queue.answers,
+                };
+                queue.permit(waiting, Instant::now())
             };
-            let mut taken: Vec<_> = (0..TURNS).map(|_| turn('T').now_or_never().unwrap()).collect();
+            let mut taken: Vec<_> = (0..PERMITS).map(|_| permit('T').now_or_never().unwrap()).collect();
             assert!(!queue.is_backed_up());
-            let mut waiting: Vec<_> = "wABC".chars().map(|name| (name, Box::pin(turn(name)))).collect();
-            assert!(
-                waiting.iter_mut().all(|(_, turn)| turn.now_or_never().is_none()) && queue.is_backed_up()
-            );
-            // A client whose handshake has timed out takes no turn with it.
-            drop(waiting.remove(2));
+            let mut waiting: Vec<_> = "vwABC!".chars().map(|name| (name, Box::pin(permit(name)))).collect();
+            assert!(waiting.iter_mut().all(|(_, permit)| permit.now_or_never().is_none()));
+            assert!(queue.is_backed_up());
+            // A client whose handshake has timed out takes no permit with it.
+            drop(waiting.remove(3));
             tokio::time::advance(Duration::from_secs(seconds)).await;
             let mut order = String::new();
-            for _ in 0..3 {
+            for _ in 0..5 {
                 taken.remove(0);
-                waiting.retain_mut(|(name, turn)| {
-                    turn.now_or_never().map(|turn| (order.push(*name), taken.push(turn))).is_none()
+                waiting.retain_mut(|(name, permit)| {
+                    permit.now_or_never().map(|permit| (order.push(*name), taken.push(permit))).is_none()
                 });
             }
             assert_eq!(order, expected);
             drop(taken);
-            assert_eq!((queue.turns.get(), queue.is_backed_up()), (0, false));
+            assert_eq!((queue.permits_taken.get(), queue.is_backed_up()), (0, false));
         }
     }
 }

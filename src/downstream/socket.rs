@@ -38,8 +38,10 @@ impl ClientSocket {
         Ok((Self { open: Some((socket, counted)), has_written: false }, local))
     }
 
-    pub async fn readable(&mut self) -> io::Result<()> {
-        self.socket()?.readable().await
+    /// Waits for a byte or the end, and reads nothing. The runtime's readiness would not do, because it stays set after a
+    /// PROXY header has been read.
+    pub async fn until_client_sends(&mut self) -> io::Result<()> {
+        self.socket()?.peek(&mut [0]).await.map(drop)
     }
 
     /// Whether the client has closed its side, even if bytes before that are still unread. This asks the kernel, because what

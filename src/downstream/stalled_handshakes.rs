@@ -25,8 +25,8 @@ impl StalledHandshakes {
         let evicted = self.add(Instant::now());
         tokio::select! {
             biased;
-            done = step => Ok(done),
             _ = evicted => Err(Evicted),
+            done = step => Ok(done),
         }
     }
 

@@ -57,8 +57,8 @@ impl WatchOpener {
         let (opener, since) = (self.clone(), Instant::now());
         spawn_local(async move {
             let wait = async {
-                let permit = opener.storm_permits.acquire().await;
-                Box::pin(call.client.worker.arrival_queue.wait_to_watch(since)).await;
+                let permit = storm_permit(&opener.storm_permits, since).await;
+                Box::pin(call.client.worker.arrival_queue.wait_for_watch_turn(since)).await;
                 Ok(permit)
             };
             let waited = responder.unless_client_gone(pin!(wait)).await;
@@ -125,6 +125,12 @@ impl WatchOpener {
     }
 }
 
+/// A watch that has waited very long starts without a permit. Slow apiservers make each watch hold its permit for a whole
+/// second, and the last of a large cluster's watches would otherwise wait for minutes.
+async fn storm_permit(permits: &Semaphore, since: Instant) -> Option<SemaphorePermit<'_>> {
+    permits.acquire().await.ok().filter(|_| since.elapsed() < MAX_WAIT_IN_STORM)
+}
+
 /// A storm must delay neither the control plane's watches, nor a person's, nor those that a connected node renews.
 fn yields_in_storm(role: Option<Role>, connected_for: Duration) -> bool {
     role == Some(Role::Node) && connected_for < NEW_FOR
@@ -134,6 +140,7 @@ fn yields_in_storm(role: Option<Role>, connected_for: Duration) -> bool {
 const NEW_FOR: Duration = Duration::from_secs(20);
 /// This many watches of new nodes start at a time on one worker. It leaves room for other clients below `MAX_UNPACED`.
 const MAX_STARTING_IN_STORM: usize = 512;
+const MAX_WAIT_IN_STORM: Duration = Duration::from_secs(60);
 /// Watches start without waiting until this many are starting on one worker, which happens only in a reconnect storm.
 const MAX_UNPACED: usize = 1000;
 /// This bounds the wait of a client whose earlier watches hang, as on an aggregated server that is down. A watch's
@@ -143,6 +150,18 @@ const MAX_WAIT: Duration = Duration::from_secs(10);
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn behind_slow_apiservers_no_watch_waits_much_longer_than_a_minute() {
+        let (permits, since) = (Semaphore::new(1), Instant::now());
+        let start = async |_| {
+            let (permit, waited) = (storm_permit(&permits, since).await, since.elapsed());
+            hold_permit_briefly(permit, tokio::time::sleep(Duration::from_secs(5))).await;
+            waited.as_secs()
+        };
+        let waits = futures_util::future::join_all((0..100).map(start)).await;
+        assert_eq!(waits, (0..100).map(|place| place.min(60)).collect::<Vec<_>>());
+    }
 
     #[test]
     fn only_a_node_that_has_just_connected_yields_in_a_storm() {

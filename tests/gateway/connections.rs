@@ -3,12 +3,13 @@
 use std::sync::{Arc, Mutex};
 
 use futures_util::future::join_all;
-use lab::client::{Client, Watch};
+use lab::client::{Client, Dial, Watch};
 use lab::control_plane::{ControlPlane, TOKEN};
-use lab::gateway::Launch;
+use lab::gateway::{Gateway, Launch};
 use lab::relay::Relay;
-use lab::sandbox::Port;
+use lab::sandbox::{Port, Signal};
 use lab::sim;
+use rustls::pki_types::ServerName;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -113,29 +114,34 @@ async fn a_list_shares_a_connection_with_neither_a_lease_nor_a_watch() {
     }
 }
 
+/// Has a client send its ClientHello for each of `have_left` while the gateway is stopped, so that all queue together. Returns
+/// whether each gets an answer.
+pub async fn say_hello_at_once(gateway: &mut Gateway, dial: &Dial, have_left: &[bool]) -> Vec<bool> {
+    let name = ServerName::try_from(dial.server_name.unwrap_or("127.0.0.1")).unwrap();
+    gateway.process.signal(Signal::STOP);
+    let mut sockets = Vec::new();
+    for has_left in have_left {
+        let mut hello = Vec::new();
+        rustls::ClientConnection::new(dial.tls(), name.clone()).unwrap().write_tls(&mut hello).unwrap();
+        let mut socket = TcpStream::connect(gateway.address()).await.unwrap();
+        socket.write_all(&hello).await.unwrap();
+        if *has_left {
+            // The gateway cannot tell this from a close, and the test can still see what it sends.
+            socket.shutdown().await.unwrap();
+        }
+        sockets.push(socket);
+    }
+    gateway.process.signal(Signal::CONT);
+    let is_answered = async |socket: &mut TcpStream| socket.read(&mut [0]).await.unwrap() == 1;
+    lab::promptly("an answer or the end", join_all(sockets.iter_mut().map(is_answered))).await
+}
+
 #[tokio::test]
 async fn no_signature_is_made_for_a_client_that_has_left() {
     let rig = Scripted::numbered(1);
     let mut gateway = rig.gateway().await;
-    gateway.process.signal(lab::sandbox::Signal::STOP);
-    let mut sockets = Vec::new();
-    for has_left in [true, false].repeat(20) {
-        let name = gateway.address().ip().into();
-        let mut hello = Vec::new();
-        rustls::ClientConnection::new(gateway.dial().tls(), name).unwrap().write_tls(&mut hello).unwrap();
-        let mut socket = TcpStream::connect(gateway.address()).await.unwrap();
-        socket.write_all(&hello).await.unwrap();
-        if has_left {
-            // The gateway cannot tell this from a close, and the test can still see what it sends.
-            socket.shutdown().await.unwrap();
-        }
-        sockets.push((socket, has_left));
-    }
-    gateway.process.signal(lab::sandbox::Signal::CONT);
-    for (mut socket, has_left) in sockets {
-        let answered = lab::promptly("an answer or the end", socket.read(&mut [0])).await.unwrap();
-        assert_eq!(answered, if has_left { 0 } else { 1 });
-    }
+    let (dial, have_left) = (gateway.dial(), [true, false].repeat(20));
+    assert_eq!(say_hello_at_once(&mut gateway, &dial, &have_left).await, [false, true].repeat(20));
     lab::until("they are counted", async || {
         gateway.metric("tls_failures_total", &[("reason", "abandoned")]).await == 20.0
     })

@@ -10,6 +10,7 @@ use lab::gateway::Launch;
 use lab::load::{Encoding, Node, Nodes, StandIn, now_version};
 use lab::pki::Pki;
 use lab::sandbox::{Sandbox, Signal};
+use tokio::runtime::Builder;
 
 const NODES: usize = 200;
 
@@ -23,7 +24,12 @@ struct Args {
 async fn main() {
     let (binary, sandbox) = (Args::parse().gateway.canonicalize().unwrap(), Sandbox::new());
     let pki = Pki::generate(sandbox.path("pki"));
-    let mut backends: Vec<_> = (0..3).map(|_| StandIn::start(&pki, Duration::ZERO)).collect();
+    // The backends have a thread of their own, so that busy clients do not make them miss a probe.
+    let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let mut backends: Vec<_> = {
+        let _entered = runtime.enter();
+        (0..3).map(|_| StandIn::start(&pki, Duration::ZERO)).collect()
+    };
     let addresses: Vec<_> = backends.iter().map(StandIn::address).collect();
     // The profile's counters are not atomic, so there is one worker. The nodes would not follow a GOAWAY.
     let launch = Launch::new(binary, &sandbox, &pki, &addresses);
@@ -58,6 +64,7 @@ async fn main() {
     drop(nodes);
     gateway.process.signal(Signal::TERM);
     assert!(gateway.process.exit().await.success(), "the gateway has failed");
+    runtime.shutdown_background();
 }
 
 /// Has all the nodes work at once.

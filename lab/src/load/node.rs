@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use h2::RecvStream;
@@ -87,7 +87,11 @@ impl Nodes {
         let socket = socket.connect(address).await?;
         socket.set_nodelay(true)?;
         let handshake = TlsConnector::from(self.0[index].clone()).connect(address.ip().into(), socket);
-        let stream = tokio::time::timeout(limit, handshake).await??;
+        let (start, stream) = (Instant::now(), tokio::time::timeout(limit, handshake).await??);
+        // On a busy thread, the handshake can be polled before the timer that has already run out.
+        if start.elapsed() > limit {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
         // These are the window sizes of Go's HTTP/2 client.
         let mut builder = h2::client::Builder::new();
         builder.initial_window_size(4 << 20).initial_connection_window_size(1 << 30).enable_push(false);

@@ -7,8 +7,9 @@ use lab::sandbox::Port;
 use serde_json::json;
 use tokio::net::TcpStream;
 
-use super::{RealTenant, launch, whose};
-use crate::rig::CONFIG_MAPS;
+use super::{BLUE, GREEN, RealTenant, Tenant, launch, whose};
+use crate::connections::say_hello_at_once;
+use crate::rig::{CONFIG_MAPS, Scripted};
 
 #[tokio::test]
 async fn a_cluster_that_is_flooded_or_frozen_takes_only_its_share() {
@@ -63,6 +64,25 @@ async fn a_cluster_that_is_flooded_or_frozen_takes_only_its_share() {
     for name in ["backend_ejections_total", "refusals_total", "replays_total"] {
         assert_eq!(green.metric(&gateway, name, &[]).await, 0.0, "{name}");
     }
+}
+
+#[tokio::test]
+async fn queued_handshakes_count_towards_their_clusters_share_and_cost_nothing_once_left() {
+    let rig = Scripted::numbered(1);
+    let [blue, green] =
+        [BLUE, GREEN].map(|names| Tenant::new(names, &rig.sandbox, &rig.pki, rig.addresses()));
+    let clusters = [blue.settings(json!({"limits": {"connections": 2}})), green.settings(json!({}))];
+    let mut gateway = launch(&rig.sandbox, &blue, &json!({"clusters": clusters, "workers": 1})).start().await;
+    let [to_blue, to_green] = [&blue, &green].map(|tenant| tenant.dial(&gateway));
+    let answered = say_hello_at_once(&mut gateway, &to_blue, &[false; 100]).await;
+    let refused = answered.iter().filter(|is_answered| !**is_answered).count();
+    assert!((1..=98).contains(&refused), "{refused}");
+    lab::until("the refusals are counted", async || {
+        blue.metric(&gateway, "limit_hits_total", &[("limit", "cluster_connections")]).await == refused as f64
+    })
+    .await;
+    let have_left = [true, false].repeat(20);
+    assert_eq!(say_hello_at_once(&mut gateway, &to_green, &have_left).await, [false, true].repeat(20));
 }
 
 /// Opens `count` watches at once, each with this many extra headers. Returns how many were let in, and closes them.
