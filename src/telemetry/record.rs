@@ -19,7 +19,8 @@ use crate::text::{MAX_FIELD_LENGTH, clip};
 pub struct Record {
     series: Option<Rc<Series>>,
     line: Option<Box<AccessLine>>,
-    pub meter: Meter,
+    /// It is boxed to keep an open watch's task small.
+    pub meter: Box<Meter>,
 }
 
 /// One line of the access log. The query is left out, because it can hold an exec's command line or a secret meant for
@@ -40,7 +41,7 @@ struct AccessLine {
 
 impl Record {
     pub fn new(account: Rc<Account>) -> Self {
-        Self { series: None, line: None, meter: Meter::new(account) }
+        Self { series: None, line: None, meter: Box::new(Meter::new(account)) }
     }
 
     pub fn log_access(
