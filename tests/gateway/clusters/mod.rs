@@ -99,7 +99,8 @@ impl RealTenant {
 
     /// The cluster gets a ConfigMap `whose` that holds its name.
     async fn start(names: [&'static str; 2]) -> Self {
-        let mut plane = ControlPlane::prepare(1, &[]).await;
+        // By default, one user has 49 seats and room for 300 in the queues, which a test's flood can exceed.
+        let mut plane = ControlPlane::prepare(1, &["--max-requests-inflight=10000"]).await;
         let tokens =
             plane.sandbox.write("own-tokens.csv", format!("{SHARED_TOKEN},robot-of-{},1,users\n", names[0]));
         plane.servers[0].flags.push(format!("--token-auth-file={}", tokens.display()));

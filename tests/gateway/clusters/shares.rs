@@ -90,10 +90,14 @@ async fn open_watches(client: &Client, count: usize, headers: usize) -> usize {
     let call = || client.call("GET", &format!("{CONFIG_MAPS}?watch=1"));
     let calls = (0..count).map(|_| (0..headers).fold(call(), |call, _| call.header("x-padding", "a")).send());
     let responses = lab::promptly("the watches", join_all(calls)).await;
-    let statuses: Vec<_> =
-        responses.iter().map(|response| response.as_ref().unwrap().status().as_u16()).collect();
-    assert!(statuses.iter().all(|status| [200, 429].contains(status)), "{statuses:?}");
-    statuses.iter().filter(|status| **status == 200).count()
+    let (open, refused): (Vec<_>, Vec<_>) =
+        responses.into_iter().map(Result::unwrap).partition(|response| response.status() == 200);
+    for response in refused {
+        assert_eq!(response.status(), 429);
+        let priority_level = response.headers().get("x-kubernetes-pf-prioritylevel-uid");
+        assert_eq!(priority_level, None, "the apiserver has refused a watch");
+    }
+    open.len()
 }
 
 async fn until_no_watch_is_open(gateway: &Gateway) {
