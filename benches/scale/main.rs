@@ -27,6 +27,8 @@ const MAX_STARTING: usize = 64;
 /// in a third of a second.
 const MAX_IN_FLIGHT: usize = 55;
 const MAX_MIB: f64 = 750.0;
+/// A connection's buffers grow with its first requests, so the nodes have to be of the same age at every size.
+const GROWTH_RAMP: Duration = Duration::from_secs(45);
 /// The time that a stand-in takes to start a watch. A real apiserver first authorises the watch and gives it
 /// a Priority and Fairness seat.
 const WATCH_START: Duration = Duration::from_millis(5);
@@ -107,7 +109,7 @@ async fn growth(stage: &Stage) {
     let mut figures = Vec::new();
     for count in [NODES / 10, NODES, storm::NODES] {
         let (gateway, _backends) = stage.start(2).await;
-        let mut cluster = stage.join(&gateway, count).await;
+        let mut cluster = Cluster::join(&stage.nodes, count, gateway.address(), GROWTH_RAMP).await;
         cluster.take_renewals();
         let (start, before) = (Instant::now(), gateway.process.cpu_time());
         tokio::join!(cluster.catch_up(), sleep(Duration::from_millis(EVENT_PERIOD)));
