@@ -60,6 +60,8 @@ async fn nothing_is_lost_repeated_refused_or_leaked() {
         "--config",
         config.to_str().unwrap(),
         "--share-lists",
+        "--workers",
+        "2",
     ]);
     let mut gateway = launch.start().await;
 
@@ -102,8 +104,10 @@ async fn nothing_is_lost_repeated_refused_or_leaked() {
     assert!((herd.stale, herd.leaked) == (0, 0) && herd.failed * 10 < herd.fresh && shared * 4 > herd.fresh);
     assert_eq!(gateway.metric("buffer_bytes", &[("buffer", "shared_list")]).await, 0.0);
     assert_eq!((tally.harm.missed_events, tally.harm.repeated_events), (0, 0));
+    // Each worker keeps one task for the cluster from its first connection on.
+    assert!(idle_again.tasks <= idle.tasks + 2.0);
     // Each backend may have a front-proxy check under way, and two more connections for a comparison.
-    assert!(idle_again.tasks <= idle.tasks && idle_again.files <= idle.files + 9.0);
+    assert!(idle_again.files <= idle.files + 9.0);
     // The allocator keeps some of what it has once needed, so the measure is the load at the start.
     assert!(still_loaded.mebibytes.max(idle_again.mebibytes) <= loaded.mebibytes * 1.25);
 }
