@@ -66,7 +66,8 @@ struct Spans {
     subresource: Span,
 }
 
-type Span = Range<u32>;
+/// A `Uri` is shorter than 64 KiB, and decoding never makes a path longer.
+type Span = Range<u16>;
 
 impl RequestInfo {
     pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap) -> Self {
@@ -157,7 +158,7 @@ impl RequestInfo {
     }
 
     fn text(&self, span: &Span) -> &str {
-        self.path.get(span.start as usize..span.end as usize).unwrap_or("")
+        self.path.get(span.start.into()..span.end.into()).unwrap_or("")
     }
 }
 
@@ -165,15 +166,15 @@ impl Spans {
     /// Splits a path as the apiserver does: outer slashes are dropped, but `//` and `..` are not cleaned.
     fn find(path: &str) -> Option<Self> {
         // The longest path that matters is apis/g/v/watch/namespaces/ns/plural/name/subresource.
-        let mut segments: [(&str, u32); 9] = Default::default();
+        let mut segments: [(&str, u16); 9] = Default::default();
         let mut count = 0;
         let mut offset = path.len() - path.trim_start_matches('/').len();
         for (slot, segment) in segments.iter_mut().zip(path.trim_matches('/').split('/')) {
-            *slot = (segment, offset as u32);
+            *slot = (segment, offset as u16);
             offset += segment.len() + 1;
             count += 1;
         }
-        let span = |&(text, start): &(&str, u32)| start..start + text.len() as u32;
+        let span = |&(text, start): &(&str, u16)| start..start + text.len() as u16;
 
         let mut spans = Self::default();
         let mut rest = match &segments[..count] {
@@ -330,6 +331,20 @@ mod tests {
             let r = call.resource().unwrap();
             assert_eq!([r.group, r.version, r.namespace, r.plural, r.name, r.subresource], expected);
         }
+    }
+
+    #[test]
+    fn the_longest_path_that_a_uri_can_hold_is_taken_apart_too() {
+        // Each of these escapes is invalid UTF-8, which is the case in which decoding saves no bytes.
+        let escapes = "%FF".repeat(21_000);
+        let path_of = |length: usize| {
+            let name = "x".repeat(length - escapes.len() - "/api/v1/nodes//proxy".len());
+            format!("/api/v1/nodes/{escapes}{name}/proxy")
+        };
+        assert!(path_of(u16::MAX.into()).parse::<Uri>().is_err());
+        let longest = path_of(usize::from(u16::MAX) - 1);
+        let call = classify("GET", &longest);
+        assert_eq!((call.path().len(), call.resource().unwrap().subresource), (longest.len(), "proxy"));
     }
 
     #[test]

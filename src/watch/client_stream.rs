@@ -20,6 +20,7 @@ use crate::watch::machine::Finish;
 pub struct ClientStream {
     sink: Sink,
     pub record: Record,
+    requested_at: Instant,
     /// It is present while the client has no room.
     stall: Option<Stall>,
     /// Whether a JSON event's newline has yet to be sent. Some clients read by lines.
@@ -42,12 +43,18 @@ enum Columns {
 }
 
 impl ClientStream {
-    pub fn new(sink: Sink, record: Record, is_table: bool, is_compressed: bool) -> Self {
+    pub fn new(
+        sink: Sink,
+        record: Record,
+        requested_at: Instant,
+        is_table: bool,
+        is_compressed: bool,
+    ) -> Self {
         let rewrites = (is_table || is_compressed).then(|| {
             let columns = if is_table { Columns::NotSeen } else { Columns::Sent };
             Box::new(Rewrites { uncompressed: is_compressed.then(Vec::new), columns })
         });
-        Self { sink, record, stall: None, owes_newline: false, rewrites }
+        Self { sink, record, requested_at, stall: None, owes_newline: false, rewrites }
     }
 
     pub fn has_left(&mut self, cx: &mut Context<'_>) -> bool {
@@ -129,14 +136,14 @@ impl ClientStream {
                 self.write(encoding.error_event(&Status::new(StatusCode::GONE, message)));
             }
             (Finish::Clean { bookmark, is_early }, encoding) => {
-                if let (Some(version), Some(encoding), Some(Some(object_type))) =
+                if let (Some(version), Some(encoding), Some(object_type)) =
                     (bookmark, encoding, watch.object_type.get())
                 {
                     self.write(encoding.bookmark_event(object_type, version));
                 }
                 if is_early {
                     self.flush();
-                    let old_enough = (watch.started + MIN_AGE).min(deadline);
+                    let old_enough = (self.requested_at + MIN_AGE).min(deadline);
                     let _ = timeout_at(old_enough, poll_fn(|cx| self.sink.poll_closed(cx))).await;
                 }
             }

@@ -123,7 +123,6 @@ pub fn relay_watch(watches: Rc<Watches>, opened: OpenedWatch, responder: Respond
         release,
         priority_level,
         object_type: OnceCell::new(),
-        started,
     });
     let mut stream = Stream::new(encoding, &watch.call.client.event_quota, body, in_flight);
     match shared_events {
@@ -134,7 +133,7 @@ pub fn relay_watch(watches: Rc<Watches>, opened: OpenedWatch, responder: Respond
     let view = WatchView { watch: &watch, stream: Some(&stream), is_client_blocked: false };
     let driver = Driver {
         machine: Machine::new(spec, &view, Instant::now()),
-        client: ClientStream::new(sink, record, request.table && encoding.is_some(), is_compressed),
+        client: ClientStream::new(sink, record, started, request.table && encoding.is_some(), is_compressed),
         watcher: (!is_aggregated).then(|| watcher_of(&watch, &stream)),
         stream: Some(stream),
         task: None,
@@ -420,12 +419,14 @@ const RANDOM_TIMEOUT_BASE: Duration = Duration::from_mins(30);
 mod tests {
     use super::*;
 
-    /// With tokio's own 104 bytes, the allocator's next size is 896. The largest cluster has 100,000 of these.
+    /// tokio adds 104 bytes for the task, and 96 for a timer, which is larger in tests. The allocator's next size is 896, and a
+    /// cluster of 15,000 nodes has 300,000 of these.
     #[test]
     fn an_open_watch_fits_a_task_of_768_bytes() {
         fn size<F>(_: fn(Driver) -> F) -> usize {
             size_of::<F>()
         }
-        assert!(size(Driver::run) <= 768 - 104, "{}", size(Driver::run));
+        let own = size(Driver::run) - size_of::<Sleep>();
+        assert!(own <= 768 - 104 - 96, "{own}");
     }
 }

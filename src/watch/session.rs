@@ -5,7 +5,6 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
 
 use http::{HeaderMap, header};
-use tokio::time::Instant;
 
 use super::watches::Watches;
 use crate::auth::Caller;
@@ -29,8 +28,7 @@ pub struct Watch {
     /// A hash of the Priority and Fairness level that the first request was given.
     pub priority_level: u64,
     /// The `apiVersion` and `kind` for the bookmarks that the gateway writes, if the client wants bookmarks.
-    pub object_type: OnceCell<Option<ObjectType>>,
-    pub started: Instant,
+    pub object_type: OnceCell<ObjectType>,
 }
 
 impl Watch {
@@ -59,8 +57,9 @@ impl Watch {
     }
 
     pub fn learn_type(&self, event: &Event<'_>) {
-        if self.request.bookmarks && !self.request.table {
-            self.object_type.get_or_init(|| event.object_type());
+        let is_needed = self.request.bookmarks && !self.request.table && self.object_type.get().is_none();
+        if is_needed && let Some(object_type) = event.object_type() {
+            self.object_type.get_or_init(|| object_type);
         }
     }
 
@@ -104,9 +103,9 @@ pub fn hash(value: impl Hash) -> u64 {
 mod tests {
     use super::*;
 
-    /// With its `Rc`'s 16 bytes, the allocator's next size is 448.
+    /// With its `Rc`'s 16 bytes, the allocator's next size is 384.
     #[test]
-    fn what_a_watch_keeps_fits_384_bytes() {
-        assert!(size_of::<Watch>() <= 384 - 16, "{}", size_of::<Watch>());
+    fn what_a_watch_keeps_fits_320_bytes() {
+        assert!(size_of::<Watch>() <= 320 - 16, "{}", size_of::<Watch>());
     }
 }
