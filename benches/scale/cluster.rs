@@ -19,7 +19,7 @@ const RENEWAL_PERIOD: Duration = Duration::from_secs(10);
 
 /// A set of running nodes. Dropping it closes all their connections at once.
 pub struct Cluster {
-    ledger: Arc<SharedStats>,
+    stats: Arc<SharedStats>,
     tasks: JoinSet<()>,
 }
 
@@ -48,70 +48,69 @@ impl Cluster {
     /// Works like `join`, and returns at once.
     pub fn start(nodes: &Nodes, count: usize, address: SocketAddr, ramp: Duration) -> Self {
         let versions = (0..count * WATCHES_EACH).map(|_| AtomicU64::new(0)).collect();
-        let ledger = Arc::new(SharedStats { versions, ..SharedStats::default() });
+        let stats = Arc::new(SharedStats { versions, ..SharedStats::default() });
         let tasks = (0..count).map(|index| {
-            let (nodes, ledger) = (nodes.clone(), ledger.clone());
+            let (nodes, stats) = (nodes.clone(), stats.clone());
             async move {
                 tokio::time::sleep(ramp.mul_f64(index as f64 / count as f64)).await;
                 let start = Instant::now();
-                let node = connect(&nodes, index, address, &ledger).await;
-                ledger.connected.fetch_add(1, Relaxed);
-                ledger.longest_handshake.fetch_max(start.elapsed().as_millis() as u64, Relaxed);
-                let watches = (0..WATCHES_EACH)
-                    .map(|watch| keep_watching(&node, &ledger, index * WATCHES_EACH + watch));
-                tokio::join!(join_all(watches), keep_renewing(&node, &ledger));
+                let node = connect(&nodes, index, address, &stats).await;
+                stats.connected.fetch_add(1, Relaxed);
+                stats.longest_handshake.fetch_max(start.elapsed().as_millis() as u64, Relaxed);
+                let watches =
+                    (0..WATCHES_EACH).map(|watch| keep_watching(&node, &stats, index * WATCHES_EACH + watch));
+                tokio::join!(join_all(watches), keep_renewing(&node, &stats));
             }
         });
-        Self { tasks: tasks.collect(), ledger }
+        Self { tasks: tasks.collect(), stats }
     }
 
     pub async fn until_all_connect(&mut self) {
-        self.until("every node is connected", |ledger| {
-            ledger.connected.load(Relaxed) * WATCHES_EACH == ledger.versions.len()
+        self.until("every node is connected", |stats| {
+            stats.connected.load(Relaxed) * WATCHES_EACH == stats.versions.len()
         })
         .await;
     }
 
     pub async fn until_all_watch(&mut self) {
-        self.until("every watch is open", |ledger| ledger.watching.load(Relaxed) == ledger.versions.len())
-            .await;
+        self.until("every watch is open", |stats| stats.watching.load(Relaxed) == stats.versions.len()).await;
     }
 
     pub fn failed_dials(&self) -> usize {
-        self.ledger.failed_dials.load(Relaxed)
+        self.stats.failed_dials.load(Relaxed)
     }
 
     /// Waits until every watch has received an event that is newer than this call. By then it has received
     /// every earlier event exactly once.
     pub async fn catch_up(&mut self) {
         let now = now_version();
-        self.until("every watch has caught up", |ledger| {
-            ledger.versions.iter().all(|version| version.load(Relaxed) > now)
+        self.until("every watch has caught up", |stats| {
+            stats.versions.iter().all(|version| version.load(Relaxed) > now)
         })
         .await;
     }
 
     /// Returns the duration of each Lease renewal since the last call, in milliseconds.
     pub fn take_renewals(&self) -> Vec<f64> {
-        std::mem::take(&mut self.ledger.renewals.lock().unwrap())
+        std::mem::take(&mut self.stats.renewals.lock().unwrap())
     }
 
     pub fn failed_renewals(&self) -> usize {
-        self.ledger.failed_renewals.load(Relaxed)
+        self.stats.failed_renewals.load(Relaxed)
     }
 
     pub fn longest_handshake(&self) -> Duration {
-        Duration::from_millis(self.ledger.longest_handshake.load(Relaxed))
+        Duration::from_millis(self.stats.longest_handshake.load(Relaxed))
     }
 
     async fn until(&mut self, what: &str, done: impl Fn(&SharedStats) -> bool) {
         let deadline = Instant::now() + MAX_WAIT;
-        while !done(&self.ledger) {
+        while !done(&self.stats) {
             assert!(self.tasks.try_join_next().is_none(), "a node has failed");
             assert!(
                 Instant::now() < deadline,
                 "gave up waiting until {what}; {} are connected",
-                self.ledger.connected.load(Relaxed)
+                self.stats.connected.load(Relaxed)
             );
             tokio::time::sleep(Duration::from_millis(25)).await;
         }
@@ -120,38 +119,38 @@ impl Cluster {
 
 /// Dials until a handshake succeeds, with the pauses of client-go's reflectors: 0.8 s, doubled each time up to 30 s, and
 /// as much again at random.
-async fn connect(nodes: &Nodes, index: usize, address: SocketAddr, ledger: &SharedStats) -> Node {
+async fn connect(nodes: &Nodes, index: usize, address: SocketAddr, stats: &SharedStats) -> Node {
     let mut pause = Duration::from_millis(800);
     loop {
         if let Ok(node) = Box::pin(nodes.connect_within(HANDSHAKE_TIMEOUT, index, address)).await {
             return node;
         }
-        ledger.failed_dials.fetch_add(1, Relaxed);
+        stats.failed_dials.fetch_add(1, Relaxed);
         tokio::time::sleep(pause.mul_f64(1.0 + fastrand::f64())).await;
         pause = (2 * pause).min(Duration::from_secs(30));
     }
 }
 
-async fn keep_watching(node: &Node, ledger: &SharedStats, slot: usize) {
+async fn keep_watching(node: &Node, stats: &SharedStats, slot: usize) {
     let encoding = if slot.is_multiple_of(4) { Encoding::Json } else { Encoding::Protobuf };
     let mut watch =
         Box::pin(node.watch(encoding, now_version() + fastrand::u64(1..EVENT_PERIOD), EVENT_PERIOD)).await;
-    ledger.watching.fetch_add(1, Relaxed);
+    stats.watching.fetch_add(1, Relaxed);
     loop {
         watch.event().await;
-        ledger.versions[slot].store(watch.version, Relaxed);
+        stats.versions[slot].store(watch.version, Relaxed);
     }
 }
 
-async fn keep_renewing(node: &Node, ledger: &SharedStats) {
+async fn keep_renewing(node: &Node, stats: &SharedStats) {
     let first = tokio::time::Instant::now() + RENEWAL_PERIOD.mul_f64(fastrand::f64());
     let mut ticks = tokio::time::interval_at(first, RENEWAL_PERIOD);
     loop {
         ticks.tick().await;
         let start = Instant::now();
         if !node.try_put().await {
-            ledger.failed_renewals.fetch_add(1, Relaxed);
+            stats.failed_renewals.fetch_add(1, Relaxed);
         }
-        ledger.renewals.lock().unwrap().push(start.elapsed().as_secs_f64() * 1e3);
+        stats.renewals.lock().unwrap().push(start.elapsed().as_secs_f64() * 1e3);
     }
 }

@@ -9,9 +9,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use clap::{Parser, ValueEnum};
+use futures_util::future::join_all;
 use lab::control_plane::kubeadm;
 use lab::gateway::{Gateway, Launch};
-use lab::load::{self, Nodes, StandIn, quantile};
+use lab::load::{self, Encoding, Nodes, StandIn, now_version, quantile};
 use lab::pki::Pki;
 use lab::sandbox::Sandbox;
 use tokio::runtime::{Builder, Runtime};
@@ -29,6 +30,8 @@ const MAX_IN_FLIGHT: usize = 55;
 const MAX_MIB: f64 = 750.0;
 /// A connection's buffers grow with its first requests, so the nodes have to be of the same age at every size.
 const GROWTH_RAMP: Duration = Duration::from_secs(45);
+/// The time between two events of a quiet watch, in milliseconds.
+const QUIET_PERIOD: u64 = 3_600_000;
 /// The time that a stand-in takes to start a watch. A real apiserver first authorises the watch and gives it
 /// a Priority and Fairness seat.
 const WATCH_START: Duration = Duration::from_millis(5);
@@ -48,6 +51,7 @@ struct Args {
 #[derive(Clone, Copy, ValueEnum)]
 enum Part {
     Growth,
+    Age,
     Failures,
     LostMaster,
     Storm,
@@ -78,6 +82,7 @@ fn main() {
     for part in if args.parts.is_empty() { Part::value_variants() } else { &args.parts } {
         match part {
             Part::Growth => runtime.block_on(growth(&stage)),
+            Part::Age => runtime.block_on(age(&stage)),
             Part::Failures => runtime.block_on(failures(&stage)),
             Part::LostMaster => runtime.block_on(lost_master(&stage)),
             Part::Storm => runtime.block_on(storm::run(&stage)),
@@ -118,6 +123,10 @@ async fn growth(stage: &Stage) {
         println!("| {count} | {} | {cpu:.1} | {memory:.0} | {} |", count * WATCHES_EACH, latencies(&cluster));
         figures.push([count as f64, cpu, memory]);
         assert_eq!(cluster.failed_renewals(), 0);
+        assert!(memory < storm::MAX_MIB);
+    }
+    if figures.iter().any(|[_, _, memory]| *memory > storm::TARGET_MIB) {
+        println!("Short of its target: memory");
     }
     // Comparing slopes, not totals, leaves out the fixed cost of an idle gateway.
     for (figure, name, noise) in [(1, "CPU", 1.25), (2, "memory", 1.05)] {
@@ -130,6 +139,38 @@ async fn growth(stage: &Stage) {
         );
         assert!(late <= early * noise, "{name} grows faster than the load");
     }
+}
+
+/// The other parts see only a node's first minute. Here it goes on to renew its Lease once a second, as many times as a
+/// kubelet does in a quarter of an hour. The callers' history grows meanwhile, and so would a connection that collected what
+/// differs between responses.
+async fn age(stage: &Stage) {
+    const COUNT: usize = 1000;
+    const MAX_GROWTH_KIB: f64 = 12.0;
+    let (gateway, _backends) = stage.start(2).await;
+    let mut nodes = Vec::new();
+    for index in 0..COUNT {
+        let node = stage.nodes.connect(index, gateway.address()).await;
+        let watch = |_| node.watch(Encoding::Protobuf, now_version() + QUIET_PERIOD - 1, QUIET_PERIOD);
+        let watches = join_all((0..WATCHES_EACH).map(watch)).await;
+        nodes.push((node, watches));
+    }
+    let kib_after_renewals = async |count: usize| {
+        let mut seconds = tokio::time::interval(Duration::from_secs(1));
+        for _ in 0..count {
+            seconds.tick().await;
+            for (node, _) in &nodes {
+                node.put().await;
+            }
+        }
+        // The gateway returns free pages every 2 s.
+        sleep(Duration::from_secs(5)).await;
+        mib(&gateway, "VmRSS") * 1024.0 / COUNT as f64
+    };
+    let young = kib_after_renewals(5).await;
+    let growth = kib_after_renewals(85).await - young;
+    println!("\nFrom its 5th renewal to its 90th, a node's memory grows by {growth:.1} KiB");
+    assert!(growth < MAX_GROWTH_KIB);
 }
 
 async fn failures(stage: &Stage) {

@@ -17,8 +17,8 @@ const ARRIVING: usize = NODES - CONNECTED_BEFORE;
 /// A miss of a target is reported. Past a maximum, the benchmark fails.
 const TARGET_SLOWDOWN: f64 = 1.5;
 const MAX_SLOWDOWN: f64 = 3.0;
-const TARGET_MIB: f64 = 1536.0;
-const MAX_MIB: f64 = 2048.0;
+pub const TARGET_MIB: f64 = 1536.0;
+pub const MAX_MIB: f64 = 2048.0;
 const MAX_RENEWAL_MS: f64 = 1000.0;
 /// A client can give up between its signature and the answer's arrival, which the gateway cannot foresee.
 const MAX_WASTED_SIGNATURES: f64 = 0.01 * NODES as f64;

@@ -49,12 +49,7 @@ pub async fn serve(service: Rc<impl Service>, client: Rc<Client>, stream: Box<Cl
                 service.worker().shared.metrics.goaways.with_label_values(&[reason.as_str()]).inc();
             }
             () = service.worker().until_closed(), if going_away => return,
-            () = &mut flood => {
-                service.worker().shared.metrics.limit_hits.with_label_values(&["frames"]).inc();
-                connection.abrupt_shutdown(Reason::ENHANCE_YOUR_CALM);
-                let told = timeout(Duration::from_secs(1), poll_fn(|cx| connection.poll_closed(cx)));
-                return drop(cork.drive(Box::pin(told)).await);
-            }
+            () = &mut flood => break,
             accepted = poll_fn(|cx| cork.poll(cx, |cx| connection.poll_accept(cx))) => match accepted {
                 Some(Ok((request, reply))) => {
                     idle_checks = 0;
@@ -77,6 +72,11 @@ pub async fn serve(service: Rc<impl Service>, client: Rc<Client>, stream: Box<Cl
             }
         }
     }
+    // Only a flood leads here. An await within `select!` would make every connection's task hold room for its output.
+    service.worker().shared.metrics.limit_hits.with_label_values(&["frames"]).inc();
+    connection.abrupt_shutdown(Reason::ENHANCE_YOUR_CALM);
+    let told = timeout(Duration::from_secs(1), poll_fn(|cx| connection.poll_closed(cx)));
+    drop(cork.drive(Box::pin(told)).await);
 }
 
 /// Returns a callback that inspects the client's bytes until its SETTINGS frame is complete, which is before its first

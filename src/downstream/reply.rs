@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use http::{Response, StatusCode, Version, response};
+use http::{Response, StatusCode, Version, header, response};
 use hyper::upgrade::OnUpgrade;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -133,9 +133,13 @@ impl Responder {
         head.version = Version::HTTP_11;
         let sink = match self.reply {
             Reply::Http2(mut stream) => {
-                // Every audit ID is unique, so it is kept out of HPACK's table, where it would only slow lookups and
-                // evict useful entries.
-                head.headers.get_mut(AUDIT_ID).into_iter().for_each(|id| id.set_sensitive(true));
+                // A client hardly ever gets the same value of these twice. HPACK would fill each connection's table
+                // with them, which takes memory, slows lookups and evicts useful entries.
+                for name in [AUDIT_ID, header::DATE] {
+                    if let Some(value) = head.headers.get_mut(name) {
+                        value.set_sensitive(true);
+                    }
+                }
                 let stream = stream.send_response(Response::from_parts(head, ()), without_body);
                 stream.ok().filter(|_| !without_body).map(Sink::http2)
             }

@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use h2::server::SendResponse;
@@ -174,13 +174,13 @@ async fn list(mut stream: SendStream<Bytes>, size: usize) -> Option<()> {
 
 fn response(content_type: &'static str) -> Response<()> {
     let id = format!("{:08x}-1c2b-4c1e-9d57-{:012x}", fastrand::u32(..), fastrand::u64(..1 << 48));
-    let mut response = Response::builder().header("audit-id", id);
+    let date = httpdate::fmt_http_date(SystemTime::now());
+    let mut response = Response::builder().header("audit-id", id).header("date", date);
     for (name, value) in [
         ("cache-control", "no-cache, private"),
         ("content-type", content_type),
         ("x-kubernetes-pf-flowschema-uid", "0b6c3f52-7d0a-4a51-8f0e-5f2d9c1b7a34"),
         ("x-kubernetes-pf-prioritylevel-uid", "c2a9e7d1-3b48-4f6c-a1d5-9e8b7f604c12"),
-        ("date", "Thu, 01 Jan 2026 00:00:00 GMT"),
     ] {
         response = response.header(name, HeaderValue::from_static(value));
     }
