@@ -105,7 +105,7 @@ impl Meter {
     /// The clock stands still while the client is not reading, because the apiserver then does no work either.
     pub fn set_client_ready(&mut self, is_ready: bool) {
         match (is_ready, self.busy_since) {
-            (true, None) => self.busy_since = Some(Instant::now()),
+            (true, None) => self.resume_clock(Instant::now()),
             (false, Some(_)) => self.stop_clock(Instant::now()),
             _ => {}
         }
@@ -113,6 +113,10 @@ impl Meter {
 
     pub fn is_listing(&self) -> bool {
         self.work == Work::Listing
+    }
+
+    pub fn resume_clock(&mut self, now: Instant) {
+        self.busy_since.get_or_insert(now);
     }
 
     pub fn stop_clock(&mut self, now: Instant) {

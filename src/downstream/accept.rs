@@ -20,7 +20,7 @@ use super::client::Client;
 use super::registry::ConnectionHandle;
 use super::service::{Service, Services};
 use super::socket::{ClientSocket, ClientStream};
-use super::stalled_handshakes::Evicted;
+use super::stalled_handshakes::{Evicted, HeldPlace};
 use super::totals::WorkerTotals;
 use super::{http1, http2, proxy_protocol};
 use crate::io::ReadAhead;
@@ -110,7 +110,7 @@ impl<S: Service> Arrival<S> {
         };
         self.admit(&service)?;
         stalled.unless_evicted(pin!(socket.until_client_sends())).await??;
-        let tls = self.wait_for_turn(&service).await?;
+        let (tls, place) = self.wait_for_turn(&service).await?;
         // Thousands may wait above, so they hold no room for the state of a handshake.
         let accept = Box::pin(async {
             let mut socket = expect_tls(socket).await?;
@@ -119,7 +119,7 @@ impl<S: Service> Arrival<S> {
             }
             finish(services.totals(), &mut TlsAcceptor::from(tls).accept(socket)).await
         });
-        register(service, accept.await?)
+        register(service, accept.await?, &place)
     }
 
     async fn handshake_by_name(
@@ -139,11 +139,11 @@ impl<S: Service> Arrival<S> {
             return Err(AcceptError::UnknownName);
         };
         self.admit(&service)?;
-        let tls = self.wait_for_turn(&service).await?;
+        let (tls, place) = self.wait_for_turn(&service).await?;
         if hello.io.get_ref().has_peer_closed() {
             return Err(AcceptError::Abandoned);
         }
-        register(service, finish(services.totals(), &mut hello.into_stream(tls)).await?)
+        register(service, finish(services.totals(), &mut hello.into_stream(tls)).await?, &place)
     }
 
     /// Refuses a connection before its handshake has cost anything.
@@ -155,13 +155,13 @@ impl<S: Service> Arrival<S> {
     }
 
     /// Returns the cluster's TLS settings. They hold its own store of sessions, so no other cluster resumes one.
-    async fn wait_for_turn(&self, service: &S) -> Result<Arc<ServerConfig>, AcceptError> {
+    async fn wait_for_turn(&self, service: &S) -> Result<(Arc<ServerConfig>, HeldPlace), AcceptError> {
         let worker = service.worker();
         // A queued handshake cannot be evicted, so it counts towards its cluster's share. Otherwise a storm on one cluster
         // could take all of the gateway's connections.
-        let _queued = worker.shared.budgets.connections.charge(1).ok_or(AcceptError::ClusterFull)?;
+        let queued = worker.shared.budgets.connections.charge(1).ok_or(AcceptError::ClusterFull)?;
         ArrivalQueue::wait_for_handshake_turn(&worker.arrival_queue, &worker.totals.arrival_queue).await;
-        Ok(service.snapshot().pki.serving.for_address(self.local.ip()))
+        Ok((service.snapshot().pki.serving.for_address(self.local.ip()), HeldPlace::new(queued)))
     }
 
     fn report(&self, services: &impl Services, error: &AcceptError) {
@@ -200,15 +200,16 @@ async fn finish(
     Ok(totals.stalled_handshakes.unless_evicted(Pin::new(accept)).await??)
 }
 
-/// A handshake that waits for its client does not count as its cluster's. So stalled handshakes cannot fill the cluster's
-/// share, and a balancer's TCP checks do not keep it from being idle.
+/// A connection that has sent nothing, or whose place has lapsed, does not count as its cluster's. So a stalled handshake
+/// takes from the cluster's share for only a second, and a balancer's TCP checks do not keep it from being idle.
 fn register<S: Service>(
     service: Rc<S>,
     stream: ClientStream,
+    place: &HeldPlace,
 ) -> Result<(Rc<S>, ConnectionHandle, ClientStream), AcceptError> {
     let shared = &service.worker().shared;
-    let handle =
-        shared.connections.register(shared.budgets.connections.charge(1).ok_or(AcceptError::ClusterFull)?);
+    let charge = place.take().or_else(|| shared.budgets.connections.charge(1));
+    let handle = shared.connections.register(charge.ok_or(AcceptError::ClusterFull)?);
     Ok((service, handle, stream))
 }
 

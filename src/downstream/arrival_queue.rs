@@ -14,7 +14,8 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 /// A worker has one queue for each cluster, and one for all of them. A handshake needs a permit from both, so a storm on one
-/// cluster takes only a few places in the common queue.
+/// cluster takes only a few places in the common queue. Watches wait only in their cluster's queue, and clients' answers only
+/// in the common one.
 #[derive(Default)]
 pub struct ArrivalQueue {
     /// These handshakes have been signed for, and their clients have answered.

@@ -19,7 +19,7 @@ pub struct Call {
     pub account: Rc<Account>,
     pub info: RequestInfo,
     pub head: Head,
-    /// What the rules have granted this request. It is `None` if neither they nor the guard have looked at it.
+    /// What the rules and the guard have granted this request. Every list has one, and other requests seldom do.
     pub grant: Option<Box<Grant>>,
     /// While this is held, a gateway that is about to restart waits for the call.
     _unfinished: Option<CountGuard>,

@@ -3,10 +3,14 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::pin::Pin;
+use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::sync::oneshot;
-use tokio::time::Instant;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+
+use crate::limits::Charge;
 
 #[derive(Default)]
 pub struct StalledHandshakes {
@@ -46,6 +50,37 @@ impl StalledHandshakes {
         }
         waits.push_back((now, sender));
         receiver
+    }
+}
+
+/// A handshake's place in its cluster's share of connections, which lapses if the handshake stalls. Without it, new clients
+/// would take the places of those that have just been signed for, and a full cluster would let nobody in.
+pub struct HeldPlace {
+    charge: Rc<Cell<Option<Charge>>>,
+    /// The timer has a task of its own, because a handshake takes any wake-up of its task for its client's answer.
+    _timer: JoinSet<()>,
+}
+
+impl HeldPlace {
+    pub fn new(charge: Charge) -> Self {
+        let (charge, mut timer) = (Rc::new(Cell::new(Some(charge))), JoinSet::new());
+        let lapsing = charge.clone();
+        timer.spawn_local(async move {
+            sleep(STALLED).await;
+            lapsing.set(None);
+        });
+        Self { charge, _timer: timer }
+    }
+
+    pub fn take(&self) -> Option<Charge> {
+        self.charge.take()
+    }
+}
+
+impl Drop for HeldPlace {
+    /// The timer's task lives until the runtime next polls it, and the place has to be free at once.
+    fn drop(&mut self) {
+        self.charge.set(None);
     }
 }
 

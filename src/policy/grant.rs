@@ -32,6 +32,11 @@ pub struct Listed {
 }
 
 impl Grant {
+    /// Whether the rules have left nothing for the request to keep.
+    pub fn is_empty(&self) -> bool {
+        self.route.is_none() && self.permits.is_empty() && self.list_permits.borrow().is_empty()
+    }
+
     pub fn add_permit(&mut self, permit: Permit, matcher: &Matcher) {
         match matcher.unpaginated == Some(true) || matcher.watch_list == Some(true) {
             true => self.list_permits.get_mut().push(permit),

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use tokio::time::Instant;
 
@@ -53,10 +54,14 @@ impl Admission {
 
     /// Waits until the guard lets a list go.
     pub async fn pass_guard(&self, call: &Call) -> Result<GuardPass, Refusal> {
-        let blocks = self.view.snapshot().blocks.clone();
+        let blocks = self.blocks();
         let pass = self.wait_for_guard(call).await?;
         self.apply_changes_since(&blocks, call).await?;
         Ok(pass)
+    }
+
+    pub fn blocks(&self) -> Arc<Blocks> {
+        self.view.snapshot().blocks.clone()
     }
 
     /// Call it after a wait. A block that has come meanwhile applies to the request too, and the gateway must not go on to

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use http::{Method, Request};
 use tokio::sync::watch::Receiver;
 use tokio::task::spawn_local;
@@ -22,14 +23,14 @@ use super::watch_opener::WatchOpener;
 use crate::auth::TokenCache;
 use crate::callers::Work;
 use crate::cluster::{ClusterSnapshot, PROBE_HEADER};
-use crate::downstream::{Call, Client, Head, Refusal, Reply, Responder, Service, Stage, WorkerState};
+use crate::downstream::{Call, Client, Head, Refusal, Reply, Responder, Service, Stage, Stop, WorkerState};
 use crate::guard;
 use crate::io::{RequestBody, Source, Upload};
 use crate::kube::cache_use::CacheUse;
 use crate::kube::request_info::{RequestInfo, RequestKind};
 use crate::routing::{Router, Sender};
 use crate::telemetry::Record;
-use crate::upstream::CurrentView;
+use crate::upstream::{CurrentView, hold_permit_briefly};
 use crate::watch::{Watches, keep_rebalancing};
 
 /// One cluster's request path on one worker. An ordinary request takes no lock that another worker could hold, unless it is a list, has a
@@ -90,11 +91,21 @@ impl Service for Proxy {
 
         // Relay it at once, unless something may make it wait.
         let work = if guard::is_listing(&call.info, &call.head.uri) { Work::Listing } else { Work::Other };
-        if policy.is_empty() && blocks.0.is_empty() && work == Work::Other {
+        if self.watch_opener.must_yield(&call) {
+            self.open_watch_in_turn(call, !body.0.is_finished(), responder, work);
+        } else if policy.is_empty() && blocks.0.is_empty() && work == Work::Other {
             responder.meter().dispatched(work, now);
-            return self.relay(call, body, responder);
+            self.relay(call, body, responder);
+        } else {
+            let proxy = self.clone();
+            spawn_local(async move {
+                if let Some((call, responder)) =
+                    proxy.admit(call, !body.0.is_finished(), responder, work).await
+                {
+                    proxy.relay(call, body, responder);
+                }
+            });
         }
-        spawn_local(self.clone().admit_and_relay(call, body, responder, work));
     }
 
     fn worker(&self) -> &Rc<WorkerState> {
@@ -111,28 +122,58 @@ impl Service for Proxy {
 }
 
 impl Proxy {
-    /// Applies the blocks and the rules. A list then gets a shared answer, or else has to pass the guard.
-    async fn admit_and_relay(
-        self: Rc<Self>,
+    /// The watch waits out a storm before it is admitted, so that it holds no place under a rule or the guard meanwhile.
+    fn open_watch_in_turn(
+        self: &Rc<Self>,
         mut call: Call,
-        body: RequestBody,
+        has_body: bool,
         mut responder: Responder,
         work: Work,
     ) {
+        call.head.detach(&call.client);
+        let proxy = self.clone();
+        spawn_local(async move {
+            let turn = responder
+                .unless_client_gone(pin!(proxy.watch_opener.wait_for_turn(&call.client).map(Ok)))
+                .await;
+            let Ok(permit) = turn else { return responder.stop(&call, Stop::ClientGone) };
+            let open = Box::pin(async {
+                if let Some((call, responder)) = proxy.admit(call, has_body, responder, work).await {
+                    proxy.watch_opener.clone().open_paced(call, responder).await;
+                }
+            });
+            Box::pin(hold_permit_briefly(permit, open)).await;
+        });
+    }
+
+    /// Applies the blocks and the rules. A list then gets a shared answer, or else has to pass the guard. Returns `None` if
+    /// the call has been answered.
+    async fn admit(
+        &self,
+        mut call: Call,
+        has_body: bool,
+        mut responder: Responder,
+        work: Work,
+    ) -> Option<(Call, Responder)> {
         let granted = responder.unless_client_gone(pin!(self.admission.admit(&call))).await;
         match granted {
-            Ok(grant) => call.grant = Some(Box::new(grant)),
-            Err(stop) => return responder.stop(&call, stop),
+            Ok(grant) => call.grant = (!grant.is_empty()).then(|| Box::new(grant)),
+            Err(stop) => {
+                responder.stop(&call, stop);
+                return None;
+            }
         }
         if work == Work::Listing {
-            if self.view.get().snapshot.config.shared_lists.enabled && body.0.is_finished() {
-                let Some(unshared) = Box::pin(self.sharer.serve(call, responder)).await else { return };
-                (call, responder) = unshared;
+            if self.view.get().snapshot.config.shared_lists.enabled && !has_body {
+                (call, responder) = Box::pin(self.sharer.serve(call, responder)).await?;
             }
             let passed = responder.unless_client_gone(pin!(self.admission.pass_guard(&call))).await;
             let pass = match passed {
                 Ok(pass) => pass,
-                Err(stop) => return responder.stop(&call, stop),
+                Err(stop) => {
+                    responder.stop(&call, stop);
+                    return None;
+                }
             };
             if pass.was_held {
                 responder.meter().note_held();
@@ -140,7 +181,7 @@ impl Proxy {
             call.grant.get_or_insert_default().hold_guard_permit(pass.permit);
         }
         responder.meter().dispatched(work, Instant::now());
-        self.relay(call, body, responder);
+        Some((call, responder))
     }
 
     /// Starts the relay for this kind of request. All three relays go through the `Dispatcher`, which has the `Router`
@@ -185,9 +226,9 @@ impl Proxy {
                 dispatcher.clone(),
                 watches.clone(),
             ),
+            watch_opener: WatchOpener::new(admission.clone(), dispatcher.clone(), watches.clone()),
             admission,
             view,
-            watch_opener: WatchOpener::new(dispatcher.clone(), watches.clone()),
             dispatcher,
             watches,
         })

@@ -4,23 +4,25 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use http::StatusCode;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout};
 
+use super::admission::Admission;
 use super::dispatcher::Dispatcher;
 use super::forward::relay_response;
 use crate::callers::Role;
-use crate::downstream::{Call, Refusal, Responder, Stage, Stop};
+use crate::downstream::{Call, Client, Refusal, Responder, Stage};
 use crate::io::Upload;
+use crate::kube::request_info::RequestKind;
 use crate::kube::watch::{Start, WatchRequest};
 use crate::limits::{CountGuard, Counter};
-use crate::upstream::{BackendResponse, hold_permit_briefly};
+use crate::upstream::BackendResponse;
 use crate::watch::{OpenedWatch, Watches, relay_watch};
 
 pub struct WatchOpener {
+    admission: Rc<Admission>,
     dispatcher: Rc<Dispatcher>,
     watches: Rc<Watches>,
     /// The watches that await their first response.
@@ -29,8 +31,9 @@ pub struct WatchOpener {
 }
 
 impl WatchOpener {
-    pub fn new(dispatcher: Rc<Dispatcher>, watches: Rc<Watches>) -> Rc<Self> {
+    pub fn new(admission: Rc<Admission>, dispatcher: Rc<Dispatcher>, watches: Rc<Watches>) -> Rc<Self> {
         Rc::new(Self {
+            admission,
             dispatcher,
             watches,
             starting: Counter::default(),
@@ -38,53 +41,74 @@ impl WatchOpener {
         })
     }
 
-    /// Starts a watch. While it starts, a watch takes three times its usual memory, and a Priority and Fairness seat in
-    /// the apiserver. So a watch may have to wait when a whole cluster connects at once.
-    pub fn start(self: &Rc<Self>, call: Call, responder: Responder) {
-        let is_storm = call.client.worker.arrival_queue.is_backed_up()
-            || self.storm_permits.available_permits() == 0
-            || self.starting.get() >= MAX_STARTING_IN_STORM;
+    /// Whether the call is a watch that has to wait for its turn. While it starts, a watch takes three times its usual memory,
+    /// and a Priority and Fairness seat in the apiserver. So not all can start at once when a whole cluster connects.
+    pub fn must_yield(&self, call: &Call) -> bool {
+        let is_storm = || {
+            call.client.worker.arrival_queue.is_backed_up()
+                || self.storm_permits.available_permits() == 0
+                || self.starting.get() >= MAX_STARTING_IN_STORM
+        };
         let role = || call.account.principal().user().map(|user| user.role(&[]));
-        match is_storm && yields_in_storm(role(), call.client.connected_at.elapsed()) {
-            true => self.start_in_turn(call, responder),
-            false => self.start_paced(call, responder),
-        }
+        call.info.kind == RequestKind::Watch
+            && is_storm()
+            && yields_in_storm(role(), call.client.connected_at.elapsed())
     }
 
-    /// The watch waits for all nodes' earlier watches, and for the clients that have yet to shake hands.
-    fn start_in_turn(self: &Rc<Self>, mut call: Call, mut responder: Responder) {
-        call.head.detach(&call.client);
-        let (opener, since) = (self.clone(), Instant::now());
-        spawn_local(async move {
-            let wait = async {
-                let permit = storm_permit(&opener.storm_permits, since).await;
-                Box::pin(call.client.worker.arrival_queue.wait_for_watch_turn(since)).await;
-                Ok(permit)
-            };
-            let waited = responder.unless_client_gone(pin!(wait)).await;
-            let Ok(permit) = waited else { return responder.stop(&call, Stop::ClientGone) };
-            let open = Box::pin(opener.clone().open(call, responder, (opener.starting.increment(), None)));
-            Box::pin(hold_permit_briefly(permit, open)).await;
-        });
+    /// Waits for all nodes' earlier watches, and for the clients that have yet to shake hands.
+    pub async fn wait_for_turn(&self, client: &Client) -> Option<SemaphorePermit<'_>> {
+        let since = Instant::now();
+        let permit = storm_permit(&self.storm_permits, since).await;
+        Box::pin(client.worker.arrival_queue.wait_for_watch_turn(since)).await;
+        permit
+    }
+
+    pub fn start(self: &Rc<Self>, call: Call, responder: Responder) {
+        // The watch is counted at once, because all of a connection's requests are read before any of their tasks runs.
+        match self.start_unpaced() {
+            Some(starting) => spawn_local(Box::pin(self.clone().open(call, responder, (starting, None)))),
+            None => spawn_local(self.clone().open_paced(call, responder)),
+        };
+    }
+
+    fn start_unpaced(&self) -> Option<CountGuard> {
+        (self.starting.get() < MAX_UNPACED).then(|| self.starting.increment())
     }
 
     /// The watch waits only for other watches of the same client, and only if very many are starting.
-    fn start_paced(self: &Rc<Self>, mut call: Call, mut responder: Responder) {
-        let opener = self.clone();
-        if self.starting.get() < MAX_UNPACED {
-            spawn_local(Box::pin(opener.open(call, responder, (self.starting.increment(), None))));
-            return;
-        }
-        call.head.detach(&call.client);
-        spawn_local(async move {
+    #[expect(clippy::manual_async_fn, reason = "an async fn would hold room for its arguments twice")]
+    pub fn open_paced(self: Rc<Self>, mut call: Call, mut responder: Responder) -> impl Future<Output = ()> {
+        async move {
             let client = call.client.clone();
-            let waited = responder
-                .unless_client_gone(pin!(timeout(MAX_WAIT, client.watch_start_permits.acquire()).map(Ok)))
-                .await;
-            let Ok(permit) = waited else { return responder.stop(&call, Stop::ClientGone) };
-            let guards = (opener.starting.increment(), permit.ok().and_then(Result::ok));
-            Box::pin(opener.open(call, responder, guards)).await;
-        });
+            let starting = match self.start_unpaced() {
+                Some(starting) => (starting, None),
+                None => {
+                    call.head.detach(&client);
+                    responder.meter().stop_clock(Instant::now());
+                    let waited =
+                        responder.unless_client_gone(pin!(self.wait_for_own_watches(&client, &call))).await;
+                    match waited {
+                        Ok(permit) => {
+                            responder.meter().resume_clock(Instant::now());
+                            (self.starting.increment(), permit)
+                        }
+                        Err(stop) => return responder.stop(&call, stop),
+                    }
+                }
+            };
+            Box::pin(self.open(call, responder, starting)).await;
+        }
+    }
+
+    async fn wait_for_own_watches<'a>(
+        &self,
+        client: &'a Client,
+        call: &Call,
+    ) -> Result<Option<SemaphorePermit<'a>>, Refusal> {
+        let blocks = self.admission.blocks();
+        let permit = timeout(MAX_WAIT, client.watch_start_permits.acquire()).await;
+        Box::pin(self.admission.apply_changes_since(&blocks, call)).await?;
+        Ok(permit.ok().and_then(Result::ok))
     }
 
     /// `starting` is held until the head of the response has arrived.
@@ -125,7 +149,7 @@ impl WatchOpener {
     }
 }
 
-/// A watch that has waited very long starts without a permit. Slow apiservers make each watch hold its permit for a whole
+/// A watch that has waited very long goes on without a permit. Slow apiservers make each watch hold its permit for a whole
 /// second, and the last of a large cluster's watches would otherwise wait for minutes.
 async fn storm_permit(permits: &Semaphore, since: Instant) -> Option<SemaphorePermit<'_>> {
     permits.acquire().await.ok().filter(|_| since.elapsed() < MAX_WAIT_IN_STORM)
@@ -150,6 +174,7 @@ const MAX_WAIT: Duration = Duration::from_secs(10);
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::upstream::hold_permit_briefly;
 
     #[tokio::test(start_paused = true)]
     async fn behind_slow_apiservers_no_watch_waits_much_longer_than_a_minute() {

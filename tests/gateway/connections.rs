@@ -3,15 +3,12 @@
 use std::sync::{Arc, Mutex};
 
 use futures_util::future::join_all;
-use lab::client::{Client, Dial, Watch};
+use lab::client::{Client, Watch};
 use lab::control_plane::{ControlPlane, TOKEN};
-use lab::gateway::{Gateway, Launch};
+use lab::gateway::Launch;
 use lab::relay::Relay;
-use lab::sandbox::{Port, Signal};
+use lab::sandbox::Port;
 use lab::sim;
-use rustls::pki_types::ServerName;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 
 use crate::rig::{BINARY, CONFIG_MAPS, Scripted, gateway_for, named};
 
@@ -112,61 +109,4 @@ async fn a_list_shares_a_connection_with_neither_a_lease_nor_a_watch() {
             assert_eq!(client.get(&format!("{leases}{rest}")).await.text(), connection);
         }
     }
-}
-
-/// Has a client send its ClientHello for each of `have_left` while the gateway is stopped, so that all queue together. Returns
-/// whether each gets an answer.
-pub async fn say_hello_at_once(gateway: &mut Gateway, dial: &Dial, have_left: &[bool]) -> Vec<bool> {
-    let name = ServerName::try_from(dial.server_name.unwrap_or("127.0.0.1")).unwrap();
-    gateway.process.signal(Signal::STOP);
-    let mut sockets = Vec::new();
-    for has_left in have_left {
-        let mut hello = Vec::new();
-        rustls::ClientConnection::new(dial.tls(), name.clone()).unwrap().write_tls(&mut hello).unwrap();
-        let mut socket = TcpStream::connect(gateway.address()).await.unwrap();
-        socket.write_all(&hello).await.unwrap();
-        if *has_left {
-            // The gateway cannot tell this from a close, and the test can still see what it sends.
-            socket.shutdown().await.unwrap();
-        }
-        sockets.push(socket);
-    }
-    gateway.process.signal(Signal::CONT);
-    let is_answered = async |socket: &mut TcpStream| socket.read(&mut [0]).await.unwrap() == 1;
-    lab::promptly("an answer or the end", join_all(sockets.iter_mut().map(is_answered))).await
-}
-
-#[tokio::test]
-async fn no_signature_is_made_for_a_client_that_has_left() {
-    let rig = Scripted::numbered(1);
-    let mut gateway = rig.gateway().await;
-    let (dial, have_left) = (gateway.dial(), [true, false].repeat(20));
-    assert_eq!(say_hello_at_once(&mut gateway, &dial, &have_left).await, [false, true].repeat(20));
-    lab::until("they are counted", async || {
-        gateway.metric("tls_failures_total", &[("reason", "abandoned")]).await == 20.0
-    })
-    .await;
-}
-
-#[tokio::test]
-async fn the_hanging_watches_of_new_nodes_keep_no_other_watch_from_starting() {
-    const EACH: usize = 800;
-    let rig = Scripted::new(1, async |_, seen: sim::Seen| match seen.path() {
-        CONFIG_MAPS => sim::text(200, "events"),
-        _ => std::future::pending().await,
-    });
-    let gateway = rig.gateway().await;
-    let node = |name: &str| gateway.dial().credential(rig.pki.user(name, &["system:nodes"])).client();
-    let (mut hanging, watch) =
-        (tokio::task::JoinSet::new(), format!("{CONFIG_MAPS}?watch=1&resourceVersion=1"));
-    for client in [node("system:node:a"), node("system:node:b")] {
-        for _ in 0..EACH {
-            hanging.spawn(client.call("GET", "/api/v1/pods?watch=1&resourceVersion=1").send());
-        }
-    }
-    lab::until("it is a storm", async || rig.sims[0].count("GET /api/v1/pods") >= 1000).await;
-    for client in [gateway.client(), node("system:node:c")] {
-        assert_eq!(client.call("GET", &watch).send().await.unwrap().status(), 200);
-    }
-    lab::until("all have started", async || rig.sims[0].count("GET /api/v1/pods") == 2 * EACH).await;
 }

@@ -42,6 +42,7 @@ mod sharing;
 mod smuggling;
 mod soak;
 mod stacks;
+mod storms;
 mod succession;
 mod telemetry;
 mod tls_settings;

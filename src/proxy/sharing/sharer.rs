@@ -117,7 +117,7 @@ impl Sharer {
         waiting: &mut WaitingRequest,
         fetch_time: &mut Duration,
     ) -> Result<Answer, Unanswered> {
-        let operators_blocks = self.view.snapshot().blocks.clone();
+        let operators_blocks = self.admission.blocks();
         if let Err(exit) = shareable.run(async |call| self.until_worth_sharing(call, waiting).await).await {
             return Err((shareable, exit));
         }

@@ -8,8 +8,8 @@ use serde_json::json;
 use tokio::net::TcpStream;
 
 use super::{BLUE, GREEN, RealTenant, Tenant, launch, whose};
-use crate::connections::say_hello_at_once;
 use crate::rig::{CONFIG_MAPS, Scripted};
+use crate::storms::{is_answered, say_hello, say_hello_at_once};
 
 #[tokio::test]
 async fn a_cluster_that_is_flooded_or_frozen_takes_only_its_share() {
@@ -83,6 +83,24 @@ async fn queued_handshakes_count_towards_their_clusters_share_and_cost_nothing_o
     .await;
     let have_left = [true, false].repeat(20);
     assert_eq!(say_hello_at_once(&mut gateway, &to_green, &have_left).await, [false, true].repeat(20));
+}
+
+#[tokio::test]
+async fn a_client_that_has_been_signed_for_keeps_its_place_unless_it_stalls() {
+    let rig = Scripted::numbered(1);
+    let blue = Tenant::new(BLUE, &rig.sandbox, &rig.pki, rig.addresses());
+    let settings = json!({"clusters": [blue.settings(json!({"limits": {"connections": 1}}))], "timeouts": {"handshake": "5m"}});
+    let gateway = launch(&rig.sandbox, &blue, &settings).start().await;
+    let dial = blue.dial(&gateway);
+    // The place is kept for a second, which a busy machine can take between the two clients.
+    let mut first = None;
+    lab::until("the second client is refused", async || {
+        let first = first.insert(say_hello(&gateway, &dial).await);
+        is_answered(first).await && !is_answered(&mut say_hello(&gateway, &dial).await).await
+    })
+    .await;
+    lab::until("the place has lapsed", async || is_answered(&mut say_hello(&gateway, &dial).await).await)
+        .await;
 }
 
 /// Opens `count` watches at once, each with this many extra headers. Returns how many were let in, and closes them.
