@@ -58,7 +58,7 @@ impl Comparer<'_> {
                     self.participants.iter().zip(&mut outcomes).filter(|(_, seat)| seat.is_served());
                 join_all(witnesses.map(async |(from, outcome)| {
                     let direct = self.reader.read(from, collection, Read::Direct, WITNESS_TIMEOUT).await;
-                    if direct.outcome == Outcome::TimedOut {
+                    if matches!(direct.outcome, Outcome::TimedOut | Outcome::Unreachable) {
                         *outcome = Outcome::TimedOut;
                     }
                 }))

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Method, Response, StatusCode};
+use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
 use super::verdict::{Answer, Outcome};
@@ -17,6 +18,7 @@ use crate::cluster::backend::Backend;
 use crate::cluster::backend_state::BackendState;
 use crate::cluster::control_connection::ControlConnection;
 use crate::cluster::front_proxy_trust::FrontProxyTrust;
+use crate::cluster::snapshot::ClusterSnapshot;
 use crate::kube::api_resource::ApiResource;
 use crate::kube::responses::NotFound;
 use crate::kube::version::ResourceVersion;
@@ -52,8 +54,8 @@ pub enum Read {
 }
 
 /// Makes reads, and keeps their connections for the next.
-#[derive(Default)]
 pub struct Reader {
+    snapshots: watch::Receiver<Arc<ClusterSnapshot>>,
     idle: RefCell<HashMap<BackendId, Vec<IdleConnection>>>,
 }
 
@@ -94,6 +96,10 @@ impl Collection {
 }
 
 impl Reader {
+    pub fn new(snapshots: watch::Receiver<Arc<ClusterSnapshot>>) -> Self {
+        Self { snapshots, idle: RefCell::default() }
+    }
+
     /// Reads as a member of `system:masters`, so that neither RBAC nor a queue for a seat plays a part.
     pub async fn read(
         &self,
@@ -103,7 +109,7 @@ impl Reader {
         limit: Duration,
     ) -> Answer {
         let (response, took) =
-            self.get(from, &User::gateway_as_admin(), &collection.target(read), limit).await;
+            self.get_while_ready(from, &User::gateway_as_admin(), &collection.target(read), limit).await;
         let outcome = response.map_or_else(std::convert::identity, |response| match response.status() {
             StatusCode::OK => Outcome::Served(list_version(response.body())),
             StatusCode::NOT_FOUND if NotFound::of(response.body()) == NotFound::Object => {
@@ -122,7 +128,7 @@ impl Reader {
     pub async fn ask_for_seat(&self, from: &Participant) -> Outcome {
         let target = format!("{AUTHENTICATION_CONFIG_MAP}&timeout=2s");
         match self
-            .get(from, &User::gateway(), &target, Duration::from_secs(3))
+            .get_while_ready(from, &User::gateway(), &target, Duration::from_secs(3))
             .await
             .0
             .map(|response| response.status())
@@ -152,6 +158,22 @@ impl Reader {
             connections.retain(|idle| now < idle.since + MAX_IDLE);
             participants.iter().any(|participant| participant.backend.id == *backend)
         });
+    }
+
+    /// A comparison waits for all its participants, so one that hangs would delay the verdict on the others.
+    async fn get_while_ready(
+        &self,
+        from: &Participant,
+        user: &User,
+        target: &str,
+        limit: Duration,
+    ) -> (Result<Response<Bytes>, Outcome>, Duration) {
+        let started = Instant::now();
+        tokio::select! {
+            biased;
+            () = self.until_not_ready(from.backend.id) => (Err(Outcome::Unreachable), started.elapsed()),
+            answer = self.get(from, user, target, limit) => answer,
+        }
     }
 
     /// Returns the response and the time that it took, not counting a handshake.
@@ -192,6 +214,13 @@ impl Reader {
             Ok(response) => (response.ok_or(Outcome::Unreachable), sent.elapsed()),
             Err(_) => (Err(Outcome::TimedOut), limit),
         }
+    }
+
+    async fn until_not_ready(&self, backend: BackendId) {
+        let is_not_ready =
+            |snapshot: &Arc<ClusterSnapshot>| !snapshot.state_of(backend).is_some_and(BackendState::is_ready);
+        // An error means that the cluster has been removed, and then no read is of use either.
+        let _ = self.snapshots.clone().wait_for(is_not_ready).await;
     }
 
     fn take_idle(&self, from: &Participant) -> Option<ControlConnection> {

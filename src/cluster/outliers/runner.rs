@@ -36,8 +36,8 @@ impl ComparisonRunner {
     pub fn new(publisher: Rc<SnapshotPublisher>) -> Self {
         let running = WeakMap::default();
         Self {
+            reader: Reader::new(publisher.published.subscribe()),
             publisher,
-            reader: Reader::default(),
             catalog: Catalog::new(Instant::now()),
             timings: RefCell::default(),
             _seats: running.get_or_insert_with(Comparison::Seats, Mutex::default),
@@ -93,19 +93,15 @@ impl ComparisonRunner {
         if ended_at.is_some_and(|at| at.elapsed() < VERDICT_LIFE) {
             return;
         }
-        let (participants, read_times) = (self.participants(), RefCell::default());
+        let (participants, read_times, began) = (self.participants(), RefCell::default(), Instant::now());
         let verdicts = self.compare(comparison, &participants, &read_times).await;
         for (participant, verdict) in participants.iter().zip(verdicts) {
             let read_time = read_times.borrow().get(&participant.backend.id).copied();
             self.publisher.update_backend(&participant.backend, |state| {
                 if state.restarts == participant.restarts {
-                    record_verdict(
-                        state,
-                        comparison,
-                        verdict,
-                        read_time.unwrap_or(CACHE_WAIT),
-                        Instant::now(),
-                    );
+                    // A pass may be as old as its comparison, and must not end a probation that was still running then.
+                    let at = if verdict == Verdict::Sound { began } else { Instant::now() };
+                    record_verdict(state, comparison, verdict, read_time.unwrap_or(CACHE_WAIT), at);
                 }
             });
         }

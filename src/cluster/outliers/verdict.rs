@@ -26,6 +26,7 @@ pub enum Outcome {
     TimedOut,
     /// The backend does not serve the resource, as during an upgrade.
     NotApplicable,
+    /// The connection has failed, or the backend has stopped being ready.
     Unreachable,
 }
 
@@ -76,12 +77,21 @@ impl Outcome {
 impl Confirmation {
     pub const NEW: Self = Self::Pending(None, 0);
 
-    /// `known` is the fault that the backend has already, which needs no confirmation.
+    /// `known` is the fault that the backend has already, which needs no confirmation. The samples can go on for seconds
+    /// for another backend's sake, so a later one replaces `Sound` or `Unknown`, but never a confirmed fault.
     pub fn after(self, verdict: Verdict, known: Option<FaultKind>) -> Self {
-        let (Self::Pending(earlier, count), Verdict::Faulty(kind)) = (self, verdict) else {
-            return if let Self::Pending(..) = self { Self::Final(verdict) } else { self };
+        let (kind, count) = match (self, verdict) {
+            (Self::Final(Verdict::Faulty(_)), _) => return self,
+            // A slow backend may miss a readiness probe before each fifth sample, and would then never be found.
+            (Self::Pending(Some(FaultKind::Slow), 3..), Verdict::Unknown) => {
+                return Self::Final(Verdict::Faulty(FaultKind::Slow));
+            }
+            (_, Verdict::Sound | Verdict::Unknown) => return Self::Final(verdict),
+            (Self::Pending(Some(earlier), count), Verdict::Faulty(kind)) if earlier == kind => {
+                (kind, count + 1)
+            }
+            (_, Verdict::Faulty(kind)) => (kind, 1),
         };
-        let count = if earlier == Some(kind) { count + 1 } else { 1 };
         // A garbage collection or a busy host can slow a backend down for a second or two.
         let needed = if kind == FaultKind::Slow { 5 } else { 3 };
         if count >= needed || known == Some(kind) {
@@ -301,9 +311,14 @@ mod tests {
             (&[errors; 2][..], None, None),
             (&[errors; 3], None, Some(errors)),
             (&[slow; 4], None, None),
+            (&[slow, slow, Verdict::Unknown], None, Some(Verdict::Unknown)),
+            (&[slow, slow, slow, Verdict::Unknown], None, Some(slow)),
             (&[slow; 5], None, Some(slow)),
             (&[errors, errors, slow, errors], None, None),
-            (&[errors, Verdict::Sound, errors, errors, errors], None, Some(Verdict::Sound)),
+            (&[errors, errors, Verdict::Sound], None, Some(Verdict::Sound)),
+            (&[errors, Verdict::Sound, errors, errors], None, None),
+            (&[errors, Verdict::Sound, errors, errors, errors, Verdict::Sound], None, Some(errors)),
+            (&[Verdict::Sound, errors], Some(FaultKind::Errors), Some(errors)),
             (&[slow], Some(FaultKind::Slow), Some(slow)),
         ] {
             let end = verdicts.iter().fold(Confirmation::NEW, |state, verdict| state.after(*verdict, known));

@@ -117,6 +117,33 @@ async fn one_answers_500_for_a_resource() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn one_answers_500_just_as_another_freezes() {
+    find_errors_beside(|trio| trio.plane.servers[1].freeze()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn one_answers_500_just_as_another_loses_etcd() {
+    find_errors_beside(|trio| trio.injectors[1].etcd_link.set_flowing(false)).await;
+}
+
+/// `hang` makes the second apiserver's reads hang.
+async fn find_errors_beside(hang: impl FnOnce(&mut Trio)) {
+    let trio = Trio::start().await;
+    // Before its first comparison the gateway asks one backend for the resources, which could be the one that hangs.
+    let is_measured = async || trio.status_of(0).await["latencySeconds"].is_number();
+    lab::until("the backends have been compared", is_measured).await;
+    let mut incident = Incident::begin(trio, Collection::CONFIG_MAPS, EtcdCallsFail(CONFIG_MAP_KEYS)).await;
+    hang(&mut incident.trio);
+    let labels = [("backend", &*incident.trio.injectors[0].address().to_string()), ("reason", "errors")];
+    let is_found = async || incident.trio.gateway.metric("backend_fault", &labels).await == 1.0;
+    lab::until("the fault is found", is_found).await;
+    // The hanging apiserver is no longer ready after 3 s. Three samples that each waited for it would take 6 s.
+    let took = incident.began.elapsed();
+    println!("found after {took:.1?}");
+    assert!(took < Duration::from_secs(6), "{took:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn one_has_a_stalled_watch_cache() {
     let incident =
         Incident::begin(Trio::start().await, Collection::CONFIG_MAPS, WatchStalls(CONFIG_MAP_KEYS)).await;
