@@ -7,7 +7,7 @@ mod herd;
 mod history;
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use futures_util::future::join_all;
 use lab::control_plane::{Apiserver, ControlPlane, FaultInjector, KmsPlugin};
@@ -87,6 +87,10 @@ async fn nothing_is_lost_repeated_refused_or_leaked() {
     }
     let history = History { clients: &operations, episodes: &episodes, created: &created };
     report(&history, began);
+    if !history.violations().is_empty() {
+        let began = humantime::format_rfc3339_millis(SystemTime::now() - began.elapsed());
+        println!("The faults began at {began}. The gateway has logged:\n{}", gateway.process.log());
+    }
     for name in ["backend_ejections_total", "connection_moves_total", "watch_moves_total", "replays_total"] {
         println!("{name}: {}", gateway.metric(name, &[]).await);
     }
@@ -96,6 +100,13 @@ async fn nothing_is_lost_repeated_refused_or_leaked() {
     println!("the reflectors got {} events: {:?}\n{:#?}", tally.events, tally.harm, tally.notes);
     println!("{} events were compared with a direct watch", churn.assert_same_as_direct().await);
 
+    // Each fault costs a comparison in every round, on connections of its own, until its probation of up to 320 s is over.
+    let probation_ends = Instant::now() + Duration::from_secs(400);
+    println!("before the last probation ends: {:?}", footprint(&gateway).await);
+    while gateway.metric("backend_fault", &[]).await > 0.0 {
+        assert!(Instant::now() < probation_ends, "a fault has outlasted its cause");
+        sleep(Duration::from_secs(1)).await;
+    }
     // An idle backend connection is kept for up to a minute.
     sleep(Duration::from_secs(65)).await;
     let idle_again = footprint(&gateway).await;
