@@ -79,10 +79,16 @@ impl Stage {
         }
         plane.start_servers().await;
         let token = add_readers(&plane.direct()).await;
-        // Once etcd is frozen, an apiserver that has not seen the binding never will.
+        // Once etcd is frozen, an apiserver that has not seen the binding, or the default flow schemas, never will.
         for server in &plane.servers {
             let reader = server.dial().credential(plane.pki.user("reader", &[])).client();
             lab::until("the binding is in force", async || reader.get(CONFIG_MAPS).await.status == 200).await;
+            lab::until("the reader is in global-default", async || {
+                reader.get(CONFIG_MAPS).await.ok();
+                let (metrics, level) = (server.metrics().await, [("priority_level", "global-default")]);
+                metrics.try_sum("apiserver_flowcontrol_dispatched_requests_total", &level) > Some(0.0)
+            })
+            .await;
         }
         if steps.contains(&Step::Herd) {
             add_objects(&plane.direct()).await;
