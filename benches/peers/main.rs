@@ -60,23 +60,23 @@ async fn main() {
     load::allow_open_files(10_000);
     let (cores, mut plane) = (load::two_cores(), ControlPlane::prepare(1, &["--audit-log-path="]).await);
     load::pin_to(&cores[1..]);
-    let ring = BenchSetup {
+    let setup = BenchSetup {
         sandbox: plane.sandbox.clone(),
         pki: plane.pki.clone(),
         gateway,
         baseline: args.baseline,
         cores,
     };
-    let (nodes, backend) = (Nodes::new(&ring.pki, MAX_CLIENTS), StandIn::start(&ring.pki, Duration::ZERO));
+    let (nodes, backend) = (Nodes::new(&setup.pki, MAX_CLIENTS), StandIn::start(&setup.pki, Duration::ZERO));
 
     println!("{}\n", report::hardware());
     println!("{}", report::heading(contenders));
     let (mut rows, window) = (Vec::new(), Duration::from_secs_f64(args.seconds));
-    let before_stand_in = ring.start_all(contenders, backend.address()).await;
+    let before_stand_in = setup.start_all(contenders, backend.address()).await;
     for work in works {
         // The real apiserver runs only for its own row, because it shares the clients' core.
         let before_real = match work {
-            Work::WatchList => Some(real::start(&ring, &mut plane, contenders).await),
+            Work::WatchList => Some(real::start(&setup, &mut plane, contenders).await),
             _ => None,
         };
         let proxies = before_real.as_ref().unwrap_or(&before_stand_in);
@@ -93,7 +93,7 @@ async fn main() {
             let (contender, turns) = &mut row.turns[turn % contenders.len()];
             turns.push(match work.at_once() {
                 Some(at_once) => {
-                    work::memory(&ring.start(*contender, backend.address()).await, &nodes, at_once).await
+                    work::memory(&setup.start(*contender, backend.address()).await, &nodes, at_once).await
                 }
                 None => workloads[turn % contenders.len()].take_turn(window).await,
             });
@@ -109,9 +109,9 @@ async fn main() {
         std::fs::write(path, report::plot(&rows)).unwrap();
     }
     if args.work.is_empty() {
-        real::report(&ring, &mut plane, contenders).await;
+        real::report(&setup, &mut plane, contenders).await;
     }
-    for row in rows.iter().filter(|row| ring.baseline.is_none() && row.falls_short()) {
+    for row in rows.iter().filter(|row| setup.baseline.is_none() && row.falls_short()) {
         println!("Short of its target: {}", row.work.describe().0);
     }
 }

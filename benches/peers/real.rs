@@ -14,20 +14,20 @@ const LISTS: usize = 15;
 const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
 
 /// Starts the apiserver, on which nodes may do anything, and the proxies in front of it.
-pub async fn start(ring: &BenchSetup, plane: &mut ControlPlane, contenders: &[Contender]) -> Vec<Running> {
+pub async fn start(setup: &BenchSetup, plane: &mut ControlPlane, contenders: &[Contender]) -> Vec<Running> {
     plane.start_servers().await;
     // After an earlier start, etcd has the binding and the objects already.
     if plane.direct().get(&format!("{}/n-0", WATCH_LISTED.0)).await.status == 404 {
         plane.allow_everything("system:nodes").await;
         lab::overload::fill(&plane.direct(), WATCH_LISTED.0, WATCH_LISTED.1, OBJECT_SIZE).await;
     }
-    ring.start_all(contenders, plane.addresses()[0]).await
+    setup.start_all(contenders, plane.addresses()[0]).await
 }
 
 /// Measures and prints the figures. One client connects directly and one through each proxy, and they take
 /// turns request by request.
-pub async fn report(ring: &BenchSetup, plane: &mut ControlPlane, contenders: &[Contender]) {
-    let (proxies, nodes) = (start(ring, plane, contenders).await, Nodes::new(&ring.pki, 1));
+pub async fn report(setup: &BenchSetup, plane: &mut ControlPlane, contenders: &[Contender]) {
+    let (proxies, nodes) = (start(setup, plane, contenders).await, Nodes::new(&setup.pki, 1));
     let mut clients = vec![nodes.connect(0, plane.addresses()[0]).await];
     for proxy in &proxies {
         clients.push(nodes.connect(0, proxy.address).await);
