@@ -82,11 +82,13 @@ pub async fn run(stage: &Stage) {
         }
     }
     let failed_renewals = connected.failed_renewals() + arriving.failed_renewals();
+    // The gateway ejects the backends as soon as they stop.
+    let ejections = gateway.metric("backend_ejections_total", &[]).await;
     for_backends.shutdown_background();
     for_connected.shutdown_background();
     load::pin_to(&cores);
 
-    assert_eq!((gateway.metric("backend_ejections_total", &[]).await, failed_renewals), (0.0, 0));
+    assert_eq!((ejections, failed_renewals), (0.0, 0));
     assert!(of_connected.max(of_arriving) < MAX_RENEWAL_MS);
     assert!(slowdown <= MAX_SLOWDOWN && wasted <= MAX_WASTED_SIGNATURES && peak < MAX_MIB);
 }
