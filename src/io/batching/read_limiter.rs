@@ -9,9 +9,10 @@ use tokio::time::Instant;
 
 use super::frames::{FrameHeader, FrameScanner};
 
-/// A worker counts as busy if one pass of its event loop takes longer than this. Many small batches would then delay
-/// their connection, which is worse than long queues.
-pub const BUSY_LOOP_THRESHOLD: Duration = Duration::from_millis(2);
+/// Small batches delay a backlog by one pass of the event loop each, which on a busy worker is worse than long queues. So a
+/// backlog is rationed only until it is this old. One slow pass must not be enough, because a few handshakes or a preempted
+/// thread cause one, and a queue that has grown stays so.
+pub const MAX_RATIONING: Duration = Duration::from_millis(20);
 
 /// The size of a batch. A batch ends at whichever of these limits it reaches first.
 #[derive(Clone, Copy, Debug)]
@@ -20,7 +21,7 @@ pub struct ReadLimit {
     pub frame_limit: FrameLimit,
 }
 
-/// A limit on the frames in a batch. It does not apply while the worker is busy.
+/// A limit on the frames in a batch. It does not apply to a backlog that is older than `MAX_RATIONING`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FrameLimit {
     Unlimited,
@@ -38,30 +39,34 @@ pub struct ReadLimiter {
     left: ReadLimit,
     /// The stream of the current run. It is zero at the start of a batch.
     stream: u32,
-    paused_at: Option<Instant>,
+    is_paused: bool,
+    /// The first pause since everything was last read.
+    backlog_since: Option<Instant>,
 }
 
 impl ReadLimiter {
     pub fn new(frames: FrameScanner, size: ReadLimit) -> Self {
-        Self { frames, size, left: size, stream: 0, paused_at: None }
+        Self { frames, size, left: size, stream: 0, is_paused: false, backlog_since: None }
     }
 
     /// Starts a new batch, because everything that has arrived has been read.
     pub fn reset(&mut self) {
-        (self.left, self.stream, self.paused_at) = (self.size, 0, None);
+        (self.left, self.stream, self.is_paused, self.backlog_since) = (self.size, 0, false, None);
     }
 
     /// Ends the current batch while bytes are still unread. They have to wait for the next batch.
     pub fn pause(&mut self, now: Instant) {
-        (self.left, self.stream, self.paused_at) = (self.size, 0, Some(now));
+        (self.left, self.stream, self.is_paused) = (self.size, 0, true);
+        self.backlog_since.get_or_insert(now);
     }
 
     pub fn is_paused(&self) -> bool {
-        self.paused_at.is_some()
+        self.is_paused
     }
 
     pub fn resume(&mut self, now: Instant) {
-        if self.paused_at.take().is_some_and(|at| now - at > BUSY_LOOP_THRESHOLD) {
+        self.is_paused = false;
+        if self.backlog_since.is_some_and(|since| now - since > MAX_RATIONING) {
             self.left.frame_limit = FrameLimit::Unlimited;
         }
     }
@@ -100,24 +105,25 @@ mod tests {
 
     /// Returns `frames` with a space between batches. Each character is a frame of ten bytes, and a batch has at most
     /// 60 bytes. A capital letter is a stream's HEADERS, the same letter in lower case is its DATA, and a dot is a
-    /// PING.
-    fn divide(frame_limit: FrameLimit, frames: &str, round: Duration) -> String {
+    /// PING. Each pause lasts for `pass`.
+    fn divide(frame_limit: FrameLimit, frames: &str, pass: Duration) -> String {
         let encode = |letter: u8| match letter {
             b'.' => frame(6, 0, 0, b"x"),
             _ => frame(letter.is_ascii_uppercase().into(), 0, letter.to_ascii_lowercase(), b"x"),
         };
-        let (bytes, now): (Vec<_>, _) = (frames.bytes().flat_map(encode).collect(), Instant::now());
+        let bytes: Vec<_> = frames.bytes().flat_map(encode).collect();
         let in_steps = |step| {
             let mut read_limiter =
                 ReadLimiter::new(FrameScanner::for_server(), ReadLimit { bytes: 60, frame_limit });
-            let (mut divided, mut read) = (frames.to_owned(), 0);
+            let (mut divided, mut read, mut now) = (frames.to_owned(), 0, Instant::now());
             for mut chunk in bytes.chunks(step) {
                 while !chunk.is_empty() {
                     if read_limiter.is_batch_full() {
                         assert_eq!(read % 10, 0);
                         divided.insert(divided.len() - frames.len() + read / 10, ' ');
                         read_limiter.pause(now);
-                        read_limiter.resume(now + round);
+                        now += pass;
+                        read_limiter.resume(now);
                     }
                     let taken = read_limiter.take(chunk);
                     (chunk, read) = (&chunk[taken..], read + taken);
@@ -131,17 +137,37 @@ mod tests {
 
     #[test]
     fn a_burst_over_many_streams_is_divided_and_a_flood_on_one_only_by_its_bytes() {
-        assert_eq!(divide(FrameLimit::Runs(2), "AbC..deea", BUSY_LOOP_THRESHOLD), "Ab C..d eea");
-        assert_eq!(divide(FrameLimit::Runs(2), "aaaaaaaa", BUSY_LOOP_THRESHOLD), "aaaaaa aa");
+        assert_eq!(divide(FrameLimit::Runs(2), "AbC..deea", Duration::ZERO), "Ab C..d eea");
+        assert_eq!(divide(FrameLimit::Runs(2), "aaaaaaaa", Duration::ZERO), "aaaaaa aa");
     }
 
     #[test]
     fn a_client_is_stopped_after_each_request_but_not_within_its_uploads() {
-        assert_eq!(divide(FrameLimit::Request, "ABabab.Cc", BUSY_LOOP_THRESHOLD), "A B abab.C c");
+        assert_eq!(divide(FrameLimit::Request, "ABabab.Cc", Duration::ZERO), "A B abab.C c");
     }
 
     #[test]
-    fn a_busy_worker_takes_all_that_the_bytes_allow() {
-        assert_eq!(divide(FrameLimit::Runs(2), "abcdefghij", 2 * BUSY_LOOP_THRESHOLD), "ab cdefgh ij");
+    fn a_backlog_is_rationed_until_it_is_old_however_many_passes_that_takes() {
+        for (pass, expected) in [
+            (MAX_RATIONING / 8, "ab cd ef gh ij kl mn op"),
+            (MAX_RATIONING / 2, "ab cd ef ghijkl mnop"),
+            (MAX_RATIONING * 2, "ab cdefgh ijklmn op"),
+        ] {
+            assert_eq!(divide(FrameLimit::Runs(2), "abcdefghijklmnop", pass), expected, "{pass:?}");
+        }
+    }
+
+    #[test]
+    fn a_new_backlog_is_rationed_again() {
+        let limit = ReadLimit { bytes: 60, frame_limit: FrameLimit::Request };
+        let requests = [1, 3].map(|stream| frame(FrameHeader::HEADERS, 0, stream, b"x")).concat();
+        let (mut read_limiter, start) = (ReadLimiter::new(FrameScanner::for_server(), limit), Instant::now());
+        let later = start + 2 * MAX_RATIONING;
+        for (paused_at, expected) in [(start, 20), (later, 10)] {
+            read_limiter.pause(paused_at);
+            read_limiter.resume(later);
+            assert_eq!(read_limiter.take(&requests), expected);
+            read_limiter.reset();
+        }
     }
 }

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::connection::{Connection, StreamSlot, handshake};
 use crate::cluster::DialError;
-use crate::io::BUSY_LOOP_THRESHOLD;
+use crate::io::MAX_RATIONING;
 use crate::upstream::dialer::{Credential, Dialer};
 use crate::upstream::tuning::Tuning;
 
@@ -125,13 +125,14 @@ impl Drop for Http2Pool {
     }
 }
 
-async fn let_others_run(rounds: usize) {
-    for _ in 0..rounds {
-        let start = Instant::now();
-        tokio::task::yield_now().await;
-        if start.elapsed() > BUSY_LOOP_THRESHOLD {
+/// Yields for this many passes of the event loop, or for fewer if they are slow. Most requests need none, and read no clock.
+async fn let_others_run(passes: usize) {
+    let mut since = None;
+    for _ in 0..passes {
+        if since.get_or_insert_with(Instant::now).elapsed() > MAX_RATIONING {
             return;
         }
+        tokio::task::yield_now().await;
     }
 }
 
