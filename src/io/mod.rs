@@ -6,7 +6,7 @@ mod body;
 #[cfg(test)]
 pub use self::batching::frame;
 pub use self::batching::{
-    Buffer, Cork, Corked, FrameHeader, FrameLimit, FrameScanner, MAX_RATIONING, ReadAhead, ReadLimit,
+    Buffer, Cork, Corked, FrameHeader, FrameLimit, FrameScanner, MAX_BATCHING_DELAY, ReadAhead, ReadLimit,
     ReadLimiter,
 };
 pub use self::body::{Broken, Chunk, PipeBody, RequestBody, Sink, Source, Upload};

@@ -171,7 +171,7 @@ mod tests {
 
     use super::*;
     use crate::io::batching::frames::{FrameHeader, FrameScanner, frame};
-    use crate::io::batching::read_limiter::{FrameLimit, ReadLimit};
+    use crate::io::batching::read_limiter::{FrameLimit, MAX_BATCHING_DELAY, ReadLimit};
 
     fn cork<T: AsyncRead + AsyncWrite + Unpin>(io: T) -> (Cork<BufReader<T>>, Corked<BufReader<T>>) {
         let size = ReadLimit { bytes: Buffer::SIZE, frame_limit: FrameLimit::Request };
@@ -208,6 +208,19 @@ mod tests {
         });
         watched.await.unwrap();
         assert_eq!(polls, [true, false]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_burst_is_divided_however_long_ago_the_last_one_was() {
+        let (near, mut far) = duplex(1024);
+        let (_cork, mut corked) = cork(near);
+        let burst = [1, 3, 5].map(|id| frame(FrameHeader::HEADERS, 0, id, b"x")).concat();
+        for _ in 0..2 {
+            far.write_all(&burst).await.unwrap();
+            let reads = [(); 6].map(|()| corked.read(&mut [0; 30]).now_or_never().map(Result::unwrap));
+            assert_eq!(reads, [Some(10), None, Some(10), None, Some(10), None]);
+            tokio::time::advance(2 * MAX_BATCHING_DELAY).await;
+        }
     }
 
     #[tokio::test]

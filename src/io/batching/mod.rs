@@ -17,4 +17,4 @@ pub use self::cork::{Cork, Corked};
 pub use self::frames::frame;
 pub use self::frames::{FrameHeader, FrameScanner};
 pub use self::read_ahead::ReadAhead;
-pub use self::read_limiter::{FrameLimit, MAX_RATIONING, ReadLimit, ReadLimiter};
+pub use self::read_limiter::{FrameLimit, MAX_BATCHING_DELAY, ReadLimit, ReadLimiter};

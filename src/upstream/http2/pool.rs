@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::connection::{Connection, StreamSlot, handshake};
 use crate::cluster::DialError;
-use crate::io::MAX_RATIONING;
+use crate::io::MAX_BATCHING_DELAY;
 use crate::upstream::dialer::{Credential, Dialer};
 use crate::upstream::tuning::Tuning;
 
@@ -129,7 +129,7 @@ impl Drop for Http2Pool {
 async fn let_others_run(passes: usize) {
     let mut since = None;
     for _ in 0..passes {
-        if since.get_or_insert_with(Instant::now).elapsed() > MAX_RATIONING {
+        if since.get_or_insert_with(Instant::now).elapsed() > MAX_BATCHING_DELAY {
             return;
         }
         tokio::task::yield_now().await;
@@ -162,5 +162,32 @@ async fn run(
     connection.run(&mut driver, pings, &dialer, tuning.ping_after).await;
     if let Some(pool) = pool.upgrade() {
         pool.connections.borrow_mut().retain(|connection| !connection.is_retired());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+    use std::time::Duration;
+
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_stream_waits_for_its_passes_unless_they_are_slow() {
+        for (passes, pass, expected) in [
+            (0, Duration::ZERO, 0),
+            (9, Duration::ZERO, 9),
+            (9, MAX_BATCHING_DELAY / 2, 3),
+            (9, MAX_BATCHING_DELAY * 2, 1),
+        ] {
+            let (mut wait, mut waited) = (pin!(let_others_run(passes)), 0);
+            while wait.as_mut().now_or_never().is_none() {
+                waited += 1;
+                tokio::time::advance(pass).await;
+            }
+            assert_eq!(waited, expected, "{passes} passes of {pass:?}");
+        }
     }
 }
