@@ -12,7 +12,7 @@ use super::catalog::Catalog;
 use super::comparisons::Comparer;
 use super::reader::{Collection, Participant, Reader};
 use super::timings::Timings;
-use super::verdict::{self, Answer, CACHE_WAIT, Outcome, ReadSample, Verdict};
+use super::verdict::{self, Answer, CACHE_WAIT, ReadSample, Verdict};
 use crate::balance::BackendId;
 use crate::cluster::backend_state::BackendState;
 use crate::cluster::fault::{Comparison, FaultKind, Severity};
@@ -110,7 +110,7 @@ impl ComparisonRunner {
         self.publisher.publish();
     }
 
-    /// A comparison of reads notes in `read_times` how long each backend's last direct read took.
+    /// A comparison of reads notes in `read_times` each backend's latest `Answer::read_time` for a direct read.
     async fn compare(
         &self,
         comparison: &Comparison,
@@ -137,8 +137,9 @@ impl ComparisonRunner {
             }
             (_, Some(collection)) => {
                 let record = |from: &Participant, ReadSample { direct, consistent }| {
-                    let took = if direct.outcome == Outcome::TimedOut { Duration::MAX } else { direct.took };
-                    read_times.borrow_mut().insert(from.backend.id, took);
+                    if let Some(read_time) = direct.read_time() {
+                        read_times.borrow_mut().insert(from.backend.id, read_time);
+                    }
                     self.record_consistent_read(from, &collection, consistent);
                 };
                 comparer.reads(&collection, record).await

@@ -64,6 +64,17 @@ pub enum Confirmation {
     Final(Verdict),
 }
 
+impl Answer {
+    /// How long the backend takes for such a read. A read that has failed, or has been cut short, does not show that.
+    pub fn read_time(self) -> Option<Duration> {
+        match self.outcome {
+            Outcome::Served(_) | Outcome::NotApplicable => Some(self.took),
+            Outcome::TimedOut => Some(Duration::MAX),
+            Outcome::Busy | Outcome::Failed | Outcome::Unreachable => None,
+        }
+    }
+}
+
 impl Outcome {
     pub fn is_served(self) -> bool {
         matches!(self, Self::Served(_))
@@ -327,6 +338,21 @@ mod tests {
                 expected,
                 "{verdicts:?}"
             );
+        }
+    }
+
+    #[test]
+    fn a_read_that_ends_early_does_not_make_a_slow_backend_look_fast() {
+        let took = Some(Duration::from_millis(900));
+        for (text, expected) in [
+            ("ok@900", took),
+            ("404@900", took),
+            ("late@2000", Some(Duration::MAX)),
+            ("down@1", None),
+            ("429@1", None),
+            ("500@1", None),
+        ] {
+            assert_eq!(answer(text).read_time(), expected, "{text}");
         }
     }
 
