@@ -1,5 +1,5 @@
 //! Runs the load of the largest cluster that Kubernetes supports, and of three times that, against stand-in backends. The benchmark
-//! fails if a promise in `docs/performance.md` does not hold.
+//! reports each target in `docs/performance.md` that is missed, and fails at the maxima stated there.
 
 mod cluster;
 mod storm;

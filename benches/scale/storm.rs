@@ -74,9 +74,11 @@ pub async fn run(stage: &Stage) {
     tokio::join!(connected.catch_up(), arriving.catch_up());
     let peak = mib(&gateway, "VmHWM");
     println!("No event was lost or repeated. Peak memory: {peak:.0} MiB");
-    for (figure, measured, target) in
-        [("time to get in", slowdown, TARGET_SLOWDOWN), ("memory", peak, TARGET_MIB)]
-    {
+    for (figure, measured, target) in [
+        ("time to get in", slowdown, TARGET_SLOWDOWN),
+        ("wasted signatures", wasted, 0.0),
+        ("memory", peak, TARGET_MIB),
+    ] {
         if measured > target {
             println!("Short of its target: {figure}");
         }

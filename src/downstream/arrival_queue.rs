@@ -128,7 +128,7 @@ impl Drop for Permit {
 const PERMITS: usize = 16;
 /// client-go gives a handshake 10 s. Its clock starts earlier than the gateway's, by seconds if the listen queue was full.
 const ABOUT_TO_GIVE_UP: Range<Duration> = Duration::from_secs(5)..Duration::from_secs(10);
-/// One core gets through the handshakes of 15,000 nodes in this time. Watches that have waited longer take every other
+/// One core gets through the handshakes of 15,000 nodes in about this time. Watches that have waited longer take every other
 /// turn, so that neither they nor the handshakes starve in a longer storm.
 const WATCH_OVERDUE: Duration = Duration::from_secs(20);
 

@@ -56,6 +56,7 @@ impl Watch {
         Event::parse(self.encoding?, frame)
     }
 
+    /// An apiserver names the type in every object, so only the first event is searched.
     pub fn learn_type(&self, event: &Event<'_>) {
         let is_needed = self.request.bookmarks && !self.request.table && self.object_type.get().is_none();
         if is_needed && let Some(object_type) = event.object_type() {
